@@ -1,0 +1,70 @@
+"""Fixes for onnxruntime's quantization tools. `import ortquant_fixes.apply` turns them on; docs/api.md has the rest."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from ortquant_fixes.errors import OrtQuantError, OrtQuantWarning
+
+if TYPE_CHECKING:
+    from ortquant_fixes.accuracy.search import QuantizeResult, quantize_to_target
+    from ortquant_fixes.fixes.quantizer.bias_copies import set_name_generator
+    from ortquant_fixes.fixes.sessions import register_custom_ops_library
+    from ortquant_fixes.fixes.subclasses import QDQQuantizer, SymbolicShapeInference
+    from ortquant_fixes.patching.gate import FixStatus
+    from ortquant_fixes.patching.installer import Installer
+
+__version__ = "0.1.0"
+__all__ = [
+    "FixStatus",
+    "OrtQuantError",
+    "OrtQuantWarning",
+    "QDQQuantizer",
+    "QuantizeResult",
+    "SymbolicShapeInference",
+    "install",
+    "quantize_to_target",
+    "register_custom_ops_library",
+    "set_name_generator",
+    "status",
+    "uninstall",
+]
+# These load onnx and onnxruntime, so they are imported on first use.
+_LAZY = {
+    "FixStatus": "patching.gate",
+    "QDQQuantizer": "fixes.subclasses",
+    "QuantizeResult": "accuracy.search",
+    "SymbolicShapeInference": "fixes.subclasses",
+    "quantize_to_target": "accuracy.search",
+    "register_custom_ops_library": "fixes.sessions",
+    "set_name_generator": "fixes.quantizer.bias_copies",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+
+
+def _installer() -> Installer:
+    from ortquant_fixes.fixes.catalogue import INSTALLER
+
+    return INSTALLER
+
+
+def install(only: Iterable[str] | None = None, skip: Iterable[str] | None = None) -> None:
+    """Turn on the fixes that the installed onnxruntime needs. Each call replaces the earlier choice."""
+    _installer().install(only, skip)
+
+
+def uninstall() -> None:
+    """Put onnxruntime back as it was."""
+    _installer().uninstall()
+
+
+def status() -> list[FixStatus]:
+    """Each fix, whether it is on, and why."""
+    return _installer().status()

@@ -1,0 +1,39 @@
+"""The errors and the one warning category of this package."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a name from a model cannot steer a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def one_line(error: BaseException, most: int = 500) -> str:
+    return " ".join(str(error).split())[:most] or type(error).__name__
+
+
+def listing(items: Sequence[str], most: int = 5) -> str:
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more
+
+
+class OrtQuantError(ValueError):
+    """Input that cannot be used, or a result that must not be written."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+class MissingFileError(OrtQuantError, FileNotFoundError):
+    """Also a FileNotFoundError, which is what callers of onnxruntime catch."""
+
+
+class OrtQuantWarning(UserWarning):
+    """Something was done differently from what was asked, and the result is still sound."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(printable(message), OrtQuantWarning, stacklevel=2)

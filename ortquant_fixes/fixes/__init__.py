@@ -1,0 +1,1 @@
+"""The only code that touches onnxruntime's internals: a module per fault, grouped by stage."""

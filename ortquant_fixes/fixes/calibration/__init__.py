@@ -1,0 +1,1 @@
+"""Fixes for onnxruntime's calibrators."""

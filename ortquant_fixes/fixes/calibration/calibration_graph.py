@@ -1,0 +1,68 @@
+"""The graph that MinMax calibration runs: upstream's layout, under free names and built in one pass."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import NodeProto, helper, numpy_helper
+
+from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
+from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.edit import set_nodes
+from ortquant_fixes.graph.names import Names
+from ortquant_fixes.graph.opsets import fit_ir_version
+from ortquant_fixes.patching.fix import Fix, Patch
+
+
+def _augment(_proceed: Any, calibrator: Any) -> None:
+    model, graph = calibrator.model, calibrator.model.graph
+    selected, infos = calibrator.select_tensors_to_calibrate(model)
+    names = Names(Names.of_values(graph).taken | Names.of_nodes(graph).taken)
+
+    def constant(values: list[int]) -> str:
+        graph.initializer.append(numpy_helper.from_array(np.array(values, np.int64), names.fresh("calibration_shape")))
+        return str(graph.initializer[-1].name)
+
+    def observers(tensor: str) -> list[NodeProto]:
+        kind, nodes = infos[tensor].type.tensor_type, []
+        for op_type in ("ReduceMin", "ReduceMax"):
+            # Upstream finds the tensor by cutting the name at its last underscore.
+            result = names.fresh(f"{tensor}_{op_type}", separator="")
+            kept = names.fresh(f"{result}_Reshape")
+            nodes.append(helper.make_node(op_type, [tensor], [kept], result, keepdims=1))
+            if getattr(calibrator, "per_channel", False):
+                axes = [0, *range(2, len(kind.shape.dim))]
+                if (walk.default_opset(model) or 0) < 18:
+                    nodes[-1].attribute.append(helper.make_attribute("axes", axes))
+                else:
+                    nodes[-1].input.append(constant(axes))
+            nodes.append(helper.make_node("Reshape", [kept, flat], [result], kept))
+            graph.output.append(helper.make_tensor_value_info(result, kind.elem_type, [None]))
+        return nodes
+
+    flat = constant([-1])
+    nodes = [new for value in graph.input if value.name in selected for new in observers(value.name)]
+    for node in graph.node:
+        nodes += [node, *(new for name in node.output if name in selected for new in observers(name))]
+    set_nodes(graph, nodes)
+    fit_ir_version(model)
+    onnx.save(model, calibrator.augmented_model_path, save_as_external_data=calibrator.use_external_data_format)
+
+
+def _probe() -> bool:
+    text = "g (float[2, 4] x) => (float[2, 4] y) { x_ReduceMin = MatMul(x, w)  y = Tanh(x_ReduceMin) }"
+    with probing.saved(probing.model(text, w=(4, 4))) as (source, augmented):
+        probing.upstream().create_calibrator(source, augmented_model_path=augmented)
+    return False
+
+
+FIX = Fix(
+    name="calibration-graph",
+    fault="The nodes that MinMax calibration adds clash with the model's names, and adding them takes quadratic time.",
+    releases=QUANTIZER_RELEASES,
+    probe=_probe,
+    patches=(Patch(seams.MINMAX_AUGMENT, _augment),),
+)

@@ -1,0 +1,101 @@
+"""Where a sample's activations are small, numpy finds their extremes sooner than four more nodes per tensor do."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes.calibration.custom_operators import open_calibration_session
+from ortquant_fixes.fixes.calibration.minmax import SHORTCUT, Extremes
+from ortquant_fixes.fixes.calibration.samples import Feed, Samples
+from ortquant_fixes.fixes.job import JOB
+from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
+from ortquant_fixes.fixes.shapes.view import dims_of
+from ortquant_fixes.graph.edit import copy_of
+from ortquant_fixes.graph.weights import Weights
+from ortquant_fixes.patching.fix import Fix, Patch, Step
+
+_MOST_ELEMENTS = 2**24
+
+
+class _Direct:
+    """Stands in for the augmented graph until a sample comes that may be too large."""
+
+    def __init__(self, calibrator: Any, weights: Weights) -> None:
+        selected, infos = calibrator.select_tensors_to_calibrate(calibrator.model)
+        self.weights, self.names, self.session = weights, sorted(selected), None
+        shapes = (dims_of(infos[name].type) for name in selected)
+        self.shapes = Counter((None,) if dims is None else tuple(dims) for dims in shapes)
+        self.inputs = {value.name: dims_of(value.type) or () for value in calibrator.model.graph.input}
+
+    def fits(self, feed: Feed) -> bool:
+        sizes: dict[Any, float] = {}
+        for name, value in feed.items():
+            if isinstance(value, np.ndarray):
+                sizes.update(zip(self.inputs.get(name, ()), value.shape, strict=False))
+        sizes.pop(None, None)
+        total = sum(
+            count * math.prod(d if isinstance(d, int) and d >= 0 else sizes.get(d, math.inf) for d in dims)
+            for dims, count in self.shapes.items()
+        )
+        return total <= _MOST_ELEMENTS
+
+    def extremes(self, calibrator: Any, samples: Samples, feed: Feed) -> Extremes:
+        if self.session is None:
+            model = copy_of(calibrator.model)
+            for name in self.names:
+                if name not in calibrator.model_original_outputs:
+                    model.graph.output.add(name=name)
+            self.session = open_calibration_session(model, self.weights.stage(model), calibrator.execution_providers)
+        found = {}
+        for name, value in zip(self.names, samples.run(self.session, self.names, feed), strict=True):
+            flat = value.ravel()
+            found[name] = (np.fmin.reduce(flat, keepdims=True), np.fmax.reduce(flat, keepdims=True)) if flat.size else (flat, flat)
+        return found
+
+
+def _postpone_graph(proceed: Any, calibrator: Any) -> None:
+    """Only inside `quantize_static`: a client that owns a calibrator may use its graph and its session."""
+    job = JOB.get()
+    if job and "_ortquant_direct" not in vars(calibrator) and not getattr(calibrator, "per_channel", False):
+        calibrator._ortquant_direct = _Direct(calibrator, job.weights)
+    else:
+        proceed(calibrator)
+
+
+def _postpone_session(proceed: Any, calibrator: Any) -> None:
+    if getattr(calibrator, "_ortquant_direct", None) is None:
+        proceed(calibrator)
+
+
+def _shortcut(calibrator: Any, samples: Samples, feed: Feed) -> Extremes | None:
+    direct: _Direct | None = getattr(calibrator, "_ortquant_direct", None)
+    if direct is None:
+        return None
+    if direct.fits(feed):
+        return direct.extremes(calibrator, samples, feed)
+    direct.session = calibrator._ortquant_direct = None
+    calibrator.augment_graph()
+    calibrator.create_inference_session()
+    return None
+
+
+def _probe() -> bool:
+    source = probing.model("g (float[2, 4] x) => (float[2, 4] y) { y = MatMul(x, w) }", w=(4, 4))
+    written = len(probing.static(source).graph.node)
+    return probing.calls(lambda: probing.static(source), "make_node") > written
+
+
+FIX = Fix(
+    name="direct-minmax",
+    fault="Speed: MinMax calibration runs four more nodes for each tensor, however small.",
+    releases=QUANTIZER_RELEASES,
+    probe=_probe,
+    patches=(Patch(seams.MINMAX_AUGMENT, _postpone_graph), Patch(seams.CALIBRATOR_SESSION, _postpone_session)),
+    steps=(Step(SHORTCUT, _shortcut),),
+    needs=("read-only-inputs", "minmax-samples"),
+)

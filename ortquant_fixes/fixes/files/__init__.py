@@ -1,0 +1,1 @@
+"""Fixes for how models are read and written."""

@@ -1,0 +1,1 @@
+"""Fixes for `quant_pre_process`. `pipeline` holds the order of its work."""

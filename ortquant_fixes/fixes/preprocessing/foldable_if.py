@@ -1,0 +1,65 @@
+"""Some releases fail at session load when they fold an If whose branch holds a large constant."""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx import ModelProto, numpy_helper
+
+from ortquant_fixes.fixes import probing, sessions
+from ortquant_fixes.fixes.preprocessing.pipeline import AFTER, RESCUE, Run
+from ortquant_fixes.fixes.quantizer.preparation import PREPARE, Request
+from ortquant_fixes.graph.branches import has_branch_constants, hoist_branch_constants
+from ortquant_fixes.graph.edit import copy_of
+from ortquant_fixes.graph.opsets import fit_ir_version
+from ortquant_fixes.graph.weights import current_or_scratch
+from ortquant_fixes.patching.fix import Fix, Step
+
+
+def _loads_optimized(model: ModelProto) -> bool:
+    settings = sessions.options(sessions.BASIC)
+    settings.add_session_config_entry("session.disable_prepacking", "1")
+    with current_or_scratch() as weights:
+        staged = weights.stage(model)
+        try:
+            sessions.open_session(staged, settings)
+        except Exception:
+            return False
+    return True
+
+
+def _hoist_if_it_helps(model: ModelProto, _context: Run | Request) -> bool:
+    """Only the optimizer knows which conditions it can fold, so it is asked."""
+    if not has_branch_constants(model.graph) or _loads_optimized(model):
+        return False
+    hoisted = copy_of(model)
+    hoist_branch_constants(hoisted.graph)
+    fit_ir_version(hoisted)
+    if helps := _loads_optimized(hoisted):
+        model.CopyFrom(hoisted)
+    return helps
+
+
+def _hoist_in_unoptimized(model: ModelProto, run: Run) -> ModelProto:
+    if run.options["skip_optimization"]:
+        _hoist_if_it_helps(model, run)
+    return model
+
+
+def _probe() -> bool:
+    text = """g (float[2, 16] x) => (float[2, 16] y) { y = If(c) <
+        then_branch = a () => (float[2, 16] u) { u = MatMul(x, w) },
+        else_branch = b () => (float[2, 16] v) { v = MatMul(x, w) }> }"""
+    source = probing.model(text, c=np.array(True))
+    for branch in source.graph.node[0].attribute:
+        branch.g.initializer.append(numpy_helper.from_array(np.ones((16, 16), np.float32), "w"))
+    return probing.differs(source, probing.preprocessed(source, skip_optimization=True), sessions.ALL)
+
+
+FIX = Fix(
+    name="foldable-if",
+    fault="A session fails with `HasExternalDataInMemory` when it inlines an If branch that holds a large constant.",
+    releases=">=1.16",
+    probe=_probe,
+    steps=(Step(RESCUE, _hoist_if_it_helps), Step(AFTER, _hoist_in_unoptimized), Step(PREPARE, _hoist_if_it_helps)),
+    report="microsoft/onnxruntime#29071",
+)

@@ -1,0 +1,94 @@
+"""Operators inside model-local functions get typed and quantized like any others."""
+
+from __future__ import annotations
+
+from onnx import GraphProto, ModelProto, NodeProto
+
+from ortquant_fixes.errors import OrtQuantError
+from ortquant_fixes.fixes import probing, sessions
+from ortquant_fixes.fixes.preprocessing.pipeline import AFTER, RESCUE, Run, transform
+from ortquant_fixes.fixes.quantizer.preparation import PREPARE, Request, static_op_types
+from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.edit import copy_of
+from ortquant_fixes.graph.functions import called_key, called_nodes, inline_functions, local_functions
+from ortquant_fixes.graph.names import Names
+from ortquant_fixes.patching.fix import Fix, Step
+
+# The domain of onnxruntime-extensions: a library for it is known to exist.
+_EXTENSIONS = "ai.onnx.contrib"
+
+
+def _needs_inlining(model: ModelProto) -> bool:
+    inner = list(called_nodes(model))
+    op_types = static_op_types() if inner else set()
+    return any(node.op_type in op_types or node.domain not in walk.DEFAULT_DOMAINS for node in inner)
+
+
+def _inline_for_optimizer(model: ModelProto, _run: Run) -> bool:
+    if not any(True for _ in called_nodes(model)):
+        return False
+    inline_functions(model)
+    return True
+
+
+def _require_library(model: ModelProto, run: Run) -> bool:
+    """Any other unknown operator may belong to a provider that is not installed, and only earns a warning."""
+    node = sessions.unregistered_node(model, run.optimizer_error) if run.optimizer_error else None
+    wrapped = {called_key(inner) for inner in called_nodes(run.source)}
+    if node is not None and (node.domain == _EXTENSIONS or called_key(node) in wrapped):
+        raise OrtQuantError(f"{run.label} cannot be optimized. {sessions.library_advice(node)}")
+    return False
+
+
+def _inline_what_is_left(model: ModelProto, run: Run) -> ModelProto:
+    """Where the optimizer inlines by itself its names are upstream's, so it has the first turn."""
+    if not _needs_inlining(model):
+        return model
+    inline_functions(model)
+    return transform(model, run)
+
+
+def _nodes_of_call(graph: GraphProto, call: NodeProto) -> list[NodeProto]:
+    producers = {name: node for node in walk.nodes(graph) for name in node.output}
+    found, pending, seen = [], list(call.output), set(call.input)
+    while pending:
+        if (name := pending.pop()) not in seen and name in producers:
+            found.append(producers[name])
+            seen.update(producers[name].output)
+            pending += walk.reads(producers[name])
+    return found
+
+
+def _inline_for_quantizer(model: ModelProto, request: Request) -> bool:
+    inner = list(called_nodes(model))
+    if not any(request.covers_type(node.op_type) or node.domain not in walk.DEFAULT_DOMAINS for node in inner):
+        return False
+    functions = local_functions(model)
+    listed = [copy_of(n) for n in walk.nodes(model.graph) if called_key(n) in functions and request.lists(n.name)]
+    inline_functions(model)
+    names = Names.of_nodes(model.graph)
+    for call in listed:  # A call that the user listed stands for its whole body.
+        for node in _nodes_of_call(model.graph, call):
+            node.name = node.name or names.fresh(f"{call.name}_{node.op_type}")
+            request.alias(call.name, [node.name])
+    return True
+
+
+def _probe() -> bool:
+    text = """g (float[2, 4] x) => (float[2, 4] y) { y = local.Dense(x, w) }
+        <domain: "local", opset_import: ["": 17]> Dense (a, b) => (c) { c = MatMul(a, b) }"""
+    return probing.lacks(probing.preprocessed(probing.model(text, w=(4, 4)), skip_optimization=True), "MatMul")
+
+
+FIX = Fix(
+    name="local-functions",
+    fault="Operators inside local functions stay float without a word, and a function around a custom one has no type.",
+    releases=">=1.16",
+    probe=_probe,
+    steps=(
+        Step(RESCUE, _inline_for_optimizer),
+        Step(RESCUE, _require_library),
+        Step(AFTER, _inline_what_is_left),
+        Step(PREPARE, _inline_for_quantizer),
+    ),
+)

@@ -1,0 +1,47 @@
+"""onnxruntime's basic graph optimizations, on a model whose weights are on disk."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import onnx
+from onnx import ModelProto
+
+from ortquant_fixes.fixes import sessions
+from ortquant_fixes.fixes.release import release_is
+from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.saving import MOST_FILE_BYTES
+from ortquant_fixes.graph.weights import Weights, byte_size, is_external, point_at, reference, set_explicit_location
+
+
+def _run(staged: Path, weights: Weights, external: bool) -> ModelProto:
+    settings, target = sessions.options(sessions.BASIC), weights.new_path()
+    settings.optimized_model_filepath = str(target)
+    # This session never runs, so it need not read the weights to pack them.
+    settings.add_session_config_entry("session.disable_prepacking", "1")
+    if external:
+        settings.add_session_config_entry("session.optimized_model_external_initializers_file_name", f"{target.name}.data")
+    sessions.open_session(staged, settings)
+    return onnx.load(target, load_external_data=False)
+
+
+def optimized(model: ModelProto, weights: Weights) -> ModelProto:
+    """Return a new model. Raises whatever onnxruntime raises."""
+    staged = weights.stage(model)
+    try:
+        result = _run(staged, weights, external=False)
+    except Exception:
+        if sum(byte_size(tensor) for tensor, _ in walk.tensors(model) if is_external(tensor)) < MOST_FILE_BYTES // 4:
+            raise
+        # Folded weights are written inline, where they may not fit.
+        result = _run(staged, weights, external=True)
+        for tensor, _ in walk.tensors(result):
+            if is_external(tensor):
+                where = reference(tensor)
+                point_at(tensor, where["location"], int(where.get("offset", 0)), byte_size(tensor))
+        weights.settle(result)
+    if release_is(">=1.23"):  # These rebuild each large initializer that reaches them inline, as upstream's all do.
+        for tensor in result.graph.initializer:
+            if is_external(tensor):
+                set_explicit_location(tensor, False)
+    return weights.set_aside(result)

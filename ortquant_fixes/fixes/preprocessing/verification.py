@@ -1,0 +1,70 @@
+"""A preprocessed model is checked, and what is wrong with it or unknown about it is said."""
+
+from __future__ import annotations
+
+import warnings
+
+from onnx import ModelProto, NodeProto
+
+from ortquant_fixes.errors import OrtQuantError
+from ortquant_fixes.fixes import probing, sessions
+from ortquant_fixes.fixes.preprocessing.pipeline import AFTER, Run
+from ortquant_fixes.fixes.shapes.loop import is_needed
+from ortquant_fixes.fixes.shapes.view import is_ranked
+from ortquant_fixes.graph import verify, walk
+from ortquant_fixes.patching.fix import Fix, Step
+
+
+def _first_unknown(model: ModelProto) -> NodeProto | None:
+    known = {name for name, value in walk.annotations(model.graph).items() if is_ranked(value.type)}
+    unknown = (n for n in model.graph.node if any(o and o not in known and is_needed(n, o) for o in n.output))
+    return next(unknown, None)
+
+
+def _loads(model: ModelProto, run: Run) -> bool:
+    """Also true where only a library is missing, which says nothing against the model."""
+    settings = sessions.options()
+    settings.add_session_config_entry("session.disable_prepacking", "1")
+    try:
+        sessions.open_session(run.weights.stage(model), settings)
+    except Exception as error:
+        return sessions.unregistered_node(model, error) is not None or "NOT_IMPLEMENTED" in str(error)
+    return True
+
+
+def _verify(model: ModelProto, run: Run) -> ModelProto:
+    before, after = verify.stubbed(run.source), verify.stubbed(model)
+    structure = verify.structure_fault(after)
+    if structure and not verify.structure_fault(before):
+        raise OrtQuantError(
+            f"Preprocessing made {run.label} invalid, so nothing was written: {structure} "
+            "Try skip_optimization or skip_symbolic_shape, and report this."
+        )
+    if fault := structure or verify.type_fault(after):
+        # onnx's checker is stricter than onnxruntime, which runs some models that it rejects.
+        if not _loads(model, run):
+            raise OrtQuantError(f"{run.label} fails verification, so nothing was written: {fault} Mend that node.")
+        run.notes.append(f"The model fails onnx's verification, though onnxruntime accepts it: {fault}")
+    if not run.options["skip_symbolic_shape"] and (node := _first_unknown(model)) is not None:
+        run.notes.append(f"The shape or type from the {walk.describe(node)} is unknown; what follows may stay float.")
+    return model
+
+
+def _probe() -> bool:
+    source = probing.model("g (float[2] x, int64[2] i) => (float[2] y) { y = Add(x, i) }")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            probing.preprocessed(source, skip_optimization=True, skip_symbolic_shape=True)
+        except OrtQuantError:
+            return False
+    return True
+
+
+FIX = Fix(
+    name="verification",
+    fault="A model with wrong types or an invalid node is passed on in silence.",
+    releases=">=1.16",
+    probe=_probe,
+    steps=(Step(AFTER, _verify),),
+)

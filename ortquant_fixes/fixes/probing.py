@@ -1,0 +1,132 @@
+"""What probes share. They call upstream's entry points, and so meet whichever fixes are installed."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import ModelProto, helper, numpy_helper
+
+from ortquant_fixes.fixes import sessions
+from ortquant_fixes.graph import walk
+
+Feed = dict[str, NDArray[Any]]
+
+
+def upstream(module: str = "quantization") -> Any:
+    return importlib.import_module(f"onnxruntime.{module}")
+
+
+def model(text: str, opset: int = 17, ir_version: int = 8, **weights: tuple[int, ...] | NDArray[Any]) -> ModelProto:
+    """A model from ONNX text. A weight is an array, or the shape of a random one."""
+    domains = "".join(f', "{domain}": 1' for domain in ("com.microsoft", "local") if f"{domain}." in text)
+    result = onnx.parser.parse_model(f'<ir_version: {ir_version}, opset_import: ["": {opset}{domains}]> {text}')
+    random = np.random.default_rng(0)
+    for name, value in weights.items():
+        array = random.standard_normal(value).astype(np.float32) if isinstance(value, tuple) else value
+        result.graph.initializer.append(numpy_helper.from_array(array, name))
+    return result
+
+
+def samples(source: ModelProto, count: int = 3) -> list[Feed]:
+    random = np.random.default_rng(1)
+    constants = {tensor.name for tensor in source.graph.initializer}
+    inputs = {value.name: value.type.tensor_type for value in source.graph.input if value.name not in constants}
+    return [
+        {
+            name: random.standard_normal([dim.dim_value or 4 for dim in kind.shape.dim]).astype(
+                helper.tensor_dtype_to_np_dtype(kind.elem_type)
+            )
+            for name, kind in inputs.items()
+        }
+        for _ in range(count)
+    ]
+
+
+class Reader:
+    def __init__(self, feeds: Sequence[Feed]) -> None:
+        self.feeds = iter(feeds)
+
+    def get_next(self) -> Feed | None:
+        return next(self.feeds, None)
+
+
+@contextmanager
+def saved(source: ModelProto) -> Iterator[tuple[str, str]]:
+    """The path of the model, and a path beside it for the result."""
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(source, Path(folder, "in.onnx"))
+        yield str(Path(folder, "in.onnx")), str(Path(folder, "out.onnx"))
+
+
+def inferred(source: ModelProto) -> dict[str, list[int | str] | None]:
+    result = upstream("tools.symbolic_shape_infer").SymbolicShapeInference.infer_shapes(source)
+    kinds = {name: value.type.tensor_type for name, value in walk.annotations(result.graph).items()}
+    return {
+        name: [dim.dim_param or dim.dim_value for dim in kind.shape.dim] if kind.HasField("shape") else None
+        for name, kind in kinds.items()
+    }
+
+
+def preprocessed(source: ModelProto, **options: Any) -> ModelProto:
+    with saved(source) as paths:
+        upstream("quantization.shape_inference").quant_pre_process(*paths, **options)
+        return onnx.load(paths[1])
+
+
+def static(source: ModelProto, feeds: Sequence[Feed] | None = None, **options: Any) -> ModelProto:
+    with saved(source) as paths:
+        upstream().quantize_static(*paths, Reader(samples(source) if feeds is None else feeds), **options)
+        return onnx.load(paths[1])
+
+
+def operators(source: ModelProto, **options: Any) -> ModelProto:
+    """Static quantization in the QOperator format."""
+    unsigned = upstream().QuantType.QUInt8
+    form = upstream().QuantFormat.QOperator
+    return static(source, **{"quant_format": form, "activation_type": unsigned, "weight_type": unsigned, **options})
+
+
+def dynamic(source: ModelProto, **options: Any) -> ModelProto:
+    with saved(source) as paths:
+        upstream().quantize_dynamic(*paths, **{"weight_type": upstream().QuantType.QUInt8, **options})
+        return onnx.load(paths[1])
+
+
+def differs(source: ModelProto, result: ModelProto, level: Any = sessions.NONE) -> bool:
+    """Whether a result is far from its source. An invalid one raises."""
+    onnx.checker.check_model(result)
+    feed = samples(source)[0]
+    wanted = sessions.open_session(source.SerializeToString(), sessions.options()).run(None, feed)
+    got = sessions.open_session(result.SerializeToString(), sessions.options(level)).run(None, feed)
+    return not all(np.linalg.norm(a - b) <= 0.1 * np.linalg.norm(a) for a, b in zip(wanted, got, strict=True))
+
+
+def lacks(result: ModelProto, op_type: str) -> bool:
+    return all(node.op_type != op_type for node in walk.nodes(result.graph))
+
+
+def calls(action: Callable[[], object], name: str) -> int:
+    """How often an action calls a function of that name. Speed probes count work, as a clock would be noisy."""
+    found = 0
+
+    def count(frame: Any, event: str, argument: Any) -> None:
+        nonlocal found
+        called = frame.f_code.co_name if event == "call" else argument.__name__ if event == "c_call" else None
+        found += called == name
+
+    before = sys.getprofile()
+    sys.setprofile(count)
+    try:
+        action()
+    finally:
+        sys.setprofile(before)
+    return found

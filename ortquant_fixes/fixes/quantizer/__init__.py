@@ -1,0 +1,1 @@
+"""Fixes for QDQQuantizer and ONNXQuantizer. `preparation` and `planning` hold the order in which they work."""

@@ -1,0 +1,80 @@
+"""A weight gets one scale where its kernel cannot take a scale per channel."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from onnx import NodeProto
+
+from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes.quantizer.plan import Plan
+from ortquant_fixes.fixes.quantizer.planning import PLAN, plan_of
+from ortquant_fixes.fixes.quantizer.preparation import Mode
+from ortquant_fixes.fixes.quantizer.roles import Kind, Role, roles
+from ortquant_fixes.fixes.release import QUANTIZER_RELEASES, release_is
+from ortquant_fixes.patching.fix import Fix, Patch, Step
+
+
+def _obstacle(plan: Plan, node: NodeProto, index: int, found: dict[int, Role]) -> str | None:
+    dims, quantizer = plan.initializers[node.input[index]].dims, plan.quantizer
+    if plan.mode is Mode.QDQ and plan.opset < 13 and not quantizer.qdq_op_domain:
+        return "the opset is older than 13"
+    if node.op_type == "MatMul" and (index == 0 or len(dims) != 2):
+        is_chosen = node.op_type in getattr(quantizer, "qdq_op_type_per_channel_support_to_axis", ())
+        is_single = dims[found[index].axis or 0] == 1
+        return None if is_chosen or is_single else "the kernel takes channels only in a matrix on the right"
+    if 2 in found and getattr(quantizer, "quantize_bias", True):
+        bias, channels = list(plan.initializers[node.input[2]].dims), dims[found[index].axis or 0]
+        takes_rows = plan.mode is Mode.OPERATORS and release_is("<1.23") and bias[-1:] == [channels]
+        if bias != [channels] and not takes_rows and not (channels == 1 and bias[:1] == [1]):
+            return "the bias does not have one value per channel of the weight"
+    return None
+
+
+def _choose(plan: Plan) -> None:
+    for node in plan.wanted if plan.quantizer.per_channel else ():
+        found = roles(plan, node)
+        for index, role in found.items():
+            if role.kind is Kind.CHANNELS and (reason := _obstacle(plan, node, index, found)):
+                plan.per_tensor_slots.add((plan.key(node), index))
+                plan.state.setdefault(FIX.name, []).append((node, index))
+                plan.note(f"Quantized per tensor, not per channel, as {reason}", f"weight {node.input[index]!r}")
+
+
+def _is_per_tensor(quantizer: Any, name: str) -> bool:
+    plan = plan_of(quantizer)
+    if plan is None or FIX.name not in plan.state:
+        return False
+    if isinstance(slots := plan.state[FIX.name], list):  # Later steps may have given the node a copy of its weight.
+        plan.state[FIX.name] = {plan.plain(node.input[index]) for node, index in slots}
+    return plan.plain(name) in plan.state[FIX.name]
+
+
+def _qdq_axis(proceed: Any, quantizer: Any, tensor_name: str, *args: Any, **kwargs: Any) -> Any:
+    return (False, None) if _is_per_tensor(quantizer, tensor_name) else proceed(quantizer, tensor_name, *args, **kwargs)
+
+
+def _operator_weight(
+    proceed: Any, quantizer: Any, weight_name: str, weight_qType: int, channel_axis: int, *args: Any, **kwargs: Any
+) -> Any:
+    if _is_per_tensor(quantizer, weight_name):
+        return quantizer.quantize_initializer(quantizer.model.get_initializer(weight_name), weight_qType, True)
+    return proceed(quantizer, weight_name, weight_qType, channel_axis, *args, **kwargs)
+
+
+def _probe() -> bool:
+    source = probing.model("g (float[3, 2, 4] x) => (float[3, 2, 5] y) { y = MatMul(x, w) }", w=(3, 4, 5))
+    return probing.differs(source, probing.dynamic(source, per_channel=True))
+
+
+FIX = Fix(
+    name="channel-axes",
+    fault="A batched MatMul or a grouped ConvTranspose gets per-channel scales that its kernel or bias cannot take.",
+    releases=QUANTIZER_RELEASES,
+    probe=_probe,
+    steps=(Step(PLAN, _choose),),
+    patches=(
+        Patch(seams.qdq("is_tensor_per_channel", "tensor_name default_axis"), _qdq_axis),
+        Patch(seams.operators("quantize_weight_per_channel", "weight_name weight_qType channel_axis"), _operator_weight),
+    ),
+)

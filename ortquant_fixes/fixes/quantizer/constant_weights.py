@@ -1,0 +1,102 @@
+"""A weight or bias that a node gives is quantized like an initializer."""
+
+from __future__ import annotations
+
+from onnx import ModelProto, NodeProto, TensorProto, helper
+
+from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes.quantizer.plan import FLOAT_TYPES, Plan
+from ortquant_fixes.fixes.quantizer.planning import PLAN
+from ortquant_fixes.fixes.quantizer.preparation import PREPARE, Mode, Request
+from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
+from ortquant_fixes.graph import walk, weights
+from ortquant_fixes.graph.constants import constant_names, constant_tensor
+from ortquant_fixes.graph.edit import copy_of, remove_where
+from ortquant_fixes.graph.opsets import fit_ir_version
+from ortquant_fixes.patching.fix import Fix, Step
+
+_DYNAMIC_SLOTS = {"MatMul": (1,), "Gemm": (1,), "Conv": (1,), "Attention": (1,), "LSTM": (1, 2), "Gather": (0,)}
+
+
+def _slots(node: NodeProto, request: Request) -> tuple[int, ...]:
+    """The inputs at which upstream crashes, or skips what was asked, unless it finds an initializer."""
+    if request.mode is Mode.DYNAMIC:
+        return _DYNAMIC_SLOTS.get(node.op_type, ())
+    if request.mode is Mode.CALIBRATION or node.op_type not in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
+        return ()
+    # Otherwise upstream quantizes the weight as an activation, which is sound and the same precision.
+    weight = (1,) if request.weights_differ else ()
+    return (*weight, 2) if request.mode is Mode.OPERATORS else weight
+
+
+def _value(name: str, producers: dict[str, NodeProto], initializers: dict[str, TensorProto]) -> TensorProto | None:
+    """Follow Identity and float Cast nodes back to a constant."""
+    casts = []
+    while name in producers and walk.is_op(node := producers[name], "Identity", "Cast"):
+        casts += [walk.attribute(node, "to")] if node.op_type == "Cast" else []
+        name = node.input[0]
+    is_node = name in producers and walk.is_op(producers[name], "Constant")
+    tensor = constant_tensor(producers[name]) if is_node else initializers.get(name)
+    if tensor is None or not {*casts, tensor.data_type} <= {*FLOAT_TYPES, TensorProto.DOUBLE}:
+        return None
+    for element in reversed(casts):
+        tensor = weights.from_array(weights.to_array(tensor).astype(helper.tensor_dtype_to_np_dtype(element)), "")
+    return copy_of(tensor) if tensor.data_type in FLOAT_TYPES else None
+
+
+def _lift(model: ModelProto, request: Request) -> bool:
+    wanted = {walk.operand(node, index) for node in request.wanted_nodes(model) for index in _slots(node, request)}
+    producers: dict[str, NodeProto] = {}
+    initializers: dict[str, TensorProto] = {}
+    spent: set[str] = set()
+    for scope in walk.graphs(model.graph):  # Outer scopes come first, and a sibling's names are overwritten.
+        initializers.update({tensor.name: tensor for tensor in scope.initializer})
+        producers.update({node.output[0]: node for node in scope.node if len(node.output) == 1})
+        outputs = {value.name for value in scope.output} if scope is not model.graph else set()
+        lifted = set()
+        for name in (name for node in scope.node for name in node.output if name in wanted and name not in outputs):
+            if (tensor := _value(name, producers, initializers)) is not None:
+                tensor.name = name
+                scope.initializer.append(tensor)
+                lifted.add(name)
+                while name in producers and producers[name].input:
+                    spent.add(name := producers[name].input[0])
+        remove_where(scope.node, lambda node, lifted=lifted: not lifted.isdisjoint(node.output))  # type: ignore[misc]
+        spent |= lifted
+    if spent:
+        _drop_unread(model, spent)
+        fit_ir_version(model)
+    return bool(spent)
+
+
+def _drop_unread(model: ModelProto, candidates: set[str]) -> None:
+    for scope in reversed(list(walk.graphs(model.graph))):
+        read = {value.name for value in scope.output}
+        for index in reversed(range(len(scope.node))):
+            node = scope.node[index]
+            if candidates.issuperset(node.output) and read.isdisjoint(node.output):
+                del scope.node[index]
+            else:
+                read.update(walk.reads(node))
+
+
+def _name_computed_weights(plan: Plan) -> None:
+    if plan.mode is Mode.DYNAMIC and plan.quantizer.q_matmul_const_b_only:
+        computed = constant_names(plan.graph) - plan.initializers.keys()
+        for node in list(plan.wanted):
+            if node.op_type == "MatMul" and node.input[1] in computed and plan.is_float(node.input[1]):
+                plan.keep_float(node, "other nodes compute the weight (quant_pre_process folds them)")
+
+
+def _probe() -> bool:
+    text = "g (float[1, 2] x) => (float[1, 2] y) { w = Constant<value = float[2, 2] {1, 2, 3, 4}>()  y = MatMul(x, w) }"
+    return probing.lacks(probing.dynamic(probing.model(text)), "MatMulInteger")
+
+
+FIX = Fix(
+    name="constant-weights",
+    fault="A weight or bias from a Constant, Identity or Cast node is skipped in silence, or crashes the quantizer.",
+    releases=QUANTIZER_RELEASES,
+    probe=_probe,
+    steps=(Step(PREPARE, _lift), Step(PLAN, _name_computed_weights)),
+)

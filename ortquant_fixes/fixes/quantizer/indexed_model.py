@@ -1,0 +1,138 @@
+"""ONNXModel's lookups and edits, answered from indexes. It is mixed into a model for the length of one call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from onnx import GraphProto, NodeProto, TensorProto
+
+from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.edit import remove_where
+
+
+class NameIndex:
+    """The first item of each name in a list that only grows."""
+
+    def __init__(self, items: Sequence[Any]) -> None:
+        self.items, self.seen, self.by_name = items, 0, dict[str, Any]()
+
+    def find(self, name: str) -> Any:
+        if self.seen < len(self.items):
+            for item in self.items[self.seen :]:
+                self.by_name.setdefault(item.name, item)
+            self.seen = len(self.items)
+        return self.by_name.get(name)
+
+
+class Indexes:
+    def __init__(self, graph: GraphProto, new_nodes: Sequence[NodeProto]) -> None:
+        self.graph = graph
+        self.initializers, self.new_nodes = NameIndex(graph.initializer), NameIndex(new_nodes)
+        self.node_names = NameIndex(graph.node)
+        self.inputs, self.outputs = ({value.name for value in group} for group in (graph.input, graph.output))
+        self.removed: dict[int, TensorProto] = {}
+        self.readers: dict[str, list[NodeProto]] = {}
+        self.producers: dict[str, list[NodeProto]] = {}
+        self.edges_seen, self.inputs_edited = 0, False
+        self.annotations = {v.name: v for group in (graph.output, graph.input, graph.value_info) for v in group}
+
+    def sync_edges(self) -> None:
+        for node in self.graph.node[self.edges_seen :]:
+            for name in filter(None, node.input):
+                self.readers.setdefault(name, []).append(node)
+            for name in node.output:
+                self.producers.setdefault(name, []).append(node)
+        self.edges_seen = len(self.graph.node)
+
+    def flush(self, unread: Iterable[TensorProto] = ()) -> None:
+        """Take out the removed initializers, all in one pass."""
+        self.removed.update({id(tensor): tensor for tensor in unread})
+        if self.removed:
+            remove_where(self.graph.initializer, lambda tensor: id(tensor) in self.removed)
+            self.removed.clear()
+            self.initializers = NameIndex(self.graph.initializer)
+
+
+class IndexedModel:
+    """Each method gives what ONNXModel's method of that name gives."""
+
+    model: Any
+    indexes: Indexes
+    _check_init: Any
+    replace_node_input: Any
+    replace_node_output: Any
+
+    def get_initializer(self, name: str) -> Any:
+        return self.indexes.initializers.find(name)
+
+    def add_initializer(self, tensor: TensorProto) -> None:
+        if self.get_initializer(tensor.name) is None:
+            self.initializer_extend([tensor])
+
+    def initializer_extend(self, inits: Sequence[TensorProto]) -> None:
+        self.model.graph.initializer.extend(map(self._check_init, inits))
+
+    def remove_initializer(self, tensor: TensorProto) -> None:
+        if (held := self.get_initializer(tensor.name)) is not None:
+            self.indexes.removed[id(held)] = self.indexes.initializers.by_name.pop(tensor.name)
+            self.indexes.inputs.discard(tensor.name)
+
+    def is_graph_input(self, tensor_name: str) -> bool:
+        return tensor_name in self.indexes.inputs
+
+    def is_graph_output(self, output_name: str) -> bool:
+        return output_name in self.indexes.outputs
+
+    def get_tensor_type(self, tensor_name: str) -> Any:
+        value = self.indexes.annotations.get(tensor_name)
+        return None if value is None else value.type.tensor_type
+
+    def find_node_by_name(self, node_name: str, new_nodes_list: list[NodeProto], graph: GraphProto) -> Any:
+        indexes = self.indexes
+        if graph is not indexes.graph or new_nodes_list is not indexes.new_nodes.items:
+            return super().find_node_by_name(node_name, new_nodes_list, graph)  # type: ignore[misc]
+        return indexes.node_names.find(node_name) or indexes.new_nodes.find(node_name)
+
+    def input_name_to_nodes(self) -> Any:
+        if self.indexes.inputs_edited:
+            return super().input_name_to_nodes()  # type: ignore[misc]
+        self.indexes.sync_edges()
+        return self.indexes.readers
+
+    def replace_input_of_all_nodes(self, old_input_name: str, new_input_name: str) -> None:
+        self.indexes.sync_edges()
+        self.indexes.inputs_edited = True
+        readers = self.indexes.readers.pop(old_input_name, [])
+        for node in readers:
+            self.replace_node_input(node, old_input_name, new_input_name)
+        self.indexes.readers.setdefault(new_input_name, []).extend(readers)
+
+    def replace_output_of_all_nodes(self, old_output_name: str, new_output_name: str) -> None:
+        self.indexes.sync_edges()
+        producers = self.indexes.producers.pop(old_output_name, [])
+        for node in producers:
+            self.replace_node_output(node, old_output_name, new_output_name)
+        self.indexes.producers.setdefault(new_output_name, []).extend(producers)
+
+    def remove_nodes(self, nodes_to_remove: Sequence[NodeProto]) -> None:
+        unwanted = set(map(id, nodes_to_remove))
+        before = len(self.model.graph.node)
+        remove_where(self.model.graph.node, lambda node: id(node) in unwanted)
+        if before - len(self.model.graph.node) < len(unwanted):  # Some were copies, which upstream finds by value.
+            super().remove_nodes(nodes_to_remove)  # type: ignore[misc]
+        self.indexes.readers, self.indexes.producers, self.indexes.edges_seen = {}, {}, 0
+
+    def clean_initializers(self) -> Any:
+        """Upstream's removes unread initializers one search at a time, so it is left none to remove."""
+        graph = self.model.graph
+        read = {name for node in graph.node for name in walk.reads(node)} | self.indexes.outputs
+        read -= {name for node in graph.node for name in node.output}
+        self.flush([tensor for tensor in graph.initializer if tensor.name not in read])
+        return super().clean_initializers()  # type: ignore[misc]
+
+    def flush(self, unread: Sequence[TensorProto] = ()) -> None:
+        indexes = self.indexes
+        indexes.inputs.difference_update(tensor.name for tensor in unread)
+        remove_where(self.model.graph.input, lambda value: value.name not in indexes.inputs)
+        indexes.flush(unread)

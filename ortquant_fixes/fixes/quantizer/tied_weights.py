@@ -1,0 +1,70 @@
+"""Upstream quantizes an initializer once. One that is needed in forms that exclude each other gets a copy per form."""
+
+from __future__ import annotations
+
+from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes.quantizer.plan import Plan
+from ortquant_fixes.fixes.quantizer.planning import PLAN
+from ortquant_fixes.fixes.quantizer.preparation import Mode
+from ortquant_fixes.fixes.quantizer.roles import Kind
+from ortquant_fixes.fixes.quantizer.uses import Use, Uses, shared_initializers
+from ortquant_fixes.fixes.release import QUANTIZER_RELEASES, release_is
+from ortquant_fixes.patching.fix import Fix, Step
+
+# Inputs that steer a computation, where a rounded value gives another shape, or NaN for a negative base.
+_EXACT_SLOTS = {("Resize", 1), ("Resize", 2), ("Upsample", 1), ("Range", 0), ("Range", 1), ("Range", 2), ("OneHot", 1)}
+
+
+def _serves(plan: Plan, first: Use, later: Use) -> bool:
+    """Whether the form made for one use is right for another."""
+    made, needed = first.role, later.role
+    if Kind.PRIVATE in (made.kind, needed.kind):
+        return False
+    if made.kind is Kind.CHANNELS or (needed.kind is Kind.CHANNELS and plan.mode is Mode.QDQ):
+        return made == needed
+    if plan.mode is not Mode.OPERATORS or made.kind is Kind.ACTIVATION or needed.kind in (Kind.WEIGHT, Kind.CHANNELS):
+        return True
+    return bool(plan.quantizer.weight_qType == plan.quantizer.activation_qType)
+
+
+def _float_readers_are_served(plan: Plan, first: Use) -> bool:
+    """They get the quantized form, dequantized."""
+    if first.role.kind is Kind.CHANNELS and plan.mode is not Mode.QDQ:
+        return plan.opset >= 13 and release_is(">=1.27")  # Earlier releases leave out the axis.
+    return first.role.kind is not Kind.PRIVATE
+
+
+def _groups_to_copy(plan: Plan, uses: Uses, must_stay_exact: bool) -> list[list[Use]]:
+    groups: dict[object, list[Use]] = {}
+    for use in (use for use in uses.quantized if use.role.kind is not Kind.BIAS):
+        first = next(iter(groups.values()), [use])[0]
+        form = (use.position, use.slot) if use.role.kind is Kind.PRIVATE else use.role
+        groups.setdefault(None if use is first or _serves(plan, first, use) else form, []).append(use)
+    found = list(groups.values())
+    if found and uses.is_read_as_float and (must_stay_exact or not _float_readers_are_served(plan, found[0][0])):
+        return found
+    return found[1:]
+
+
+def _copy_weights(plan: Plan) -> None:
+    exact = {name for node in plan.all_nodes for slot, name in enumerate(node.input) if (node.op_type, slot) in _EXACT_SLOTS}
+    for name, uses in shared_initializers(plan).items():
+        for group in _groups_to_copy(plan, uses, name in exact):
+            copy = plan.add_variant(name, plan.names.fresh(name))
+            for use in group:
+                use.node.input[use.slot] = copy
+
+
+def _probe() -> bool:
+    text = "g (float[2, 4] x) => (float[2, 4] y) { h = Gemm(x, w, a)  y = Gemm<transB = 1>(h, w, b) }"
+    source = probing.model(text, w=(4, 6), a=(6,), b=(4,))
+    return probing.differs(source, probing.static(source, per_channel=True))
+
+
+FIX = Fix(
+    name="tied-weights",
+    fault="A weight with several roles or channel axes is quantized for one of them, and is wrong in the others.",
+    releases=QUANTIZER_RELEASES,
+    probe=_probe,
+    steps=(Step(PLAN, _copy_weights),),
+)

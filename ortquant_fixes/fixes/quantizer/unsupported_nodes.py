@@ -1,0 +1,72 @@
+"""A node that its quantized counterpart cannot express stays float."""
+
+from __future__ import annotations
+
+from onnx import NodeProto
+
+from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes.quantizer.plan import Plan
+from ortquant_fixes.fixes.quantizer.planning import PLAN
+from ortquant_fixes.fixes.quantizer.preparation import Mode
+from ortquant_fixes.fixes.quantizer.roles import roles
+from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
+from ortquant_fixes.graph import walk
+from ortquant_fixes.patching.fix import Fix, Step
+
+_FUSED = ("Attention", "EmbedLayerNormalization")
+_QATTENTION_ATTRIBUTES = {"num_heads", "unidirectional", "do_rotary", "past_present_share_buffer", "mask_filter_value", "scale"}
+
+
+def _loses_something(node: NodeProto) -> bool:
+    """Whether the quantized operator lacks an input or attribute that the node uses."""
+    op, attributes = node.op_type, {attribute.name for attribute in node.attribute}
+    if op == "Attention":
+        is_skipped = "qkv_hidden_sizes" in attributes
+        return not is_skipped and (not walk.operand(node, 2) or any(node.input[5:]) or not attributes <= _QATTENTION_ATTRIBUTES)
+    if op == "Resize":
+        return walk.attribute(node, "mode") == b"cubic"
+    lost = {"EmbedLayerNormalization": any(node.input[8:]), "AveragePool": "dilations" in attributes}
+    return bool(lost.get(op) or (op == "LSTM" and walk.attribute(node, "layout", 0)))
+
+
+def _reason(plan: Plan, node: NodeProto) -> str | None:
+    op = node.op_type
+    if plan.mode is Mode.QDQ:
+        special = op in probing.upstream("quantization.registry").QDQRegistry and not op.endswith("Normalization")
+        return "it only shares its name with a standard operator" if special and not walk.is_op(node, op) else None
+    if node.domain != "com.microsoft" if op in _FUSED else not walk.is_op(node, op):
+        return "the quantizer takes it for another operator of that name"
+    if not roles(plan, node):
+        return None
+    if _loses_something(node):
+        return "the quantized operator lacks an input or attribute that it uses"
+    if op == "Conv" and (bias := walk.operand(node, 2)):
+        if plan.mode is Mode.DYNAMIC and node.input[1] not in plan.initializers:
+            return "its weight is computed"
+        if plan.mode is Mode.OPERATORS and bias not in plan.initializers:
+            return "its bias is computed"
+    return None
+
+
+def _keep_float(plan: Plan) -> None:
+    for node in list(plan.wanted):
+        if reason := _reason(plan, node):
+            plan.keep_float(node, reason)
+    if plan.mode is Mode.QDQ and plan.quantizer.enable_subgraph_quantization:
+        for node in filter(walk.subgraphs, plan.graph.node):
+            plan.note("The QDQ format ignores EnableSubgraph, so subgraphs stay float", walk.describe(node))
+
+
+def _probe() -> bool:
+    text = "g (float[1, 1, 3, 3] x, float[1, 1, 1, 1] w) => (float[1, 1, 3, 3] y) { y = Conv(x, w, b) }"
+    source = probing.model(text, b=(1,))
+    return probing.differs(source, probing.dynamic(source))
+
+
+FIX = Fix(
+    name="unsupported-nodes",
+    fault="A node that has no quantized form, such as a Conv with a computed operand, crashes it or comes out wrong.",
+    releases=QUANTIZER_RELEASES,
+    probe=_probe,
+    steps=(Step(PLAN, _keep_float),),
+)

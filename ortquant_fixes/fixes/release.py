@@ -1,0 +1,22 @@
+"""The installed onnxruntime release."""
+
+from __future__ import annotations
+
+import functools
+
+import onnxruntime
+
+from ortquant_fixes.patching.gate import covers
+
+# onnxruntime's quantizer was built differently before this.
+QUANTIZER_RELEASES = ">=1.18"
+_covers = functools.cache(covers)
+
+
+def version() -> str:
+    """Not from package metadata: onnxruntime-gpu and its siblings are other distributions of the same package."""
+    return str(onnxruntime.__version__)
+
+
+def release_is(releases: str) -> bool:
+    return _covers(releases, version())

@@ -1,0 +1,68 @@
+"""The sessions that this package opens, and the custom operator libraries that they load."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+from onnx import ModelProto, NodeProto
+
+from ortquant_fixes.errors import MissingFileError, OrtQuantError, one_line
+from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.functions import called_nodes
+
+_LEVELS = onnxruntime.GraphOptimizationLevel
+NONE, BASIC, EXTENDED, ALL = (
+    _LEVELS.ORT_DISABLE_ALL,
+    _LEVELS.ORT_ENABLE_BASIC,
+    _LEVELS.ORT_ENABLE_EXTENDED,
+    _LEVELS.ORT_ENABLE_ALL,
+)
+_FATAL_ONLY = 4
+_libraries: dict[str, None] = {}
+
+
+def register_custom_ops_library(path: str | os.PathLike[str]) -> None:
+    """Load a library of custom operators in every session that preprocessing and calibration open."""
+    library = os.path.abspath(path)
+    if not os.path.isfile(library):
+        raise MissingFileError(f"The custom operator library '{library}' does not exist. Check the path.")
+    try:
+        onnxruntime.SessionOptions().register_custom_ops_library(library)
+    except Exception as error:  # onnxruntime's errors share no base class.
+        raise OrtQuantError(f"'{library}' does not load as a custom operator library: {one_line(error)}") from error
+    _libraries[library] = None
+
+
+def registered_libraries() -> list[str]:
+    return list(_libraries)
+
+
+def options(level: Any = NONE) -> Any:
+    result = onnxruntime.SessionOptions()
+    result.graph_optimization_level = level
+    result.log_severity_level = _FATAL_ONLY  # Failures arrive as exceptions, and we word them.
+    for library in registered_libraries():
+        result.register_custom_ops_library(library)
+    return result
+
+
+def open_session(model: Path | str | bytes, settings: Any, providers: Sequence[Any] = ("CPUExecutionProvider",)) -> Any:
+    source = model if isinstance(model, bytes) else os.fspath(model)
+    return onnxruntime.InferenceSession(source, settings, providers=list(providers))
+
+
+def unregistered_node(model: ModelProto, error: BaseException) -> NodeProto | None:
+    """The custom operator that a session failed on, if that is why it failed."""
+    nodes = (*walk.nodes(model.graph), *called_nodes(model))
+    return next((node for node in nodes if f"{node.domain}:{node.op_type}(-1) is not a reg" in str(error)), None)
+
+
+def library_advice(node: NodeProto) -> str:
+    return (
+        f"onnxruntime does not know the operator {node.op_type!r} of domain {node.domain!r} ({walk.describe(node)}). "
+        "Name its library with --custom-ops-library PATH or ortquant_fixes.register_custom_ops_library(path)."
+    )

@@ -1,0 +1,82 @@
+"""The length of a Slice, as onnxruntime computes it."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import sympy
+from onnx import NodeProto
+
+from ortquant_fixes.fixes.shapes.sampling import instances
+from ortquant_fixes.fixes.shapes.view import View, is_number
+from ortquant_fixes.graph import walk
+
+_OPEN_ENDS = (2**31 - 1, 2**63 - 1)
+
+
+def indices(size: int, start: int, end: int, step: int) -> range:
+    start, stop = (index + size if index < 0 else index for index in (start, end))
+    if step > 0:
+        return range(max(start, 0), min(stop, size), step)
+    stop = -1 if end in _OPEN_ENDS else max(stop, -1)
+    return range(min(max(start, 0), size - 1), stop, step)
+
+
+def bounds(view: View, node: NodeProto) -> list[tuple[Any, ...]] | None:
+    """(axis, start, end, step) for each sliced axis, if all are known. Starts and ends may be symbolic."""
+    if view.opset < 10:
+        starts, ends, axes, steps = (walk.attribute(node, name) for name in ("starts", "ends", "axes", "steps"))
+    else:
+        names = [walk.operand(node, index) for index in (1, 2, 3, 4)]
+        values = [view.value(name) if index < 2 else view.numbers(name) for index, name in enumerate(names)]
+        if any(name and value is None for name, value in zip(names, values, strict=True)):
+            return None
+        starts, ends, axes, steps = (None if value is None else value.ravel().tolist() for value in values)
+    return list(zip(axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True))
+
+
+@functools.lru_cache(maxsize=4096)
+def _holds(claim: Any, size: Any, start: Any, end: Any, step: int) -> bool:
+    """A formula may run below zero where the slice is empty, as `n - 2` does. A number must always be right."""
+    for claimed, *numbers in instances([claim, size, start, end]):
+        length, first, last = map(int, numbers)
+        if length < 0 or (first < 0 and not _is_negative(start)) or (last < 0 and not _is_negative(end)):
+            continue  # These sizes of the symbols are too small for the model.
+        true = len(indices(length, first, last, step))
+        if claimed != true and (true or claimed > 0 or is_number(claim)):
+            return False
+    return True
+
+
+def _is_negative(index: Any) -> bool:
+    return bool(list(instances([index]))[-1][0] < 0)
+
+
+def _formula(size: Any, start: Any, end: Any, step: int, most: int) -> Any:
+    """A candidate for the length, to be put through `_holds`."""
+    if is_number(size) and is_number(start) and is_number(end):
+        return len(indices(int(size), int(start), int(end), step))
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def position(index: Any) -> Any:
+        if is_number(index) and abs(index) >= most:
+            return high if index > 0 else low
+        return sympy.Max(index + size, low) if _is_negative(index) else sympy.Min(index, high)
+
+    span = (position(end) - position(start)) * (1 if step > 0 else -1)
+    return (span + abs(step) - 1) // abs(step)
+
+
+def correct_lengths(view: View, node: NodeProto) -> None:
+    dims, sliced = view.dims(node.output[0]), bounds(view, node)
+    if dims is None or sliced is None:
+        return
+    sizes, symbols = view.inference._get_sympy_shape(node, 0), view.inference.symbolic_dims_
+    for axis, start, end, step in sliced:
+        claim = symbols.get(dims[axis], dims[axis])
+        if isinstance(claim, str) or not _holds(claim, sizes[axis], start, end, step):
+            formula = _formula(sizes[axis], start, end, step, view.inference.int_max_)
+            dims[axis] = view.label(formula) if _holds(formula, sizes[axis], start, end, step) else None
+            view.shared.repaired = True
+            view.set_dims(node.output[0], dims)

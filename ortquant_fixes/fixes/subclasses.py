@@ -1,0 +1,40 @@
+"""The fixes as subclasses, for programs that want nothing patched. They run the very same patches."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from onnx import ModelProto
+
+from ortquant_fixes.errors import OrtQuantError
+from ortquant_fixes.fixes import probing, release
+from ortquant_fixes.fixes.catalogue import INSTALLER
+from ortquant_fixes.fixes.quantizer.bias_copies import NameGenerator
+from ortquant_fixes.fixes.shapes.loop import infer
+from ortquant_fixes.patching.subclass import fixed_subclass
+
+_SELECTION = INSTALLER.applicable()
+_Inference: Any = fixed_subclass(probing.upstream("tools.symbolic_shape_infer").SymbolicShapeInference, _SELECTION)
+_Quantizer: Any = fixed_subclass(probing.upstream().QDQQuantizer, _SELECTION)
+_Model: Any = fixed_subclass(probing.upstream("quantization.onnx_model").ONNXModel, _SELECTION)
+
+
+class SymbolicShapeInference(_Inference):  # type: ignore[misc]
+    """onnxruntime's SymbolicShapeInference with the shape fixes."""
+
+    @classmethod
+    def infer_shapes(cls, in_mp: ModelProto, *args: Any, **kwargs: Any) -> ModelProto:
+        """Return an annotated copy. The other arguments are upstream's."""
+        return infer(cls, in_mp, *args, **kwargs)
+
+
+class QDQQuantizer(_Quantizer):  # type: ignore[misc]
+    """onnxruntime's QDQQuantizer with the quantizer's fixes. `name_generator` is as for `set_name_generator`."""
+
+    def __init__(self, *args: Any, name_generator: NameGenerator | None = None, **kwargs: Any) -> None:
+        if not release.release_is(release.QUANTIZER_RELEASES):
+            raise OrtQuantError(f"The quantizer's fixes need onnxruntime 1.18 or later, not {release.version()}.")
+        if name_generator is not None:
+            self.name_generator = name_generator
+        super().__init__(*args, **kwargs)
+        self.model.__class__ = _Model

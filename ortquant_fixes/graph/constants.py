@@ -1,0 +1,62 @@
+"""Constants, in whichever form a model holds them."""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx import GraphProto, NodeProto, SparseTensorProto, TensorProto, helper, numpy_helper
+
+from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.edit import copy_of, remove_where
+
+_ELEMENT_TYPES = {"float": np.float32, "int": np.int64, "string": object}
+
+
+def densify(sparse: SparseTensorProto) -> TensorProto:
+    values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
+    dense = np.full(tuple(sparse.dims), "" if values.dtype == object else 0, values.dtype)
+    if indices.ndim == 2:  # Coordinates, as opposed to positions in the flattened tensor.
+        dense[tuple(indices.T)] = values
+    else:
+        dense.flat[indices] = values
+    return numpy_helper.from_array(dense, sparse.values.name)
+
+
+def constant_tensor(node: NodeProto) -> TensorProto:
+    """A Constant node's value, as a new tensor named after the node's output."""
+    (attribute,) = node.attribute
+    if attribute.name == "value":
+        tensor = copy_of(attribute.t)
+    elif attribute.name == "sparse_value":
+        tensor = densify(attribute.sparse_tensor)
+    else:
+        element_type = _ELEMENT_TYPES[attribute.name.removeprefix("value_").removesuffix("s")]
+        tensor = numpy_helper.from_array(np.array(helper.get_attribute_value(attribute), element_type))
+    tensor.name = node.output[0]
+    return tensor
+
+
+def densify_initializers(graph: GraphProto) -> bool:
+    changed = False
+    for scope in walk.graphs(graph):
+        if scope.sparse_initializer:
+            names = {sparse.values.name for sparse in scope.sparse_initializer}
+            scope.initializer.extend(map(densify, scope.sparse_initializer))
+            scope.ClearField("sparse_initializer")
+            remove_where(scope.value_info, lambda value, names=names: value.name in names)  # type: ignore[misc]
+            changed = True
+    return changed
+
+
+def densify_constants(graph: GraphProto) -> None:
+    for node in walk.nodes(graph):
+        if walk.is_op(node, "Constant") and node.attribute[0].name == "sparse_value":
+            node.attribute[0].CopyFrom(helper.make_attribute("value", constant_tensor(node)))
+
+
+def constant_names(graph: GraphProto) -> set[str]:
+    """The values of a sorted graph that depend on none of its inputs."""
+    found = {tensor.name for tensor in graph.initializer}
+    for node in graph.node:
+        if not node.op_type.startswith("Random") and found.issuperset(walk.reads(node)):
+            found.update(node.output)
+    return found

@@ -1,0 +1,85 @@
+"""Fresh names, and renaming across scopes."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Container, Iterable, Iterator
+from itertools import count
+
+from onnx import GraphProto
+
+from ortquant_fixes.graph import walk
+
+
+class Names:
+    """The owner of a set of names: each one that it hands out is new."""
+
+    def __init__(self, taken: Iterable[str]) -> None:
+        self.taken = set(taken)
+        self._counters: dict[str, Iterator[int]] = {}
+
+    @classmethod
+    def of_values(cls, graph: GraphProto) -> Names:
+        """Knows every tensor name of every scope, also those that only an annotation mentions."""
+        names = cls(())
+        for scope in walk.graphs(graph):
+            names.taken |= walk.defined_names(scope)
+            names.taken.update(value.name for value in scope.value_info)
+        return names
+
+    @classmethod
+    def of_nodes(cls, graph: GraphProto) -> Names:
+        return cls(node.name for node in walk.nodes(graph))
+
+    def fresh(self, wanted: str, separator: str = "_") -> str:
+        name = wanted
+        while name in self.taken:
+            name = f"{wanted}{separator}{next(self._counters.setdefault(wanted, count(1)))}"
+        self.taken.add(name)
+        return name
+
+
+def _rename_own(graph: GraphProto, rename: Callable[[str], str]) -> None:
+    for group in (graph.input, graph.output, graph.value_info, graph.initializer):
+        for item in group:
+            item.name = rename(item.name)
+    for sparse in graph.sparse_initializer:
+        sparse.values.name = rename(sparse.values.name)
+    for node in graph.node:
+        node.input[:] = [name and rename(name) for name in node.input]
+        node.output[:] = [name and rename(name) for name in node.output]
+
+
+def rename_values(graph: GraphProto, rename: Callable[[str], str]) -> None:
+    """Edit every tensor name in every scope."""
+    for scope in walk.graphs(graph):
+        _rename_own(scope, rename)
+
+
+def rename_by_scope(graph: GraphProto, choose: Callable[[GraphProto, Container[str]], dict[str, str]]) -> None:
+    """Edit each scope's names, and their uses, as `choose(scope, the new names around it)` maps them."""
+
+    def visit(scope: GraphProto, outer: ChainMap[str, str], around: ChainMap[str, None]) -> None:
+        own = choose(scope, around)
+        _rename_own(scope, lambda name: own.get(name) or outer.get(name, name))
+        if inner := [subgraph for node in scope.node for subgraph in walk.subgraphs(node)]:
+            inside = outer.new_child(own), around.new_child(dict.fromkeys(own.values()))
+            for subgraph in inner:
+                visit(subgraph, *inside)
+
+    visit(graph, ChainMap(), ChainMap())
+
+
+def separate_node_names(graph: GraphProto) -> dict[str, list[str]]:
+    """Rename nodes that repeat a name within one graph, which onnxruntime refuses. Return the new names by old."""
+    names, renamed = Names.of_nodes(graph), dict[str, list[str]]()
+    for scope in walk.graphs(graph):
+        seen = set()
+        for node in scope.node:
+            if node.name in seen:
+                fresh = names.fresh(node.name)
+                renamed.setdefault(node.name, []).append(fresh)
+                node.name = fresh
+            elif node.name:
+                seen.add(node.name)
+    return renamed

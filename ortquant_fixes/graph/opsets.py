@@ -1,0 +1,99 @@
+"""Raise a model's opset or IR version without changing what it computes."""
+
+from __future__ import annotations
+
+import onnx
+from onnx import ModelProto, helper, numpy_helper
+
+from ortquant_fixes.errors import OrtQuantError, one_line
+from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.constants import constant_tensor, densify_constants, densify_initializers
+from ortquant_fixes.graph.edit import remove_where, set_attribute, set_nodes
+from ortquant_fixes.graph.functions import inline_functions
+from ortquant_fixes.graph.names import Names
+from ortquant_fixes.graph.weights import is_external
+
+
+def fit_ir_version(model: ModelProto) -> bool:
+    """IR 3 wants every initializer listed as an input. Move to IR 4 where one is not."""
+    scopes = list(walk.graphs(model.graph)) if model.ir_version < 4 else []
+    if all({t.name for t in scope.initializer} <= {value.name for value in scope.input} for scope in scopes):
+        return False
+    model.ir_version = 4
+    for scope in scopes:
+        # From IR 4 on, being listed would make them overridable, and so no longer constant.
+        constants = {tensor.name for tensor in scope.initializer}
+        remove_where(scope.input, lambda value, constants=constants: value.name in constants)  # type: ignore[misc]
+    return True
+
+
+def restore_references(before: ModelProto, after: ModelProto) -> None:
+    """Give external initializers their location back: the converter of onnx 1.17 and older drops it."""
+    external = {t.name: t for scope in walk.graphs(before.graph) for t in scope.initializer if is_external(t)}
+    for scope in walk.graphs(after.graph):
+        for tensor in scope.initializer:
+            if tensor.name in external:
+                tensor.CopyFrom(external[tensor.name])
+
+
+def upgraded(model: ModelProto, version: int) -> ModelProto:
+    """Return the model at a later opset. The argument may lose its functions and sparse tensors."""
+    start = walk.default_opset(model) or version
+    if model.functions:
+        inline_functions(model)
+    densify_initializers(model.graph)
+    densify_constants(model.graph)
+    try:
+        result = onnx.version_converter.convert_version(model, version)
+    except Exception as error:  # It raises RuntimeError, ConvertError and InferenceError.
+        raise OrtQuantError(
+            f"The model cannot be converted from opset {start} to {version} ({one_line(error)}). "
+            f"Export it with opset {version} or later."
+        ) from error
+    restore_references(model, result)
+    if start < 11 <= version:
+        _keep_resize_sampling(result)
+    if start < 13 <= version:
+        _keep_hardmax_flattening(result)
+    if start < 18 <= version:
+        for node in walk.nodes(result.graph):
+            if walk.is_op(node, "Split") and not walk.operand(node, 1):
+                set_attribute(node, "num_outputs", len(node.output))
+    fit_ir_version(result)
+    return result
+
+
+def _keep_resize_sampling(model: ModelProto) -> None:
+    """The converter leaves Upsample and Resize-10 with opset 11's defaults, which sample elsewhere."""
+    for scope in walk.graphs(model.graph):
+        constants = {tensor.name: tensor for tensor in scope.initializer}
+        makers = {node.output[0]: node for node in scope.node if walk.is_op(node, "Constant")}
+        for node in scope.node:
+            if walk.is_op(node, "Resize"):
+                name = walk.operand(node, 2)
+                scales = constant_tensor(makers[name]) if name in makers else constants.get(name)
+                shrinks = scales is not None and bool((numpy_helper.to_array(scales) < 1).any())
+                set_attribute(node, "coordinate_transformation_mode", "asymmetric")
+                set_attribute(node, "nearest_mode", "ceil" if shrinks else "floor")
+
+
+def _keep_hardmax_flattening(model: ModelProto) -> None:
+    """Before opset 13 Hardmax takes all axes from `axis` on as one. The converter keeps that only for Softmax."""
+    names = Names.of_values(model.graph)
+    for scope in walk.graphs(model.graph):
+        if not any(walk.is_op(node, "Hardmax") for node in scope.node):
+            continue
+        nodes = []
+        for node in scope.node:
+            axis = walk.attribute(node, "axis", 1) if walk.is_op(node, "Hardmax") else -1
+            if axis == -1:
+                nodes.append(node)
+                continue
+            shape, flat, picked = (names.fresh(f"{node.output[0]}_{part}") for part in ("shape", "flat", "picked"))
+            nodes += [
+                helper.make_node("Shape", node.input, [shape]),
+                helper.make_node("Flatten", node.input, [flat], axis=axis),
+                helper.make_node("Hardmax", [flat], [picked], node.name, axis=-1),
+                helper.make_node("Reshape", [picked, shape], node.output),
+            ]
+        set_nodes(scope, nodes)

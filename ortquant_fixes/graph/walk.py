@@ -1,0 +1,112 @@
+"""Read-only views of a graph and its subgraphs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
+
+DEFAULT_DOMAINS = ("", "ai.onnx")
+
+
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    found = []
+    for attribute in node.attribute:
+        if attribute.type == AttributeProto.GRAPH:
+            found.append(attribute.g)
+        elif attribute.type == AttributeProto.GRAPHS:
+            found.extend(attribute.graphs)
+    return found
+
+
+def graphs(graph: GraphProto) -> Iterator[GraphProto]:
+    """The graph itself, then each graph nested in it."""
+    yield graph
+    for node in graph.node:
+        for subgraph in subgraphs(node):
+            yield from graphs(subgraph)
+
+
+def nodes(body: GraphProto | FunctionProto) -> Iterator[NodeProto]:
+    """Every node at any depth, each before those of its subgraphs."""
+    for node in body.node:
+        yield node
+        for subgraph in subgraphs(node):
+            yield from nodes(subgraph)
+
+
+def tensors(model: ModelProto) -> Iterator[tuple[TensorProto, bool]]:
+    """Every dense tensor, and whether it is an initializer. The order is that of onnx's external data files."""
+    for graph in graphs(model.graph):
+        for tensor in graph.initializer:
+            yield tensor, True
+    bodies: list[GraphProto | FunctionProto] = [model.graph, *model.functions]
+    for body in bodies:
+        for node in nodes(body):
+            for attribute in node.attribute:
+                if attribute.HasField("t"):
+                    yield attribute.t, False
+                for tensor in attribute.tensors:
+                    yield tensor, False
+
+
+def given_names(graph: GraphProto) -> set[str]:
+    """The values that exist before the graph's first node runs."""
+    return {
+        *(value.name for value in graph.input),
+        *(tensor.name for tensor in graph.initializer),
+        *(sparse.values.name for sparse in graph.sparse_initializer),
+    }
+
+
+def defined_names(graph: GraphProto) -> set[str]:
+    return given_names(graph) | {name for node in graph.node for name in node.output if name}
+
+
+def graph_captures(graph: GraphProto) -> list[str]:
+    """The outer values that a subgraph reads, in order of first use."""
+    local = defined_names(graph)
+    read = [*(name for node in graph.node for name in reads(node)), *(value.name for value in graph.output)]
+    return list(dict.fromkeys(name for name in read if name not in local))
+
+
+def captures(node: NodeProto) -> list[str]:
+    return [name for graph in subgraphs(node) for name in graph_captures(graph)]
+
+
+def reads(node: NodeProto) -> list[str]:
+    return [*filter(None, node.input), *captures(node)]
+
+
+def observed_names(graph: GraphProto) -> set[str]:
+    """Values that are read in a way that no node input shows: as graph outputs, or from inside a subgraph."""
+    return {value.name for value in graph.output} | {name for node in graph.node for name in captures(node)}
+
+
+def annotations(graph: GraphProto) -> dict[str, ValueInfoProto]:
+    return {value.name: value for group in (graph.value_info, graph.output, graph.input) for value in group}
+
+
+def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
+    return next((helper.get_attribute_value(found) for found in node.attribute if found.name == name), default)
+
+
+def operand(node: NodeProto, index: int) -> str:
+    """The name of an optional input; empty when it is absent."""
+    return str(node.input[index]) if index < len(node.input) else ""
+
+
+def is_op(node: NodeProto, *op_types: str) -> bool:
+    return node.op_type in op_types and node.domain in DEFAULT_DOMAINS
+
+
+def default_opset(model: ModelProto) -> int | None:
+    return next((entry.version for entry in model.opset_import if entry.domain in DEFAULT_DOMAINS), None)
+
+
+def describe(node: NodeProto) -> str:
+    """How messages name a node."""
+    if node.name:
+        return f"{node.op_type} node {node.name!r}"
+    return f"{node.op_type} node that gives {next(filter(None, node.output), '')!r}"

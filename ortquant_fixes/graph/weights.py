@@ -1,0 +1,235 @@
+"""Keep large weights on disk, so that the rest of the work handles a small graph."""
+
+from __future__ import annotations
+
+import math
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import ModelProto, TensorProto, helper, numpy_helper
+
+from ortquant_fixes.graph import walk
+
+LARGE_BYTES = 1024
+# Shape rules read index tensors, so those stay in the graph up to a far higher size.
+_LARGE_INDEX_BYTES = 2**20
+# Tensors of subgraphs and attributes are only set aside when they threaten protobuf's limit: not all of
+# onnxruntime's optimizers expect them to be external.
+_MOST_NESTED_BYTES = 2**30
+_SPILL = "weights.bin"
+# `data_location` absent and `data_location: DEFAULT` differ in bytes. This marker carries the difference while a
+# tensor is away, under the one key that onnx and onnxruntime both accept and ignore.
+_MARKER_KEY, _EXPLICIT = "checksum", "explicit-default"
+
+_current: ContextVar[Weights | None] = ContextVar("ortquant_fixes.weights", default=None)
+
+
+def is_external(tensor: TensorProto) -> bool:
+    return tensor.data_location == TensorProto.EXTERNAL
+
+
+def reference(tensor: TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
+
+
+def point_at(tensor: TensorProto, location: str, offset: int, length: int) -> None:
+    del tensor.external_data[:]
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in (("location", location), ("offset", offset), ("length", length)):
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def byte_size(tensor: TensorProto) -> int:
+    """The size of a tensor's raw data, without touching that data."""
+    name = TensorProto.DataType.Name(tensor.data_type)
+    packed = next((bits for bits in (2, 4, 6) if name.endswith(f"INT{bits}") or f"FLOAT{bits}E" in name), None)
+    size = 2 if name == "BFLOAT16" else 1 if "FLOAT8" in name else 0
+    bits = packed or 8 * (size or helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize)
+    return -(-math.prod(tensor.dims) * bits // 8)
+
+
+def is_large(tensor: TensorProto) -> bool:
+    if not (is_external(tensor) or tensor.HasField("raw_data")):
+        return False
+    is_index = tensor.data_type in (TensorProto.INT32, TensorProto.INT64)
+    return byte_size(tensor) >= (_LARGE_INDEX_BYTES if is_index else LARGE_BYTES)
+
+
+def set_explicit_location(tensor: TensorProto, explicit: bool) -> None:
+    """Choose whether a tensor says `data_location: DEFAULT` once its data is inline."""
+    if is_external(tensor):
+        del tensor.external_data[3:]
+        if explicit:
+            tensor.external_data.add(key=_MARKER_KEY, value=_EXPLICIT)
+    elif explicit:
+        tensor.data_location = TensorProto.DEFAULT
+    else:
+        tensor.ClearField("data_location")
+
+
+def _copy_except(source: Any, target: Any, left_out: str) -> None:
+    for field in source.DESCRIPTOR.fields:
+        if field.name == left_out:
+            continue
+        value = getattr(source, field.name)
+        if hasattr(value, "extend"):
+            getattr(target, field.name).extend(value)
+        elif source.HasField(field.name):
+            if field.message_type:
+                getattr(target, field.name).CopyFrom(value)
+            else:
+                setattr(target, field.name, value)
+
+
+def outline(model: ModelProto) -> ModelProto:
+    """A copy in which the main graph's large initializers hold no data."""
+    copy = ModelProto()
+    _copy_except(model, copy, "graph")
+    _copy_except(model.graph, copy.graph, "initializer")
+    for tensor in model.graph.initializer:
+        if is_large(tensor):
+            _copy_except(tensor, copy.graph.initializer.add(), "raw_data")
+        else:
+            copy.graph.initializer.append(tensor)
+    return copy
+
+
+class Weights:
+    """A scratch folder, and the files behind the external tensors of the models that it serves."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._sources: dict[str, Path] = {}
+        self._numbers = count()
+
+    @property
+    def source_files(self) -> list[Path]:
+        return list(self._sources.values())
+
+    def new_path(self, suffix: str = ".onnx") -> Path:
+        return self.folder / f"{next(self._numbers)}{suffix}"
+
+    def adopt(self, tensor: TensorProto, file: Path, offset: int, length: int) -> None:
+        """Make an external tensor refer to a user's file, which is only ever read."""
+        location = next((name for name, path in self._sources.items() if path == file), None)
+        location = location or self.new_path(".data").name
+        self._sources[location] = file
+        point_at(tensor, location, offset, length)
+        set_explicit_location(tensor, True)
+
+    def spill(self, tensor: TensorProto, data: bytes) -> None:
+        explicit = tensor.HasField("data_location")
+        with open(self.folder / _SPILL, "ab") as file:
+            point_at(tensor, _SPILL, file.tell(), len(data))
+            file.write(data)
+        tensor.ClearField("raw_data")
+        set_explicit_location(tensor, explicit)
+
+    def set_aside(self, model: ModelProto) -> ModelProto:
+        """Return a copy whose large weights are on disk. The model is left as it is."""
+        light = outline(model)
+        for source, tensor in zip(model.graph.initializer, light.graph.initializer, strict=True):
+            if is_large(source) and not is_external(source):
+                self.spill(tensor, source.raw_data)
+        nested = [tensor for tensor, _ in walk.tensors(light) if is_large(tensor) and not is_external(tensor)]
+        if sum(map(byte_size, nested)) > _MOST_NESTED_BYTES:
+            for tensor in nested:
+                self.spill(tensor, tensor.raw_data)
+        return light
+
+    def settle(self, model: ModelProto) -> None:
+        """Bring in the external tensors that `set_aside` would have left inline."""
+        external = [tensor for tensor, _ in walk.tensors(model) if is_external(tensor)]
+        main = [tensor for tensor in model.graph.initializer if is_external(tensor)]
+        nested = external[len(main) :]
+        nested_fit = sum(map(byte_size, nested)) <= _MOST_NESTED_BYTES
+        for index, tensor in enumerate(external):
+            if not is_large(tensor) or (index >= len(main) and nested_fit):
+                self.bring_in(tensor)
+
+    def read(self, tensor: TensorProto) -> bytes:
+        if not is_external(tensor):
+            return tensor.raw_data
+        where = reference(tensor)
+        with open(self._sources.get(where["location"], self.folder / where["location"]), "rb") as file:
+            file.seek(int(where.get("offset", 0)))
+            return file.read(int(where.get("length", byte_size(tensor))))
+
+    def bring_in(self, tensor: TensorProto) -> None:
+        explicit = reference(tensor).get(_MARKER_KEY) == _EXPLICIT
+        tensor.raw_data = self.read(tensor)
+        del tensor.external_data[:]
+        tensor.data_location = TensorProto.DEFAULT
+        set_explicit_location(tensor, explicit)
+
+    def bring_all_in(self, model: ModelProto) -> None:
+        for tensor, _ in walk.tensors(model):
+            if is_external(tensor):
+                self.bring_in(tensor)
+
+    def gather(self) -> None:
+        """Copy the user's data files here: onnxruntime reads external data only from a model's own folder."""
+        for location, source in self._sources.items():
+            if not (self.folder / location).exists():
+                shutil.copyfile(source, self.folder / location)
+
+    def stage(self, model: ModelProto) -> Path:
+        """Write a model where onnxruntime finds its weights."""
+        self.gather()
+        path = self.new_path()
+        onnx.save(model, path)
+        return path
+
+
+@contextmanager
+def scratch() -> Iterator[Weights]:
+    """A new store for the length of one job. Code that upstream calls finds it through `current`."""
+    with tempfile.TemporaryDirectory(prefix="ortquant-") as folder:
+        weights = Weights(Path(folder))
+        token = _current.set(weights)
+        try:
+            yield weights
+        finally:
+            _current.reset(token)
+
+
+def current() -> Weights | None:
+    return _current.get()
+
+
+@contextmanager
+def current_or_scratch() -> Iterator[Weights]:
+    if weights := current():
+        yield weights
+    else:
+        with scratch() as weights:
+            yield weights
+
+
+def to_array(tensor: TensorProto) -> NDArray[Any]:
+    """The values of a tensor, inline or set aside. The array may be read-only."""
+    weights = current()
+    if weights is None or not is_external(tensor):
+        return numpy_helper.to_array(tensor)
+    if tensor.data_type in (TensorProto.FLOAT, TensorProto.FLOAT16):
+        dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type).newbyteorder("<")
+        return np.frombuffer(weights.read(tensor), dtype).reshape(tuple(tensor.dims))
+    inline = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=weights.read(tensor))
+    return numpy_helper.to_array(inline)
+
+
+def from_array(array: NDArray[Any], name: str) -> TensorProto:
+    """A new tensor, which goes to disk at once when it is large and a job is running."""
+    tensor = numpy_helper.from_array(array, name)
+    if (weights := current()) and is_large(tensor):
+        weights.spill(tensor, tensor.raw_data)
+    return tensor
