@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import onnx
-from onnx import ModelProto, helper, numpy_helper
+from onnx import ModelProto, ValueInfoProto, helper, numpy_helper
 
 from ortquant_fixes.errors import OrtQuantError, one_line
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.constants import constant_tensor, densify_constants, densify_initializers
-from ortquant_fixes.graph.edit import remove_where, set_attribute, set_nodes
+from ortquant_fixes.graph.edit import copy_of, remove_where, set_attribute, set_nodes
 from ortquant_fixes.graph.functions import inline_functions
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.weights import is_external
+
+_HIDDEN_DOMAIN = "ortquant.hidden"
 
 
 def fit_ir_version(model: ModelProto) -> bool:
@@ -44,7 +46,8 @@ def upgraded(model: ModelProto, version: int) -> ModelProto:
     densify_initializers(model.graph)
     densify_constants(model.graph)
     try:
-        result = onnx.version_converter.convert_version(model, version)
+        source = _with_nested_scans(model) if start < 9 <= version else model
+        result = onnx.version_converter.convert_version(source, version)
     except Exception as error:  # It raises RuntimeError, ConvertError and InferenceError.
         raise OrtQuantError(
             f"The model cannot be converted from opset {start} to {version} ({one_line(error)}). "
@@ -60,6 +63,33 @@ def upgraded(model: ModelProto, version: int) -> ModelProto:
             if walk.is_op(node, "Split") and not walk.operand(node, 1):
                 set_attribute(node, "num_outputs", len(node.output))
     fit_ir_version(result)
+    return result
+
+
+def _with_nested_scans(model: ModelProto) -> ModelProto:
+    """Scan-8 has a batch axis, which the converter would cut out of the model's inputs. Return the model at opset 9."""
+    if not any(walk.is_op(node, "Scan") for node in walk.nodes(model.graph)):
+        return model
+    hidden = copy_of(model)
+    hidden.opset_import.append(helper.make_opsetid(_HIDDEN_DOMAIN, 1))
+    for node in walk.nodes(hidden.graph):
+        if walk.is_op(node, "Scan"):
+            node.domain = _HIDDEN_DOMAIN
+    result = onnx.version_converter.convert_version(hidden, 9)
+    restore_references(model, result)
+    remove_where(result.opset_import, lambda entry: entry.domain == _HIDDEN_DOMAIN)
+    names = Names.of_values(result.graph)
+    for node in reversed([node for node in walk.nodes(result.graph) if node.domain == _HIDDEN_DOMAIN]):
+        if node.input[0]:
+            raise ValueError(f"the {walk.describe(node)} has sequence_lens, which later opsets lack")
+        inputs, outputs = ([names.fresh(f"{name}_item") for name in side] for side in (node.input[1:], node.output))
+        inner = helper.make_node("Scan", inputs, outputs)
+        inner.attribute.extend(node.attribute)
+        for attribute in inner.attribute:
+            attribute.name = "scan_input_directions" if attribute.name == "directions" else attribute.name
+        ends = ([ValueInfoProto(name=name) for name in side] for side in (inputs, outputs))
+        batch = helper.make_graph([inner], "batch", *ends)
+        node.CopyFrom(helper.make_node("Scan", node.input[1:], node.output, node.name, body=batch, num_scan_inputs=len(inputs)))
     return result
 
 

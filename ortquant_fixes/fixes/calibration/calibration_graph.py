@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 from onnx import NodeProto, helper, numpy_helper
 
 from ortquant_fixes.fixes import probing, seams
-from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
+from ortquant_fixes.fixes.release import QUANTIZER_RELEASES, release_is
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import set_nodes
 from ortquant_fixes.graph.names import Names
@@ -22,28 +24,42 @@ def _augment(_proceed: Any, calibrator: Any) -> None:
     selected, infos = calibrator.select_tensors_to_calibrate(model)
     names = Names(Names.of_values(graph).taken | Names.of_nodes(graph).taken)
 
-    def constant(values: list[int]) -> str:
-        graph.initializer.append(numpy_helper.from_array(np.array(values, np.int64), names.fresh("calibration_shape")))
+    def constant(values: NDArray[Any]) -> str:
+        graph.initializer.append(numpy_helper.from_array(values, names.fresh("calibration_constant")))
         return str(graph.initializer[-1].name)
 
-    def observers(tensor: str) -> list[NodeProto]:
-        kind, nodes = infos[tensor].type.tensor_type, []
-        for op_type in ("ReduceMin", "ReduceMax"):
-            # Upstream finds the tensor by cutting the name at its last underscore.
-            result = names.fresh(f"{tensor}_{op_type}", separator="")
-            kept = names.fresh(f"{result}_Reshape")
-            nodes.append(helper.make_node(op_type, [tensor], [kept], result, keepdims=1))
-            if getattr(calibrator, "per_channel", False):
-                axes = [0, *range(2, len(kind.shape.dim))]
-                if (walk.default_opset(model) or 0) < 18:
-                    nodes[-1].attribute.append(helper.make_attribute("axes", axes))
-                else:
-                    nodes[-1].input.append(constant(axes))
-            nodes.append(helper.make_node("Reshape", [kept, flat], [result], kept))
-            graph.output.append(helper.make_tensor_value_info(result, kind.elem_type, [None]))
+    @functools.cache
+    def neutral(element_type: int, op_type: str) -> str:
+        dtype = helper.tensor_dtype_to_np_dtype(element_type)
+        return constant(np.array([np.inf if op_type == "ReduceMin" else -np.inf], dtype))
+
+    def observer(tensor: str, op_type: str) -> list[NodeProto]:
+        kind = infos[tensor].type.tensor_type
+        # Upstream finds the tensor by cutting the name at its last underscore.
+        result = names.fresh(f"{tensor}_{op_type}", separator="")
+        kept = names.fresh(f"{result}_Reshape")
+        graph.output.append(helper.make_tensor_value_info(result, kind.elem_type, [None]))
+        reduce = helper.make_node(op_type, [tensor], [kept], result, keepdims=1)
+        nodes = [reduce, helper.make_node("Reshape", [kept, flat], [result], kept)]
+        if getattr(calibrator, "per_channel", False):
+            axes = [0, *range(2, len(kind.shape.dim))]
+            if (walk.default_opset(model) or 0) < 18:
+                reduce.attribute.append(helper.make_attribute("axes", axes))
+            else:
+                reduce.input.append(constant(np.array(axes, np.int64)))
+        elif release_is("<1.21") and not (kind.HasField("shape") and all(dim.dim_value for dim in kind.shape.dim)):
+            # These releases cannot reduce an empty tensor, so it gets one element that changes nothing.
+            row, reduce.input[0] = names.fresh(f"{result}_row"), names.fresh(f"{result}_padded")
+            nodes[:0] = [
+                helper.make_node("Reshape", [tensor, flat], [row]),
+                helper.make_node("Concat", [row, neutral(kind.elem_type, op_type)], reduce.input, axis=0),
+            ]
         return nodes
 
-    flat = constant([-1])
+    def observers(tensor: str) -> list[NodeProto]:
+        return [*observer(tensor, "ReduceMin"), *observer(tensor, "ReduceMax")]
+
+    flat = constant(np.array([-1], np.int64))
     nodes = [new for value in graph.input if value.name in selected for new in observers(value.name)]
     for node in graph.node:
         nodes += [node, *(new for name in node.output if name in selected for new in observers(name))]

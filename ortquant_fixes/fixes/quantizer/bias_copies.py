@@ -79,7 +79,7 @@ def _groups_to_copy(plan: Plan, name: str, uses: Uses) -> list[list[Use]]:
     groups: dict[object, list[Use]] = {}
     for use in biases if becomes_int32 or one_each else ():
         groups.setdefault(use.position if one_each else tuple(use.node.input[:2]), []).append(use)
-    original_is_needed = becomes_int32 and (uses.is_read_as_float or has_other_role)
+    original_is_needed = becomes_int32 and (uses.is_read_as_float or has_other_role or (uses.is_output and not is_qdq))
     return list(groups.values())[0 if original_is_needed else 1 :]
 
 

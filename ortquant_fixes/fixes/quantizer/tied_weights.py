@@ -41,7 +41,8 @@ def _groups_to_copy(plan: Plan, uses: Uses, must_stay_exact: bool) -> list[list[
         form = (use.position, use.slot) if use.role.kind is Kind.PRIVATE else use.role
         groups.setdefault(None if use is first or _serves(plan, first, use) else form, []).append(use)
     found = list(groups.values())
-    if found and uses.is_read_as_float and (must_stay_exact or not _float_readers_are_served(plan, found[0][0])):
+    is_read = uses.is_read_as_float or uses.is_output
+    if found and is_read and (must_stay_exact or not _float_readers_are_served(plan, found[0][0])):
         return found
     return found[1:]
 

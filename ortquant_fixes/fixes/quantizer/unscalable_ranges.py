@@ -50,6 +50,8 @@ def _keep_float(plan: Plan) -> None:
             names += filter(plan.is_float, node.output)
         if culprit := next(filter(fault, names), None):
             plan.keep_float(node, str(fault(culprit)), culprit)
+        elif node.op_type == "Softmax" and is_static and node.output[0] not in ranges:
+            plan.float_nodes.add(plan.key(node))  # Not a float32 or float16 one, whose range upstream would still set.
     for name in unscalable:
         del ranges[name]
 

@@ -21,6 +21,7 @@ class Use(NamedTuple):
 class Uses(NamedTuple):
     quantized: list[Use]  # In order.
     is_read_as_float: bool
+    is_output: bool
 
 
 def shared_initializers(plan: Plan) -> dict[str, Uses]:
@@ -40,5 +41,5 @@ def shared_initializers(plan: Plan) -> dict[str, Uses]:
                 role = roles(plan, node).get(slot) if id(node) in wanted else None
                 if role and (role.kind is not Kind.FOLLOWS or any(use.role.kind is not Kind.BIAS for use in quantized)):
                     quantized.append(Use(position, node, slot, role))
-            result[name] = Uses(quantized, name in outputs or len(quantized) < len(found))
+            result[name] = Uses(quantized, len(quantized) < len(found), name in outputs)
     return result
