@@ -45,7 +45,7 @@ from ortquant_fixes.fixes.shapes import (
     fallback,
     false_shapes,
     false_values,
-    symbol_index,
+    lookups,
     view,
 )
 from ortquant_fixes.patching.installer import Installer
@@ -58,7 +58,7 @@ CATALOGUE = (
     false_values.FIX,
     control_flow.FIX,
     declared_outputs.FIX,
-    symbol_index.FIX,
+    lookups.FIX,
     # Preprocessing. Its rewrites serve the quantizer too, once the user's names are checked and the graph is sorted.
     pipeline.FIX,
     release_check.FIX,
@@ -75,6 +75,7 @@ CATALOGUE = (
     old_opsets.FIX,
     gemm_lowering.FIX,
     # The plan: first which nodes are quantized, then their operands, then the copies that these need.
+    whole_outputs.FIX,
     last_check.FIX,
     unsupported_nodes.FIX,
     unscalable_ranges.FIX,
@@ -92,7 +93,6 @@ CATALOGUE = (
     graph_indexes.FIX,
     channel_vectors.FIX,
     # Files
-    whole_outputs.FIX,
     read_only_inputs.FIX,
     # Calibration. The direct way postpones the graph and the session that follow it.
     minmax.FIX,

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from onnx import ModelProto
 
@@ -22,6 +22,7 @@ class Job:
     source: Path | None  # The user's file.
     model: ModelProto  # Prepared, and without its large weights.
     path: Path  # Where upstream is told to find it.
+    options: dict[str, Any]  # The extra options.
     # Whether calibration sees all samples in one call, and its histograms are never shown to anyone.
     ranges_only: bool
 

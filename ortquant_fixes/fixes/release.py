@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-
 import onnxruntime
 
 from ortquant_fixes.patching.gate import covers
 
 # onnxruntime's quantizer was built differently before this.
 QUANTIZER_RELEASES = ">=1.18"
-_covers = functools.cache(covers)
 
 
 def version() -> str:
@@ -19,4 +16,4 @@ def version() -> str:
 
 
 def release_is(releases: str) -> bool:
-    return _covers(releases, version())
+    return covers(releases, version())

@@ -46,8 +46,10 @@ def _rename_own(graph: GraphProto, rename: Callable[[str], str]) -> None:
     for sparse in graph.sparse_initializer:
         sparse.values.name = rename(sparse.values.name)
     for node in graph.node:
-        node.input[:] = [name and rename(name) for name in node.input]
-        node.output[:] = [name and rename(name) for name in node.output]
+        for names in (node.input, node.output):
+            for index, name in enumerate(names[:]):
+                if name:
+                    names[index] = rename(name)
 
 
 def rename_values(graph: GraphProto, rename: Callable[[str], str]) -> None:

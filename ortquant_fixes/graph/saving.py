@@ -15,6 +15,7 @@ from onnx import ModelProto, TensorProto, external_data_helper
 from ortquant_fixes.errors import OrtQuantError, warn
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.data_files import FileNames, is_plain_name, own_files
+from ortquant_fixes.graph.streaming import InlineModel
 from ortquant_fixes.graph.transaction import Transaction, require_writable, transaction, whole_file
 from ortquant_fixes.graph.weights import Weights, byte_size, is_external, is_large, outline, point_at
 
@@ -50,32 +51,34 @@ def has_unloaded_data(model: ModelProto) -> bool:
     return any(is_external(tensor) for tensor, _ in walk.tensors(model))
 
 
-def _inline_size(model: ModelProto) -> int:
-    light = outline(model)
-    left_out = [tensor for tensor in model.graph.initializer if is_large(tensor) and not is_external(tensor)]
-    left_out += [tensor for tensor, _ in walk.tensors(light) if is_external(tensor)]
-    return light.ByteSize() + sum(map(byte_size, left_out))
+def _write_inline(model: ModelProto, inline: InlineModel, path: Path, weights: Weights) -> None:
+    with whole_file(path) as draft:
+        if onnx.serialization.registry.get_format_from_file_extension(path.suffix) in (None, "protobuf"):
+            with open(draft, "wb") as file:
+                inline.write(file)
+        else:
+            weights.bring_all_in(model)
+            onnx.save_model(model, draft)
 
 
 def save(
     model: ModelProto, path: Path, weights: Weights, external: External | None = None, source: Path | None = None
 ) -> None:
-    """Write `model`, which may get its weights back on the way. `source` is the file that the job read."""
+    """Write `model`. `source` is the file that the job read."""
     require_writable(path)
-    if external is None and _inline_size(model) > MOST_FILE_BYTES:
+    inline = None if external else InlineModel(model, weights)
+    if inline and inline.size > MOST_FILE_BYTES:
         external = External(attributes=True)
         warn(f"'{path}' would exceed the 2 GB that one ONNX file holds, so its weights go to external data beside it.")
     in_place = source is not None and path.exists() and source.exists() and path.samefile(source)
     own = own_files(path, () if in_place else weights.source_files)
     try:
-        if external is None:
-            weights.bring_all_in(model)
-            with whole_file(path) as draft:
-                onnx.save_model(model, draft)
-            kept: Collection[str] = ()
-        else:
+        kept: Collection[str] = ()
+        if external:
             with transaction() as files:
                 kept = _ExternalWriter(model, path, weights, external, own, files).write()
+        elif inline:
+            _write_inline(model, inline, path, weights)
     except OSError as error:
         raise OSError(error.errno, f"Cannot write '{path}', which is left as it was: {error.strerror}") from error
     for location in own.difference(kept):

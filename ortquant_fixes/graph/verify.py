@@ -7,16 +7,13 @@ from onnx import ModelProto
 
 from ortquant_fixes.errors import one_line
 from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.weights import is_external, is_large, outline, point_at
+from ortquant_fixes.graph.weights import is_external, outline, point_at
 
 
 def stubbed(model: ModelProto) -> ModelProto:
     """A small copy that the checker accepts: it does not look for a data file whose name starts with `#`."""
-    light = outline(model)
-    for source, tensor in zip(model.graph.initializer, light.graph.initializer, strict=True):
-        if is_large(source):
-            point_at(tensor, "#", 0, 0)
-    for tensor, _ in walk.tensors(light):
+    light = outline(model, location="#")
+    for tensor, _ in walk.tensors(light, nested_only=True):
         if is_external(tensor):
             point_at(tensor, "#", 0, 0)
     return light
@@ -41,8 +38,8 @@ def type_fault(light: ModelProto) -> str | None:
 
 
 def new_fault(before: ModelProto, after: ModelProto) -> str | None:
-    """A fault of `after` of a kind that `before` is free of. Both are `stubbed`."""
+    """A fault of `after` of a kind that `before` is free of. The latter is `stubbed`."""
     for check in (structure_fault, type_fault):
-        if (fault := check(after)) and not check(before):
+        if (fault := check(after)) and not check(stubbed(before)):
             return fault
     return None

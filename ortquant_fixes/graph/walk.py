@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, defs, helper
 
 DEFAULT_DOMAINS = ("", "ai.onnx")
 
 
+@functools.cache
+def _may_have(domain: str, op_type: str, kind: str) -> bool:
+    """Whether an operator can have an attribute of a kind. Asking this first spares a look at most nodes' attributes."""
+    if not defs.has(op_type, domain):
+        return True
+    return any(kind in attribute.type.name for attribute in defs.get_schema(op_type, domain).attributes.values())
+
+
 def subgraphs(node: NodeProto) -> list[GraphProto]:
     found = []
-    for attribute in node.attribute:
+    for attribute in node.attribute if _may_have(node.domain, node.op_type, "GRAPH") else ():
         if attribute.type == AttributeProto.GRAPH:
             found.append(attribute.g)
         elif attribute.type == AttributeProto.GRAPHS:
@@ -36,15 +46,15 @@ def nodes(body: GraphProto | FunctionProto) -> Iterator[NodeProto]:
             yield from nodes(subgraph)
 
 
-def tensors(model: ModelProto) -> Iterator[tuple[TensorProto, bool]]:
+def tensors(model: ModelProto, nested_only: bool = False) -> Iterator[tuple[TensorProto, bool]]:
     """Every dense tensor, and whether it is an initializer. The order is that of onnx's external data files."""
-    for graph in graphs(model.graph):
+    for graph in islice(graphs(model.graph), nested_only, None):
         for tensor in graph.initializer:
             yield tensor, True
     bodies: list[GraphProto | FunctionProto] = [model.graph, *model.functions]
     for body in bodies:
         for node in nodes(body):
-            for attribute in node.attribute:
+            for attribute in node.attribute if _may_have(node.domain, node.op_type, "TENSOR") else ():
                 if attribute.HasField("t"):
                     yield attribute.t, False
                 for tensor in attribute.tensors:
@@ -76,7 +86,10 @@ def captures(node: NodeProto) -> list[str]:
 
 
 def reads(node: NodeProto) -> list[str]:
-    return [*filter(None, node.input), *captures(node)]
+    names: list[str] = node.input[:]
+    if "" in names:
+        names = list(filter(None, names))
+    return names + captures(node) if _may_have(node.domain, node.op_type, "GRAPH") else names
 
 
 def observed_names(graph: GraphProto) -> set[str]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -13,15 +15,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.edit import copy_of
 
 LARGE_BYTES = 1024
 # Shape rules read index tensors, so those stay in the graph up to a far higher size.
 _LARGE_INDEX_BYTES = 2**20
+_INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64)
 # Tensors of subgraphs and attributes are only set aside when they threaten protobuf's limit: not all of
 # onnxruntime's optimizers expect them to be external.
 _MOST_NESTED_BYTES = 2**30
@@ -48,20 +51,23 @@ def point_at(tensor: TensorProto, location: str, offset: int, length: int) -> No
         tensor.external_data.add(key=key, value=str(value))
 
 
+@functools.cache
+def _bits(element_type: int) -> int:
+    name = TensorProto.DataType.Name(element_type)
+    # Older onnx releases map the narrow types to wider numpy types.
+    narrow = re.search(r"(?:INT|FLOAT)(\d+)", name)
+    return int(narrow[1]) if narrow else 8 * helper.tensor_dtype_to_np_dtype(element_type).itemsize if element_type else 0
+
+
 def byte_size(tensor: TensorProto) -> int:
     """The size of a tensor's raw data, without touching that data."""
-    name = TensorProto.DataType.Name(tensor.data_type)
-    packed = next((bits for bits in (2, 4, 6) if name.endswith(f"INT{bits}") or f"FLOAT{bits}E" in name), None)
-    size = 2 if name == "BFLOAT16" else 1 if "FLOAT8" in name else 0
-    bits = packed or 8 * (size or helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize)
-    return -(-math.prod(tensor.dims) * bits // 8)
+    return -(-math.prod(tensor.dims[:]) * _bits(tensor.data_type) // 8)
 
 
 def is_large(tensor: TensorProto) -> bool:
-    if not (is_external(tensor) or tensor.HasField("raw_data")):
+    if not (tensor.HasField("raw_data") or is_external(tensor)):
         return False
-    is_index = tensor.data_type in (TensorProto.INT32, TensorProto.INT64)
-    return byte_size(tensor) >= (_LARGE_INDEX_BYTES if is_index else LARGE_BYTES)
+    return byte_size(tensor) >= (_LARGE_INDEX_BYTES if tensor.data_type in _INDEX_TYPES else LARGE_BYTES)
 
 
 def set_explicit_location(tensor: TensorProto, explicit: bool) -> None:
@@ -74,6 +80,14 @@ def set_explicit_location(tensor: TensorProto, explicit: bool) -> None:
         tensor.data_location = TensorProto.DEFAULT
     else:
         tensor.ClearField("data_location")
+
+
+def make_inline(tensor: TensorProto) -> None:
+    """Drop an external tensor's reference. The caller provides the data."""
+    explicit = reference(tensor).get(_MARKER_KEY) == _EXPLICIT
+    del tensor.external_data[:]
+    tensor.data_location = TensorProto.DEFAULT
+    set_explicit_location(tensor, explicit)
 
 
 def _copy_except(source: Any, target: Any, left_out: str) -> None:
@@ -90,14 +104,18 @@ def _copy_except(source: Any, target: Any, left_out: str) -> None:
                 setattr(target, field.name, value)
 
 
-def outline(model: ModelProto) -> ModelProto:
-    """A copy in which the main graph's large initializers hold no data."""
+def outline(model: ModelProto, location: str = "") -> ModelProto:
+    """A copy in which the main graph's large initializers hold no data, and with `location` refer to that."""
+    if not any(map(is_large, model.graph.initializer)):
+        return copy_of(model)
     copy = ModelProto()
     _copy_except(model, copy, "graph")
     _copy_except(model.graph, copy.graph, "initializer")
     for tensor in model.graph.initializer:
         if is_large(tensor):
-            _copy_except(tensor, copy.graph.initializer.add(), "raw_data")
+            _copy_except(tensor, empty := copy.graph.initializer.add(), "raw_data")
+            if location:
+                point_at(empty, location, 0, 0)
         else:
             copy.graph.initializer.append(tensor)
     return copy
@@ -140,7 +158,7 @@ class Weights:
         for source, tensor in zip(model.graph.initializer, light.graph.initializer, strict=True):
             if is_large(source) and not is_external(source):
                 self.spill(tensor, source.raw_data)
-        nested = [tensor for tensor, _ in walk.tensors(light) if is_large(tensor) and not is_external(tensor)]
+        nested = [tensor for tensor, _ in walk.tensors(light, nested_only=True) if is_large(tensor) and not is_external(tensor)]
         if sum(map(byte_size, nested)) > _MOST_NESTED_BYTES:
             for tensor in nested:
                 self.spill(tensor, tensor.raw_data)
@@ -148,13 +166,11 @@ class Weights:
 
     def settle(self, model: ModelProto) -> None:
         """Bring in the external tensors that `set_aside` would have left inline."""
-        external = [tensor for tensor, _ in walk.tensors(model) if is_external(tensor)]
-        main = [tensor for tensor in model.graph.initializer if is_external(tensor)]
-        nested = external[len(main) :]
-        nested_fit = sum(map(byte_size, nested)) <= _MOST_NESTED_BYTES
-        for index, tensor in enumerate(external):
-            if not is_large(tensor) or (index >= len(main) and nested_fit):
-                self.bring_in(tensor)
+        nested = [tensor for tensor, _ in walk.tensors(model, nested_only=True) if is_external(tensor)]
+        if sum(map(byte_size, nested)) > _MOST_NESTED_BYTES:
+            nested = [tensor for tensor in nested if not is_large(tensor)]
+        for tensor in (*nested, *(t for t in model.graph.initializer if is_external(t) and not is_large(t))):
+            self.bring_in(tensor)
 
     def read(self, tensor: TensorProto) -> bytes:
         if not is_external(tensor):
@@ -165,11 +181,8 @@ class Weights:
             return file.read(int(where.get("length", byte_size(tensor))))
 
     def bring_in(self, tensor: TensorProto) -> None:
-        explicit = reference(tensor).get(_MARKER_KEY) == _EXPLICIT
         tensor.raw_data = self.read(tensor)
-        del tensor.external_data[:]
-        tensor.data_location = TensorProto.DEFAULT
-        set_explicit_location(tensor, explicit)
+        make_inline(tensor)
 
     def bring_all_in(self, model: ModelProto) -> None:
         for tensor, _ in walk.tensors(model):
@@ -182,12 +195,15 @@ class Weights:
             if not (self.folder / location).exists():
                 shutil.copyfile(source, self.folder / location)
 
+    def write(self, model: ModelProto) -> Path:
+        path = self.new_path()
+        path.write_bytes(model.SerializeToString())
+        return path
+
     def stage(self, model: ModelProto) -> Path:
         """Write a model where onnxruntime finds its weights."""
         self.gather()
-        path = self.new_path()
-        onnx.save(model, path)
-        return path
+        return self.write(model)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import inspect
 from collections.abc import Collection, Sequence
@@ -24,6 +25,7 @@ class FixStatus:
     reason: str
 
 
+@functools.cache
 def covers(releases: str, version: str) -> bool:
     """A dev, candidate or local build counts as the release that it leads to or comes from."""
     return Version(version).base_version in SpecifierSet(releases)
@@ -62,14 +64,14 @@ def judge(
     `refused` maps the fixes that the user does not want to the reason. A fix follows those that it needs.
     """
     statuses: dict[str, FixStatus] = {}
-    broken = []
+    broken, mismatch_once = [], functools.cache(mismatch)
     for fix in catalogue:
         off = refused.get(fix.name)
         if not covers(fix.releases, version):
             off = f"onnxruntime {version} is outside {fix.releases}"
         off = off or next((f"needs {name}, which is off" for name in fix.needs if not statuses[name].active), None)
         if not off:
-            off = next(filter(None, (mismatch(patch.target) for patch in patches_of(fix, version))), None)
+            off = next(filter(None, (mismatch_once(patch.target) for patch in patches_of(fix, version))), None)
             broken += [fix.name] if off else []
         reason = off or f"onnxruntime {version} is within {fix.releases}"
         statuses[fix.name] = FixStatus(fix.name, fix.fault, fix.releases, not off, reason)

@@ -19,7 +19,7 @@ from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.patching.fix import Fix, Patch, Step
 
-_MOST_ELEMENTS = 2**24
+_MOST_ELEMENTS = 2**23
 
 
 class _Direct:
@@ -51,11 +51,13 @@ class _Direct:
                 if name not in calibrator.model_original_outputs:
                     model.graph.output.add(name=name)
             self.session = open_calibration_session(model, self.weights.stage(model), calibrator.execution_providers)
-        found = {}
-        for name, value in zip(self.names, samples.run(self.session, self.names, feed), strict=True):
-            flat = value.ravel()
-            found[name] = (np.fmin.reduce(flat, keepdims=True), np.fmax.reduce(flat, keepdims=True)) if flat.size else (flat, flat)
-        return found
+        values = samples.run(self.session, self.names, feed)
+        sizes = np.array([value.size for value in values], np.intp)
+        low, high = np.full(len(values), np.inf, np.float32), np.full(len(values), -np.inf, np.float32)
+        if (filled := sizes > 0).any():
+            flat, starts = np.concatenate(values, axis=None), (sizes.cumsum() - sizes)[filled]
+            low[filled], high[filled] = np.fmin.reduceat(flat, starts), np.fmax.reduceat(flat, starts)
+        return Extremes(dict.fromkeys(self.names, 1), low, high)
 
 
 def _postpone_graph(proceed: Any, calibrator: Any) -> None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import helper
+from onnx import TensorProto
 
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.calibration.samples import Feed, Samples
@@ -16,44 +17,66 @@ from ortquant_fixes.graph import walk
 from ortquant_fixes.patching.fix import Fix, Patch, Stage
 from ortquant_fixes.patching.selection import steps
 
-# For each tensor, its lowest and highest values in one sample. They are empty, or +inf and -inf, if it is empty.
-Extremes = dict[str, tuple[Any, Any]]
+
+class Extremes(NamedTuple):
+    """One sample's lowest and highest values, for all tensors in a row. An empty tensor has +inf and -inf."""
+
+    widths: dict[str, int]  # More than 1 for a calibrator that works per channel.
+    low: NDArray[np.float32]
+    high: NDArray[np.float32]
+
+
 # Steps are `(calibrator, samples, feed) -> Extremes | None`: quicker ways than the augmented graph.
 SHORTCUT = Stage()
 
 
 def _extremes(calibrator: Any, samples: Samples, feed: Feed) -> Extremes:
     for shortcut in steps(SHORTCUT):
-        if (found := shortcut(calibrator, samples, feed)) is not None:
-            return dict(found)
+        found: Extremes | None = shortcut(calibrator, samples, feed)
+        if found is not None:
+            return found
     names = [value.name for value in calibrator.model.graph.output[calibrator.num_model_outputs :]]
     values = samples.run(calibrator.infer_session, names, feed)
-    return {names[i].rpartition("_")[0]: (values[i], values[i + 1]) for i in range(0, len(names), 2)}
+    # In the order of their names, as in a shortcut.
+    firsts = sorted((names[index].rpartition("_")[0], index) for index in range(0, len(names), 2))
+    low, high = (np.concatenate([np.float32([]), *(values[i + side] for _, i in firsts)]) for side in (0, 1))
+    return Extremes({name: values[index].size for name, index in firsts}, low, high)
 
 
 class _Fold:
-    """The range of one tensor over one batch. A moving average keeps two numbers per sample, to sum as numpy does."""
+    """The ranges over one batch. A moving average keeps each sample's row, in order to sum as numpy does."""
 
     def __init__(self, averages: bool) -> None:
-        self.history = (bytearray(), bytearray()) if averages else None
-        self.range: tuple[NDArray[Any], NDArray[Any]] | None = None
+        self.averages = averages
+        self.rows: list[Extremes] = []
 
-    def add(self, low: NDArray[Any], high: NDArray[Any]) -> None:
-        if not low.size or low[0] > high[0]:
+    def add(self, row: Extremes) -> None:
+        if self.rows and not self.averages:
+            last = self.rows.pop()
+            # A tensor that was only ever NaN must not pass for an empty one.
+            low, high = np.fmin(last.low, row.low), np.fmax(last.high, row.high)
+            only_nan = (low > high) & (np.isnan(last.low) | np.isnan(row.low))
+            row = Extremes(row.widths, np.where(only_nan, np.nan, low), np.where(only_nan, np.nan, high))
+        self.rows.append(row._replace(widths=self.rows[0].widths) if self.rows else row)
+
+    def ranges(self, dtypes: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+        """Each tensor's (low, high), or None where it was always empty."""
+        if not self.rows:
             return
-        if self.history is not None:
-            self.history[0].extend(low.tobytes())
-            self.history[1].extend(high.tobytes())
-        self.range = (low, high) if self.range is None else (np.fmin(self.range[0], low), np.fmax(self.range[1], high))
-
-    def result(self) -> tuple[NDArray[Any], NDArray[Any]] | None:
-        if self.range is None or self.history is None:
-            return self.range
-        like = self.range[0]
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", RuntimeWarning)  # All NaN, or a mask: the quantizer leaves it float.
-            low, high = (np.nanmean(np.frombuffer(side, like.dtype).reshape(-1, like.size), 0) for side in self.history)
-        return low, high
+        lows, highs = (np.stack([row[side] for row in self.rows]) for side in (1, 2))
+        is_empty, end = lows > highs, 0
+        for name, width in self.rows[0].widths.items():
+            columns = slice(end, end := end + width)
+            if is_empty[:, columns].all():
+                yield name, None
+            elif self.averages:
+                filled = ~is_empty[:, columns.start]
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore", RuntimeWarning)  # All NaN, or a mask: it will stay float.
+                    means = [np.nanmean(side[filled, columns].astype(dtypes[name]), 0) for side in (lows, highs)]
+                yield name, tuple(means)
+            else:
+                yield name, (lows[0, columns].astype(dtypes[name]), highs[0, columns].astype(dtypes[name]))
 
 
 def _merged(calibrator: Any, old: Any, new: Any) -> tuple[Any, Any]:
@@ -64,23 +87,21 @@ def _merged(calibrator: Any, old: Any, new: Any) -> tuple[Any, Any]:
 
 
 def _collect(_proceed: Any, calibrator: Any, data_reader: Any) -> None:
-    samples, folds = Samples(calibrator, data_reader), dict[str, _Fold]()
+    samples, fold = Samples(calibrator, data_reader), _Fold(calibrator.moving_average)
     for feed in samples:
-        for name, (low, high) in _extremes(calibrator, samples, feed).items():
-            if name not in folds:
-                folds[name] = _Fold(calibrator.moving_average)
-            folds[name].add(low, high)
+        fold.add(_extremes(calibrator, samples, feed))
 
     earlier = calibrator.calibrate_tensors_range
     ranges = {name: earlier[name].range_value for name in earlier or ()}
     still_empty: set[str] = vars(calibrator).setdefault("_ortquant_empty", set())
-    infos = walk.annotations(calibrator.model.graph)
-    for name, fold in folds.items():
-        found = fold.result()
+    dtypes = {
+        name: np.float16 if value.type.tensor_type.elem_type == TensorProto.FLOAT16 else np.float32
+        for name, value in walk.annotations(calibrator.model.graph).items()
+    }
+    for name, found in fold.ranges(dtypes):
         if found is None:
             if name not in ranges:
-                zero = np.zeros(1, helper.tensor_dtype_to_np_dtype(infos[name].type.tensor_type.elem_type))
-                ranges[name] = (zero, zero)
+                ranges[name] = (np.zeros(1, dtypes[name]), np.zeros(1, dtypes[name]))
                 still_empty.add(name)
             continue
         if calibrator.symmetric:

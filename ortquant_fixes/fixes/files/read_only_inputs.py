@@ -8,7 +8,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-import onnx
 from onnx import ModelProto, TensorProto
 
 from ortquant_fixes.fixes import probing, seams
@@ -58,12 +57,9 @@ def _quantize(proceed: Any, *args: Any, **kwargs: Any) -> Any:
         request = Request.of_entry_point(arguments)
         model = prepare(model, request)
         arguments.update(request.node_lists())
-        path = store.new_path()
-        onnx.save(model, path)
-        if "calibration_data_reader" in arguments:
-            store.gather()
+        path = store.stage(model) if "calibration_data_reader" in arguments else store.write(model)
         ranges_only = not extra.get("CalibStridedMinMax") and arguments.get("calibration_cache_path") is None
-        with bound(JOB, Job(store, source_path(source), model, path, ranges_only)):
+        with bound(JOB, Job(store, source_path(source), model, path, extra, ranges_only)):
             return proceed(**{**arguments, "model_input": path})
 
 
@@ -97,7 +93,8 @@ def _weight_values(proceed: Any, initializer: TensorProto) -> Any:
 def _calibrate_beside_weights(proceed: Any, calibrator: Any, *args: Any, **kwargs: Any) -> None:
     proceed(calibrator, *args, **kwargs)
     if job := JOB.get():
-        calibrator.model = job.weights.set_aside(calibrator.model)
+        if "SmoothQuant" in job.options:  # Then upstream calibrates a model of its own making, weights and all.
+            calibrator.model = job.weights.set_aside(calibrator.model)
         calibrator.augmented_model_path = str(job.weights.new_path())
         calibrator.use_external_data_format = False
 

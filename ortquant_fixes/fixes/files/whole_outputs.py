@@ -11,7 +11,10 @@ from ortquant_fixes.fixes.job import JOB
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.graph import saving
 from ortquant_fixes.graph.weights import current_or_scratch
-from ortquant_fixes.patching.fix import Fix, Patch
+from ortquant_fixes.patching.fix import Fix, Patch, Stage
+from ortquant_fixes.patching.selection import steps
+
+BEFORE_SAVE = Stage()  # (ONNXModel), sorted and about to be written
 
 
 def _save(proceed: Any, wrapper: Any, output_path: Any, use_external_data_format: bool = False) -> None:
@@ -25,6 +28,8 @@ def _save(proceed: Any, wrapper: Any, output_path: Any, use_external_data_format
             proceed(wrapper, output_path, use_external_data_format)
             return
         wrapper.topological_sort()
+        for check in steps(BEFORE_SAVE):
+            check(wrapper)
         external = saving.External(attributes=True) if use_external_data_format else None
         saving.save(wrapper.model, Path(output_path), weights, external, job.source if job else None)
 

@@ -5,34 +5,28 @@ from __future__ import annotations
 from typing import Any
 
 from ortquant_fixes.errors import OrtQuantError
-from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes.files.whole_outputs import BEFORE_SAVE
+from ortquant_fixes.fixes.job import JOB
 from ortquant_fixes.fixes.quantizer.plan import Plan
 from ortquant_fixes.fixes.quantizer.planning import PLAN
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.graph import verify
-from ortquant_fixes.graph.order import require_wired, sort_nodes
-from ortquant_fixes.patching.fix import Fix, Patch, Step
+from ortquant_fixes.patching.fix import Fix, Step
 
 
 def _remember(plan: Plan) -> None:
-    plan.quantizer.model._ortquant_before = verify.stubbed(plan.model)
+    job = JOB.get()
+    plan.quantizer.model._ortquant_before = job.model if job else verify.stubbed(plan.model)
 
 
-def _check_then_save(proceed: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
-    if (before := getattr(wrapper, "_ortquant_before", None)) is not None:
-        after = verify.stubbed(wrapper.model)
-        try:
-            require_wired(after.graph)
-            sort_nodes(after.graph)
-            fault = verify.new_fault(before, after)
-        except OrtQuantError as error:
-            fault = str(error)
-        if fault:
-            raise OrtQuantError(
-                f"Quantization made the model invalid, so nothing was written: {fault} "
-                "Leave that node out with nodes_to_exclude, and report this."
-            )
-    proceed(wrapper, *args, **kwargs)
+def _check(wrapper: Any) -> None:
+    before = getattr(wrapper, "_ortquant_before", None)
+    if before is not None and (fault := verify.new_fault(before, verify.stubbed(wrapper.model))):
+        raise OrtQuantError(
+            f"Quantization made the model invalid, so nothing was written: {fault} "
+            "Leave that node out with nodes_to_exclude, and report this."
+        )
 
 
 def _probe() -> bool:
@@ -54,6 +48,6 @@ FIX = Fix(
     fault="An invalid result is saved without a word.",
     releases=QUANTIZER_RELEASES,
     probe=_probe,
-    steps=(Step(PLAN, _remember),),
-    patches=(Patch(seams.SAVE, _check_then_save),),
+    steps=(Step(PLAN, _remember), Step(BEFORE_SAVE, _check)),
+    needs=("whole-outputs",),
 )

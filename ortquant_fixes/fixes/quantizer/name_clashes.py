@@ -7,9 +7,12 @@ generated name is upstream's unless that is taken.
 
 from __future__ import annotations
 
+import functools
 import logging
+import re
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
+from enum import Enum
 from itertools import count
 from typing import Any
 
@@ -30,6 +33,15 @@ _OUTPUT_TABLES = (
     *("quantized_value_map", "tensors_to_quantize", "bias_to_quantize", "initializer_quant_params"),
     *("tensor_to_its_receiving_nodes", "tensor_to_producing_dq", "nodes_to_remove", "new_nodes", "generated_value_names"),
 )
+
+
+def _may_clash(plan: Plan) -> bool:
+    """Each name that QDQ makes is a tensor's name, an underscore and more. The other formats have no such rule."""
+    if plan.mode is not Mode.QDQ:
+        return True
+    values = Names.of_values(plan.graph).taken
+    names = values | Names.of_nodes(plan.graph).taken
+    return any(name[: cut.start()] in values for name in names for cut in re.finditer("_", name))
 
 
 def _unused_marks(graph: GraphProto) -> tuple[str, str]:
@@ -73,20 +85,28 @@ def _plain_messages(plan: Plan) -> Iterator[None]:
 
 
 def _mapped(value: Any, rename: Callable[[str], str]) -> Any:
-    """`value` with each name in it renamed. Nodes and upstream's records are edited in place."""
-    if isinstance(value, str):
+    """`value` with each name in it renamed. Upstream's records are edited in place."""
+    kind = type(value)
+    if kind is str:
         return rename(value)
-    if isinstance(value, dict):
+    if kind is dict:
         return {_mapped(key, rename): _mapped(item, rename) for key, item in value.items()}
-    if type(value) in (list, set, tuple):
-        return type(value)(_mapped(item, rename) for item in value)
-    if isinstance(value, NodeProto):
-        value.input[:], value.output[:] = list(map(rename, value.input)), list(map(rename, value.output))
+    if kind in (list, set, tuple):
+        return kind([_mapped(item, rename) for item in value])
+    if kind is NodeProto:
+        for names in (value.input, value.output):
+            names[:] = list(map(rename, names[:]))
         if value.name:
             value.name = rename(value.name)
-    elif type(value).__name__.startswith(("Quantized", "QDQ")) and not hasattr(value, "_value_"):
-        vars(value).update({key: _mapped(item, rename) for key, item in vars(value).items()})
+    elif _is_record(kind):
+        fields = vars(value)
+        fields.update({key: _mapped(item, rename) for key, item in fields.items() if item is not None})
     return value
+
+
+@functools.cache
+def _is_record(kind: type) -> bool:
+    return kind.__name__.startswith(("Quantized", "QDQ")) and not issubclass(kind, Enum)
 
 
 def _unmark_values(plan: Plan, mark: str) -> dict[str, str]:
@@ -126,7 +146,7 @@ def _unmark_nodes(plan: Plan) -> None:
 
 def _with_marks(proceed: Any, quantizer: Any) -> Any:
     plan = planning.root_plan(quantizer)
-    if plan is None:
+    if plan is None or not _may_clash(plan):
         return proceed(quantizer)
     tensor_mark, node_mark = plan.marks = _unused_marks(plan.graph)
     rename_values(plan.graph, lambda name: name + tensor_mark)

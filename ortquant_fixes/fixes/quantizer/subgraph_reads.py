@@ -11,19 +11,23 @@ from ortquant_fixes.fixes.quantizer.plan import Plan
 from ortquant_fixes.fixes.quantizer.planning import FINISH, PLAN
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.order import require_wired, sort_nodes
+from ortquant_fixes.graph.edit import set_nodes
+from ortquant_fixes.graph.order import breadth_first, require_wired, sort_nodes
 from ortquant_fixes.patching.fix import Fix, Patch, Step
 
 _CONTRIB = "com.microsoft"
 
 
-def _sort(proceed: Any, wrapper: Any) -> None:
-    """Upstream's order stands wherever it is a valid one."""
-    try:
-        proceed(wrapper)
-    except AssertionError:  # It blames a cycle for anything.
-        require_wired(wrapper.model.graph)
-    sort_nodes(wrapper.model.graph)
+def _sort(_proceed: Any, wrapper: Any) -> None:
+    """Upstream's order, which stands wherever it is a valid one. It sees only the inputs of nodes."""
+    graph = wrapper.model.graph
+    order = breadth_first(graph)
+    if len(order) == len(graph.node):
+        set_nodes(graph, order)
+    else:  # Upstream blames a cycle for anything.
+        require_wired(graph)
+    if len(order) < len(graph.node) or any(map(walk.subgraphs, order)):
+        sort_nodes(graph)
 
 
 def _dequantize_what_is_read(proceed: Any, quantizer: Any) -> None:

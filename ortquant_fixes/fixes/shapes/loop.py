@@ -74,7 +74,7 @@ def _run_upstream_rule(view: View, node: NodeProto) -> None:
     try:
         if not any(doubt(view, node) for doubt in steps(DOUBT)):
             inference._onnx_infer_single_node(node)
-            for name in node.output:
+            for name in node.output[:]:
                 view.drop_invented_sizes(node, view.type(name))
             by_onnx = [copy_of(view.type(name)) for name in node.output]
             if rule := _rule(inference, node):

@@ -1,0 +1,62 @@
+"""Shape inference looks up a node's position, and asks onnx about a node that it has met before, only once."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from onnx import NodeProto
+
+from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes.shapes.view import method
+from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.edit import copy_of
+from ortquant_fixes.patching.fix import Fix, Patch
+
+
+def _new_symbol(_proceed: Any, inference: Any, node: NodeProto, out_idx: int = 0, dim: int = 0) -> Any:
+    model, positions = vars(inference).get("_ortquant_positions", (None, {}))
+    if model is not inference.out_mp_:
+        positions = {tuple(each.output): index for index, each in enumerate(inference.out_mp_.graph.node)}
+        inference._ortquant_positions = inference.out_mp_, positions
+    prefix = f"{node.op_type}{inference.prefix_}_{positions[tuple(node.output)]}_o{out_idx}_"
+    return inference._new_symbolic_dim(prefix, dim)
+
+
+def _infer_once(proceed: Any, inference: Any, node: NodeProto) -> None:
+    """Networks repeat their layers, and onnx's answer depends only on the operator and its inputs' types."""
+    known = inference.known_vi_
+    # Upstream hands Unsqueeze its constants, and checks sizes again on a second pass.
+    if node.op_type in ("Unsqueeze", "Constant") or walk.subgraphs(node) or node.output[0] in known:
+        proceed(inference, node)
+        return
+    key = (
+        (node.domain, node.op_type, node.overload, *map(bool, node.output)),
+        *(attribute.SerializeToString() for attribute in node.attribute),
+        *(name and known[name].type.SerializeToString() for name in node.input),
+    )
+    answers, outputs = vars(inference).setdefault("_ortquant_answers", {}), list(filter(None, node.output))
+    if key not in answers:
+        proceed(inference, node)
+        answers[key] = [copy_of(known[name]) for name in outputs]
+        return
+    for name, answer in zip(outputs, answers[key], strict=True):
+        known[name] = inference.out_mp_.graph.value_info.add()
+        known[name].CopyFrom(answer)
+        known[name].name = name
+
+
+def _probe() -> bool:
+    source = probing.model("g (float[N] x) => (int64[1, M] y) { y = NonZero(x) }")
+    return probing.calls(lambda: probing.inferred(source), "index") > 0
+
+
+FIX = Fix(
+    name="shape-lookups",
+    fault="Speed: each new symbol costs a scan of the whole graph, and each node a call into onnx.",
+    releases=">=1.16",
+    probe=_probe,
+    patches=(
+        Patch(method("_new_symbolic_dim_from_output", "node out_idx dim"), _new_symbol),
+        Patch(method("_onnx_infer_single_node"), _infer_once),
+    ),
+)

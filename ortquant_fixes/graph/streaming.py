@@ -1,0 +1,73 @@
+"""Write a one-file model a weight at a time. Protobuf would hold all of them in memory, several times over."""
+
+from __future__ import annotations
+
+from typing import Any, BinaryIO
+
+from onnx import ModelProto
+
+from ortquant_fixes.errors import OrtQuantError
+from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.edit import copy_of
+from ortquant_fixes.graph.weights import Weights, byte_size, is_external, make_inline, outline
+
+
+def _header(message: Any, field: str, length: int) -> bytes:
+    """The tag and length that precede a field's bytes. Our fields' numbers fit one byte."""
+    encoded = bytearray([message.DESCRIPTOR.fields_by_name[field].number << 3 | 2])
+    while length > 0x7F:
+        encoded.append(length & 0x7F | 0x80)
+        length >>= 7
+    return bytes([*encoded, length])
+
+
+def _around(message: Any, field: str) -> tuple[bytes, bytes]:
+    """A message's bytes before and after one field. Protobuf writes fields in the order of their numbers."""
+    number = message.DESCRIPTOR.fields_by_name[field].number
+    before, after = copy_of(message), copy_of(message)
+    for other in message.DESCRIPTOR.fields:
+        if other.number >= number:
+            before.ClearField(other.name)
+        if other.number <= number:
+            after.ClearField(other.name)
+    return before.SerializeToString(), after.SerializeToString()
+
+
+class InlineModel:
+    """The bytes of `model` with all weights inline, as pieces: bytes, or a tensor that stands for its data."""
+
+    def __init__(self, model: ModelProto, weights: Weights) -> None:
+        self.weights, light = weights, outline(model)
+        pieces: list[Any] = []
+        for source, tensor in zip(model.graph.initializer, light.graph.initializer, strict=True):
+            if is_external(source) or (source.HasField("raw_data") and not tensor.HasField("raw_data")):
+                if is_external(tensor):
+                    make_inline(tensor)
+                before, after = _around(tensor, "raw_data")
+                before += _header(tensor, "raw_data", size := byte_size(source))
+                pieces += [_header(light.graph, "initializer", len(before) + size + len(after)) + before, source, after]
+            else:
+                data = source.SerializeToString()
+                pieces.append(_header(light.graph, "initializer", len(data)) + data)
+        light.graph.ClearField("initializer")
+        nested = [tensor for tensor, _ in walk.tensors(light, nested_only=True) if is_external(tensor)]
+        self.size = sum(map(byte_size, nested)) + _length(pieces) + light.ByteSize()
+        self._light, self._nested, self._initializers = light, nested, pieces
+
+    def write(self, file: BinaryIO) -> None:
+        for tensor in self._nested:
+            self.weights.bring_in(tensor)
+        graph, model = _around(self._light.graph, "initializer"), _around(self._light, "graph")
+        pieces = [graph[0], *self._initializers, graph[1]]
+        for piece in (model[0], _header(self._light, "graph", _length(pieces)), *pieces, model[1]):
+            file.write(piece if isinstance(piece, bytes) else self._data(piece))
+
+    def _data(self, tensor: Any) -> bytes:
+        data = self.weights.read(tensor)
+        if len(data) != byte_size(tensor):
+            raise OrtQuantError(f"The data of {tensor.name!r} does not fit its shape and type. Export the model again.")
+        return data
+
+
+def _length(pieces: list[Any]) -> int:
+    return sum(len(piece) if isinstance(piece, bytes) else byte_size(piece) for piece in pieces)
