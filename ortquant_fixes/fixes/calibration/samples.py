@@ -9,7 +9,7 @@ import numpy as np
 from onnx import ModelProto, helper
 
 from ortquant_fixes.errors import OrtQuantError, listing, one_line
-from ortquant_fixes.fixes.shapes.view import dims_of
+from ortquant_fixes.graph.types import dims_of
 
 Feed = Mapping[str, Any]
 

@@ -11,6 +11,7 @@ from typing import Any
 from onnx import ModelProto, TensorProto
 
 from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes.calibration import range_reuse
 from ortquant_fixes.fixes.files.opening import annotated, mark_as_reloaded, open_model, source_path
 from ortquant_fixes.fixes.job import JOB, Job, bound
 from ortquant_fixes.fixes.quantizer.preparation import Request, prepare
@@ -128,6 +129,7 @@ FIX = Fix(
         Patch(seams.seam("quant_utils", "load_model_with_shape_infer", "model_path"), _load),
         Patch(seams.seam("quant_utils", "save_and_reload_model_with_shape_infer", "model"), _reload),
         Patch(seams.seam("quant_utils", "tensor_proto_to_array", "initializer"), _weight_values),
+        range_reuse.PATCH,
         Patch(seams.CALIBRATOR_INIT, _calibrate_beside_weights),
         Patch(seams.GEMM_LOWERING, _bring_in_gemm_weights),
     ),

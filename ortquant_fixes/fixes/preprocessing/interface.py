@@ -6,7 +6,7 @@ from onnx import ModelProto
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.preprocessing.pipeline import AFTER, BEFORE, Run
-from ortquant_fixes.fixes.shapes.view import is_ranked
+from ortquant_fixes.graph.types import is_ranked
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import remove_where
 from ortquant_fixes.graph.names import separate_node_names

@@ -9,7 +9,7 @@ from ortquant_fixes.fixes.quantizer.plan import FLOAT_TYPES
 from ortquant_fixes.fixes.quantizer.preparation import PREPARE, Mode, Request
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.fixes.shapes.loop import IncompleteInferenceError, infer
-from ortquant_fixes.fixes.shapes.view import is_typed
+from ortquant_fixes.graph.types import is_typed
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import remove_where
 from ortquant_fixes.patching.fix import Fix, Step

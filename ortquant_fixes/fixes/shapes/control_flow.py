@@ -7,7 +7,8 @@ from typing import Any
 from onnx import NodeProto, TensorProto, TypeProto, helper
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.shapes.view import View, dims_of, is_typed, method
+from ortquant_fixes.fixes.shapes.view import View, method
+from ortquant_fixes.graph.types import dims_of, is_typed
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.patching.fix import Fix, Patch

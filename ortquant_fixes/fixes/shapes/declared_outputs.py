@@ -6,7 +6,8 @@ import re
 from typing import Any
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.shapes.view import Dim, View, dims_of, is_ranked, method
+from ortquant_fixes.fixes.shapes.view import View, method
+from ortquant_fixes.graph.types import Dim, dims_of, is_ranked
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.patching.fix import Fix, Patch
 

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from itertools import zip_longest
+from typing import Any
 
 from onnx import NodeProto, TypeProto, helper
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.shapes import loop, merging, oracles, ranks
-from ortquant_fixes.fixes.shapes.view import View, dims_of, is_ranked, is_typed
+from ortquant_fixes.fixes.shapes.view import View, method
+from ortquant_fixes.graph.types import dims_of, is_ranked, is_typed
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.functions import called_key, inline_functions, local_functions
-from ortquant_fixes.patching.fix import Fix, Step
+from ortquant_fixes.patching.fix import Fix, Patch, Step
 
 Opinion = dict[str, TypeProto]
 
@@ -115,6 +118,14 @@ def _complete(view: View, node: NodeProto, has_rule: bool) -> None:
             view.set_dims(name, dims)
 
 
+def _broadcast_quietly(proceed: Any, inference: Any, shape1: list[Any], shape2: list[Any]) -> list[Any]:
+    """Upstream logs "unsupported broadcast" where it leaves a gap. The fallback fills that gap."""
+    if inference.auto_merge_:
+        return list(proceed(inference, shape1, shape2))
+    pairs = reversed(list(zip_longest(shape1[::-1], shape2[::-1], fillvalue=1)))
+    return [b if a in (1, b) else a if b == 1 else inference._merge_symbols([a, b]) for a, b in pairs]
+
+
 def _probe() -> bool:
     text = "g (float[N, 4] x) => (float[N, 1] y) <int64[1] axes = {1}> { t = ReduceL2(x, axes)  y = Add(t, t) }"
     return probing.inferred(probing.model(text, opset=18))["t"] != ["N", 1]
@@ -126,4 +137,5 @@ FIX = Fix(
     releases=">=1.16",
     probe=_probe,
     steps=(Step(loop.COMPLETE, _complete),),
+    patches=(Patch(method("_broadcast_shapes", "shape1 shape2"), _broadcast_quietly),),
 )

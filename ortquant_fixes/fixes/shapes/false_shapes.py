@@ -13,7 +13,8 @@ from onnx import NodeProto, TensorProto, TypeProto
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.shapes import loop, oracles, slices
-from ortquant_fixes.fixes.shapes.view import View, dims_of, is_typed
+from ortquant_fixes.fixes.shapes.view import View
+from ortquant_fixes.graph.types import dims_of, is_typed
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.functions import called_key, local_functions
 from ortquant_fixes.patching.fix import Fix, Step

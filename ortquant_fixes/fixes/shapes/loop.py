@@ -19,7 +19,8 @@ from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 
 from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.fixes.shapes import merging
-from ortquant_fixes.fixes.shapes.view import View, dims_of, is_typed, method
+from ortquant_fixes.fixes.shapes.view import View, method
+from ortquant_fixes.graph.types import dims_of, is_typed
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.constants import densify_initializers
 from ortquant_fixes.graph.edit import copy_of, remove_where

@@ -7,7 +7,8 @@ from contextlib import suppress
 import sympy
 from onnx import NodeProto
 
-from ortquant_fixes.fixes.shapes.view import Dim, View
+from ortquant_fixes.fixes.shapes.view import View
+from ortquant_fixes.graph.types import Dim
 
 _MATMULS = {"MatMul", "MatMulInteger", "MatMulInteger16"}
 # The two sets of operators at which upstream's auto_merge equates symbols: always, and when a size is missing.

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from onnx import NodeProto
 
-from ortquant_fixes.fixes.shapes.view import Dim, View
+from ortquant_fixes.fixes.shapes.view import View
+from ortquant_fixes.graph.types import Dim
 from ortquant_fixes.graph import walk
 
 _FIXED_RANK = {

@@ -12,31 +12,16 @@ from onnx import ModelProto, NodeProto, TypeProto, helper, numpy_helper
 
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of
+from ortquant_fixes.graph.types import Dim, dims_of
 from ortquant_fixes.graph.weights import is_external
 from ortquant_fixes.patching.fix import Target
 
 MODULE = "onnxruntime.tools.symbolic_shape_infer"
 MOST_VALUES = 1024
-Dim = int | str | None
 
 
 def method(name: str, parameters: str = "node") -> Target:
     return Target(MODULE, f"SymbolicShapeInference.{name}", parameters)
-
-
-def dims_of(kind: TypeProto) -> list[Dim] | None:
-    if not kind.tensor_type.HasField("shape"):
-        return None
-    return [dim.dim_value if dim.HasField("dim_value") else dim.dim_param or None for dim in kind.tensor_type.shape.dim]
-
-
-def is_typed(kind: TypeProto) -> bool:
-    return bool(kind.tensor_type.elem_type) or kind.WhichOneof("value") not in (None, "tensor_type")
-
-
-def is_ranked(kind: TypeProto) -> bool:
-    """Sequences, maps and optionals have no rank to miss."""
-    return is_typed(kind) and (kind.tensor_type.HasField("shape") or not kind.HasField("tensor_type"))
 
 
 def is_number(value: Any) -> bool:

@@ -1,0 +1,80 @@
+"""Make a stored sample fit a model's inputs where the meaning is plain, and refuse it where it is not."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import ModelProto, helper
+
+from ortquant_fixes.errors import OrtQuantError, listing
+from ortquant_fixes.graph.types import Dim, dims_of
+
+Feed = dict[str, NDArray[Any]]
+
+
+def _fits(dims: list[Dim], shape: tuple[int, ...]) -> bool:
+    sizes = zip(dims, shape, strict=False)
+    return len(dims) == len(shape) and not any(isinstance(d, int) and 0 <= d != size for d, size in sizes)
+
+
+class Inputs:
+    """A model's inputs. `notices` lists each kind of slip that was mended, once."""
+
+    def __init__(self, model: ModelProto) -> None:
+        defaults = {tensor.name for tensor in model.graph.initializer}
+        self.types = {value.name: value.type for value in model.graph.input}
+        self.required = [name for name in self.types if name not in defaults]
+        self.notices: dict[str, None] = {}
+
+    def match(self, keys: list[str], source: str) -> dict[str, str]:
+        """The key that holds each input."""
+        if len(self.required) == 1 == len(keys) and keys[0] not in self.types:
+            if keys[0]:
+                self.notices[f"The array {keys[0]!r} was taken for the only input, {self.required[0]!r}."] = None
+            return {self.required[0]: keys[0]}
+        if missing := [name for name in self.required if name not in keys]:
+            held = listing([repr(key) for key in keys]) if any(keys) else "no named array"
+            raise OrtQuantError(
+                f"{source} lacks the input {missing[0]!r}; it holds {held}. Save an .npz with an array for each of "
+                f"{listing([repr(name) for name in self.required], 10)}."
+            )
+        if extra := [repr(key) for key in keys if key not in self.types]:
+            self.notices[f"Ignored, as the model has no such input: {listing(extra)}."] = None
+        return {key: key for key in keys if key in self.types}
+
+    def conform(self, arrays: Mapping[str, Any], source: str) -> Feed:
+        keys = self.match(list(arrays), source)
+        return {name: self._shaped(name, self._typed(name, np.asarray(arrays[key]), source), source) for name, key in keys.items()}
+
+    def _typed(self, name: str, array: NDArray[Any], source: str) -> NDArray[Any]:
+        if not (element := self.types[name].tensor_type.elem_type):
+            raise OrtQuantError(f"The input {name!r} is not a tensor, so {source} cannot hold it. Use quantize_static.")
+        dtype = helper.tensor_dtype_to_np_dtype(element)
+        if array.dtype == dtype or (dtype.kind == "O" and array.dtype.kind == "U"):
+            return np.array(array, dtype, order="C")
+        is_float, is_whole = dtype.kind == array.dtype.kind == "f", {dtype.kind, array.dtype.kind} <= set("biu")
+        if is_float or is_whole:
+            with np.errstate(over="ignore"):
+                cast = array.astype(dtype, order="C")
+            if np.array_equal(np.isfinite(cast), np.isfinite(array)) if is_float else np.array_equal(cast, array):
+                self.notices[f"The input {name!r} was cast from {array.dtype} to {dtype}."] = None
+                return cast
+        # Integers for floats are often pixels that were never normalized.
+        raise OrtQuantError(
+            f"{source} holds {array.dtype} for the input {name!r}, which takes {dtype}, and a cast could change its "
+            f"meaning. Prepare the values as the model expects them, and save them as {dtype}."
+        )
+
+    def _shaped(self, name: str, array: NDArray[Any], source: str) -> NDArray[Any]:
+        dims = dims_of(self.types[name])
+        if dims is None or _fits(dims, array.shape):
+            return array
+        if _fits(dims, (1, *array.shape)):
+            self.notices[f"The input {name!r} got a batch axis."] = None
+            return array[None]
+        raise OrtQuantError(
+            f"{source} has the shape {list(array.shape)} for the input {name!r}, which takes {dims}. Save it so."
+        )

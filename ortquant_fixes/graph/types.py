@@ -1,0 +1,22 @@
+"""Read a tensor's annotation."""
+
+from __future__ import annotations
+
+from onnx import TypeProto
+
+Dim = int | str | None
+
+
+def dims_of(kind: TypeProto) -> list[Dim] | None:
+    if not kind.tensor_type.HasField("shape"):
+        return None
+    return [dim.dim_value if dim.HasField("dim_value") else dim.dim_param or None for dim in kind.tensor_type.shape.dim]
+
+
+def is_typed(kind: TypeProto) -> bool:
+    return bool(kind.tensor_type.elem_type) or kind.WhichOneof("value") not in (None, "tensor_type")
+
+
+def is_ranked(kind: TypeProto) -> bool:
+    """Sequences, maps and optionals have no rank to miss."""
+    return is_typed(kind) and (kind.tensor_type.HasField("shape") or not kind.HasField("tensor_type"))
