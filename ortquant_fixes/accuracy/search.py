@@ -24,7 +24,7 @@ from ortquant_fixes.graph.transaction import require_writable
 from ortquant_fixes.graph.weights import scratch
 
 _ENOUGH_CALIBRATION = 20
-_OPTIONS = {field.name for field in fields(recipes.Recipe)} - {"kept_float", "inputs_only"}
+OPTIONS = {field.name for field in fields(recipes.Recipe)} - {"kept_float", "inputs_only"}
 
 
 @dataclass
@@ -53,8 +53,8 @@ class QuantizeResult:
 
 
 def _pinned(options: dict[str, Any]) -> dict[str, Any]:
-    if unknown := sorted(options.keys() - _OPTIONS):
-        raise TypeError(f"Unknown option {unknown[0]!r}. The options are: {', '.join(sorted(_OPTIONS))}.")
+    if unknown := sorted(options.keys() - OPTIONS):
+        raise TypeError(f"Unknown option {unknown[0]!r}. The options are: {', '.join(sorted(OPTIONS))}.")
     given = {key: value for key, value in options.items() if value is not None}
     return {key: tuple(value) if isinstance(value, list) else getattr(value, "name", value) for key, value in given.items()}
 

@@ -1,0 +1,57 @@
+"""Flags that several commands share, and the spellings that they accept."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import ortquant_fixes
+
+_TRUTH = {**dict.fromkeys(("true", "yes", "on", "1"), True), **dict.fromkeys(("false", "no", "off", "0", ""), False)}
+
+
+def add_flag(parser: argparse.ArgumentParser, name: str, **options: Any) -> None:
+    """With dashes or underscores."""
+    parser.add_argument(*dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"]), **options)
+
+
+def boolean(word: str) -> bool:
+    if word.lower() not in _TRUTH:
+        raise argparse.ArgumentTypeError(f"expected True or False, got {word!r}")
+    return _TRUTH[word.lower()]
+
+
+def positive(word: str) -> float:
+    if not float(word) > 0:
+        raise argparse.ArgumentTypeError(f"expected a number above 0, got {word!r}")
+    return float(word)
+
+
+def spell_out_switches(words: Sequence[str], switches: Collection[str]) -> list[str]:
+    """A switch may stand alone or before True or False. Alone it must not swallow the path that follows."""
+
+    def is_bare(word: str, following: str) -> bool:
+        return word.startswith("--") and word[2:].replace("-", "_") in switches and following.lower() not in _TRUTH
+
+    return [f"{word}=true" if is_bare(word, after) else word for word, after in zip(words, [*words[1:], "-"], strict=False)]
+
+
+def add_library_flag(parser: argparse.ArgumentParser) -> None:
+    add_flag(parser, "custom_ops_library", action="append", default=[], metavar="PATH", help="may be given several times")
+
+
+def start(arguments: argparse.Namespace) -> None:
+    ortquant_fixes.install()
+    for path in arguments.custom_ops_library:
+        ortquant_fixes.register_custom_ops_library(path)
+
+
+def add_measuring_flags(parser: argparse.ArgumentParser, needs_data: bool) -> None:
+    formats = "a folder of .npz files or of test_data_set_* folders, or one .npz or .npy"
+    add_flag(parser, "data", type=Path, required=needs_data, metavar="PATH", help=f"samples: {formats}")
+    add_flag(parser, "threads", type=int, default=1, metavar="N", help="threads to measure speed with (default 1)")
+    add_flag(parser, "json", action="store_true", help="print the findings as JSON")
+    add_flag(parser, "report", type=Path, metavar="FILE.html", help="also write them as one page")
+    add_library_flag(parser)

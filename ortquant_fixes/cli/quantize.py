@@ -1,0 +1,61 @@
+"""Preprocess and quantize a model, check the result, and search for one that meets a target."""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ortquant_fixes.cli import findings, flags
+from ortquant_fixes.errors import listing, printable
+
+_TYPES = ("QUInt8", "QInt8", "QUInt16", "QInt16")
+
+
+def _choice(parser: argparse.ArgumentParser, name: str, choices: tuple[str, ...], text: str, **options: Any) -> None:
+    def spelt(word: str) -> str:
+        return next((choice for choice in choices if choice.lower() in (word.lower(), f"q{word.lower()}")), word)
+
+    flags.add_flag(parser, name, type=spelt, choices=choices, help=text, **options)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("input", type=Path, metavar="IN")
+    parser.add_argument("output", type=Path, metavar="OUT")
+    flags.add_measuring_flags(parser, needs_data=False)
+    flags.add_flag(parser, "target", metavar="METRIC=VALUE", help="top1=0.98, cosine=0.99 or sqnr=30")
+    flags.add_flag(parser, "eval_data", type=Path, metavar="PATH", help="samples to judge on (default: a split of --data)")
+    flags.add_flag(parser, "time_limit", type=flags.positive, default=300, metavar="SECONDS", help="default 300")
+    flags.add_flag(parser, "skip_preprocess", action="store_true", help="the model is preprocessed already")
+    flags.add_flag(parser, "dynamic", action="store_true", default=None, help="quantize dynamically, also with --data")
+    flags.add_flag(parser, "per_channel", action=argparse.BooleanOptionalAction, help="on by default")
+    flags.add_flag(parser, "reduce_range", action=argparse.BooleanOptionalAction, help="7-bit weights; on by default")
+    _choice(parser, "activation_type", _TYPES, "default QUInt8")
+    _choice(parser, "weight_type", _TYPES, "default QInt8")
+    _choice(parser, "quant_format", ("QDQ", "QOperator"), "default QDQ")
+    _choice(parser, "calibrate_method", ("MinMax", "Percentile", "Entropy"), "default: by the recipe", dest="method")
+    flags.add_flag(parser, "op_types_to_quantize", nargs="+", dest="op_types", metavar="TYPE", help="default: by the recipe")
+    flags.add_flag(parser, "nodes_to_exclude", nargs="+", dest="exclude", metavar="NAME", help="nodes to leave in float")
+    flags.add_flag(parser, "use_external_data_format", action="store_true", dest="external_data", help="also below 2 GB")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from ortquant_fixes.accuracy import report, search
+
+    findings.require_report_path(arguments.report, arguments.input, arguments.output, arguments.data, arguments.eval_data)
+    flags.start(arguments)
+    options = {name: getattr(arguments, name) for name in (*search.OPTIONS, "target", "eval_data", "time_limit", "threads")}
+    result = search.quantize_to_target(
+        arguments.input, arguments.output, arguments.data, preprocess=not arguments.skip_preprocess, **options
+    )
+    if arguments.report:
+        report.write_page(arguments.report, result.comparison, result)
+    if arguments.json:
+        findings.print_json(asdict(result))
+    else:
+        findings.print_rows(result.verdict, [("Wrote", str(arguments.output)), *report.facts(result.comparison, result)])
+        used = listing([str(index) for index in result.calibration_samples], most=100)
+        print("\nThe same with onnxruntime" + (f", where `reader` gives the samples {used}:" if used else ":"))
+        print("\n".join(f"    {printable(line)}".rstrip() for line in ("", *result.script.split("\n"))))
+    return 0 if result.ok else 1

@@ -1,0 +1,58 @@
+"""Facts for a bug report: what is installed, and what the probes show."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import io
+import platform
+import logging
+import os
+import re
+import tempfile
+import warnings
+from collections.abc import Iterator
+from importlib import metadata
+
+from ortquant_fixes.fixes import release
+from ortquant_fixes.patching.fix import Fix
+
+_SIBLINGS = re.compile(r"onnxruntime(?:[-_](?:gpu|openvino|directml|training|silicon|rocm|migraphx|qnn|cann))?", re.I)
+
+
+def versions() -> dict[str, str]:
+    found = {name: importlib.import_module(name).__version__ for name in ("ortquant_fixes", "onnxruntime", "onnx", "numpy", "sympy")}
+    return found | {"python": platform.python_version()}
+
+
+def onnxruntime_distributions() -> list[str]:
+    """Each of them writes the same `onnxruntime` folder, so more than one means a mix of their files."""
+    providers = metadata.packages_distributions().get("onnxruntime", [])
+    found = ((each.metadata["Name"] or "", each.version) for each in metadata.distributions())
+    return sorted({f"{name} {version}" for name, version in found if name in providers or _SIBLINGS.fullmatch(name)})
+
+
+@contextlib.contextmanager
+def _contained() -> Iterator[None]:
+    """Unfixed, onnxruntime logs, prints and leaves files in the working directory."""
+    home, level = os.getcwd(), logging.root.manager.disable
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+        warnings.simplefilter("ignore")
+        logging.disable(logging.CRITICAL)
+        os.chdir(folder)
+        try:
+            yield
+        finally:
+            os.chdir(home)
+            logging.disable(level)
+
+
+def shows_fault(fix: Fix) -> bool | None:
+    """Run a probe under whichever fixes are installed. None where the release is too old for it to mean anything."""
+    if release.QUANTIZER_RELEASES in fix.releases and not release.release_is(release.QUANTIZER_RELEASES):
+        return None
+    with _contained():
+        try:
+            return bool(fix.probe())
+        except Exception:  # For most probes a crash is the fault.
+            return True
