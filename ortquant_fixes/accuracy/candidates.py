@@ -73,13 +73,18 @@ class Search:
         if self.target:
             candidate.score = self.target.score(self.expected, actual)
             candidate.meets = candidate.score >= self.target.value
-            candidate.is_safe = candidate.meets and not self.target.may_be_luck(self.expected, actual)
+            candidate.is_safe = candidate.meets and self.target.outlook(self.expected, actual) >= self.target.value
         self.tried.append(candidate)
         self._longest = max(self._longest, time.monotonic() - start)
         return candidate
 
+    def _least_speed(self) -> float:
+        """To make a lucky pass a safe one, at most half of its gain in speed is given up."""
+        fastest = max((each.speedup for each in self.tried if each.meets and each.is_quantized), default=0)
+        return min((1 + fastest) / 2, fastest / _SAME_SPEED)
+
     def _speed_to_beat(self) -> float:
-        return max([1.0, *(each.speedup * _SAME_SPEED for each in self.tried if each.is_safe)])
+        return max([self._least_speed(), *(each.speedup * _SAME_SPEED for each in self.tried if each.is_safe)])
 
     def run(self, recipes: list[Recipe]) -> Candidate:
         for index, recipe in enumerate(progress(recipes if self.target else recipes[:1], "Trying recipes")):
@@ -92,9 +97,7 @@ class Search:
                 self.failures.append(f"The recipe '{recipe.title}' failed: {error}")
         static = [each for each in self.tried if not each.recipe.dynamic and not each.is_safe and each.is_quantized]
         for base in sorted(static, key=lambda each: each.noise):
-            # If nothing meets the target yet, accuracy is worth having even where no speed is to be gained.
-            is_needed = not any(each.meets and each.is_quantized for each in self.tried)
-            if (is_needed or base.speedup > self._speed_to_beat()) and self._has_time(2):
+            if base.speedup > self._speed_to_beat() and self._has_time(2):
                 self._refine(base)
         return self._best()
 
@@ -104,15 +107,14 @@ class Search:
         grids = activation_grids(load(base.path, builder.weights).graph)
         seconds = (self.end - time.monotonic()) * _RANKING_SHARE
         ranked = sensitivity.rank_tensors(builder.model, grids, builder.calibration or self.samples, builder.weights, seconds)
-        too_few, enough, count = 0, None, 1
+        too_few, enough, count = 0, None, min(2, len(ranked))
         seen = {(): base}
         for _ in progress(range(2 * len(ranked).bit_length()), "Keeping tensors float"):
             if count in (too_few, enough) or not self._has_time():
                 return
             kept = sensitivity.nodes_around(builder.model.graph, ranked[:count])
             candidate = seen[kept] = seen.get(kept) or self._try(replace(base.recipe, kept_float=kept))
-            is_too_slow = candidate.speedup < self._speed_to_beat() and any(each.meets for each in self.tried)
-            if candidate.is_safe or not candidate.is_quantized or is_too_slow:
+            if candidate.is_safe or not candidate.is_quantized or candidate.speedup < self._speed_to_beat():
                 enough = count
             else:
                 too_few = count
@@ -120,11 +122,11 @@ class Search:
 
     def _best(self) -> Candidate:
         quantized = [each for each in self.tried if each.is_quantized] or self.tried
-        faster = [each for each in quantized if each.speedup >= 1]
-        meeting = [c for c in faster if c.is_safe and c.speedup >= _SAME_SPEED]
+        meeting = [each for each in quantized if each.meets and each.speedup >= self._least_speed()]
+        meeting = [each for each in meeting if each.speedup >= 1] or meeting
         if not meeting:
-            # Of those that may meet the target by luck, the least noisy is the likeliest to hold.
-            lucky = [each for each in faster if each.meets] or [each for each in quantized if each.meets]
-            return min(lucky, key=lambda c: c.noise) if lucky else max(quantized, key=lambda c: (c.score, -c.noise))
-        fastest = max(each.speedup for each in meeting)
-        return min((each for each in meeting if each.speedup * _SAME_SPEED >= fastest), key=lambda each: each.noise)
+            return max(quantized, key=lambda each: (each.score, -each.noise))
+        if safe := [each for each in meeting if each.is_safe]:
+            fastest = max(each.speedup for each in safe)
+            meeting = [each for each in safe if each.speedup * _SAME_SPEED >= fastest]
+        return min(meeting, key=lambda each: each.noise)

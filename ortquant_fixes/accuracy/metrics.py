@@ -16,7 +16,7 @@ Outputs = Sequence[dict[str, Any]]  # For each sample, the outputs by name.
 Metric = Callable[[Outputs, Outputs], float]
 Pairs = Sequence[tuple[NDArray[Any], NDArray[Any]]]
 MOST_DECIBELS = 150.0
-_FEW_SAMPLES = 20
+_FEW_SAMPLES, _RIVALS, _MOST_ANSWERS = 20, 8, 1000
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -89,21 +89,25 @@ def noise_share(expected: Outputs, actual: Outputs) -> float:
     return sum(10 ** (-value / 10) for value in found if value is not None)
 
 
-def _expected_top1(pairs: Pairs) -> float | None:
-    """The agreement if any sample's error fell on any other's closest call. It counts near misses, which top-1 hides."""
-    if pairs[0][0].dtype.kind != "f" or not _has_classes(pairs) or any(a.shape != b.shape or not a.size for a, b in pairs):
-        return None
-    margins, shifts = [], []
+def _cautious_top1(pairs: Pairs) -> float | None:
+    """The agreement if any answer's error fell on any other answer, less two standard errors.
+
+    Unlike a count of changed answers it sees near misses, so a search cannot easily fit it by chance.
+    """
+    gaps, shifts = [], []
     for a, b in pairs:
         classes = next((size for size in reversed(a.shape) if size > 1), 1)
-        if classes > 1:
-            rows, noisy = a.reshape(-1, classes), b.reshape(-1, classes)
-            best = np.argpartition(rows, (-2, -1), axis=1)[:, -2:]
-            margins.append(np.diff(np.take_along_axis(rows, best, 1)).ravel())
-            shifts.append(np.abs(np.diff(np.take_along_axis(noisy, best, 1)).ravel() - margins[-1]))
-    ordered = np.sort(np.concatenate(shifts))
-    larger = 1 - np.searchsorted(ordered, np.concatenate(margins), side="right") / ordered.size
-    return float(1 - larger.mean() / 2)  # Half of the shifts go the harmless way.
+        if a.dtype.kind == "f" and a.shape == b.shape and a.size and classes > 1:
+            rows, noisy = (array.reshape(-1, classes)[:_MOST_ANSWERS].astype(np.float64) for array in (a, b))
+            leaders = np.argsort(-rows, axis=1)[:, np.arange(_RIVALS + 1).clip(max=classes - 1)]
+            before, after = (np.take_along_axis(array, leaders, 1) for array in (rows, noisy))
+            gaps.append(before[:, :1] - before[:, 1:])
+            shifts.append(after[:, :1] - after[:, 1:] - gaps[-1])
+    if not gaps:
+        return None
+    gap, shift = (array[:: len(array) // _MOST_ANSWERS + 1] for array in map(np.concatenate, (gaps, shifts)))
+    holds = np.array([(row + shift >= 0).all(axis=1).mean() for row in gap])
+    return float(holds.mean() - 2 * holds.std() / math.sqrt(len(holds)))
 
 
 @dataclass(frozen=True)
@@ -137,10 +141,10 @@ class Target:
             raise OrtQuantError(f"No output of the model can be judged by {self.name}. Choose another target.")
         return min(found)
 
-    def may_be_luck(self, expected: Outputs, actual: Outputs) -> bool:
-        """Whether the size of the errors says that other samples would miss the target."""
-        found = map(_expected_top1, _by_output(expected, actual).values()) if self.name == "top1" and not self.metric else ()
-        return any(value is not None and value < self.value for value in found)
+    def outlook(self, expected: Outputs, actual: Outputs) -> float:
+        """A cautious forecast of the score on other samples. Only top-1 is coarse enough to need one."""
+        pairs = _by_output(expected, actual).values() if self.name == "top1" and not self.metric else ()
+        return min((value for value in map(_cautious_top1, pairs) if value is not None), default=math.inf)
 
     def doubt(self, expected: Outputs) -> str | None:
         """Why these samples are too few to trust the figure."""

@@ -1,47 +1,57 @@
-"""Move the constants of If branches to the main graph."""
+"""Move the constants of If branches, and what is computed from them alone, to the main graph."""
 
 from __future__ import annotations
 
 from collections.abc import Container
 
-from onnx import GraphProto, helper
+from onnx import GraphProto, TensorProto, helper
 
 from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.constants import constant_tensor
-from ortquant_fixes.graph.edit import remove_where
+from ortquant_fixes.graph.constants import constant_names
+from ortquant_fixes.graph.edit import copy_of, remove_where
 from ortquant_fixes.graph.names import Names, rename_by_scope
+from ortquant_fixes.graph.order import sort_nodes
 
 
-def _branches(graph: GraphProto) -> list[GraphProto]:
-    return [branch for node in walk.nodes(graph) if walk.is_op(node, "If") for branch in walk.subgraphs(node)]
-
-
-def _constants(branch: GraphProto) -> list[str]:
-    made = [node.output[0] for node in branch.node if walk.is_op(node, "Constant")]
-    return [*(tensor.name for tensor in branch.initializer), *made]
+def _branch_constants(scope: GraphProto, outer: set[str]) -> list[tuple[GraphProto, set[str]]]:
+    """Each branch with its own constants. `outer` holds those that the main graph has, or will get."""
+    found = []
+    for node in scope.node:
+        for subgraph in walk.subgraphs(node):
+            own = constant_names(subgraph, outer) - outer if walk.is_op(node, "If") else set()
+            found += [(subgraph, own)] if own else []
+            found += _branch_constants(subgraph, outer | own)
+    return found
 
 
 def has_branch_constants(graph: GraphProto) -> bool:
-    return any(map(_constants, _branches(graph)))
+    return any(map(walk.subgraphs, graph.node)) and bool(_branch_constants(graph, constant_names(graph)))
 
 
 def hoist_branch_constants(graph: GraphProto) -> None:
-    names, branches = Names.of_values(graph), _branches(graph)
+    names, branches = Names.of_values(graph), _branch_constants(graph, constant_names(graph))
+    moving = {id(branch): {name: names.fresh(name) for name in sorted(own - {""})} for branch, own in branches}
 
-    def choose(scope: GraphProto, _outer: Container[str]) -> dict[str, str]:
-        kept = {name: name for name in walk.defined_names(scope)}
-        moving = _constants(scope) if any(scope is branch for branch in branches) else []
-        return kept | {name: names.fresh(name) for name in moving}
+    def choose(scope: GraphProto, _around: Container[str]) -> dict[str, str]:
+        return {name: name for name in walk.defined_names(scope)} | moving.get(id(scope), {})
 
     rename_by_scope(graph, choose)
-    for branch in branches:
-        moved = set(_constants(branch))
+    node_names = Names.of_nodes(graph)
+    for branch, _ in reversed(branches):
+        moved = set(moving[id(branch)].values())
         graph.initializer.extend(branch.initializer)
-        graph.initializer.extend(constant_tensor(node) for node in branch.node if walk.is_op(node, "Constant"))
         branch.ClearField("initializer")
-        remove_where(branch.node, lambda node: walk.is_op(node, "Constant"))
+        for node in (copy_of(node) for node in branch.node if not moved.isdisjoint(node.output)):
+            node.name = node_names.fresh(node.name or node.op_type)
+            graph.node.append(node)
+        remove_where(branch.node, lambda node, moved=moved: not moved.isdisjoint(node.output))  # type: ignore[misc]
         remove_where(branch.value_info, lambda value, moved=moved: value.name in moved)  # type: ignore[misc]
         for output in branch.output:
-            if output.name in moved:  # A branch must give its outputs itself.
-                source, output.name = output.name, names.fresh(output.name)
-                branch.node.append(helper.make_node("Identity", [source], [output.name]))
+            if output.name in moved:
+                # A branch must give its outputs itself. An Identity would be folded into a constant of the branch
+                # again, and a sequence is never folded.
+                source, packed, first, output.name = output.name, *(names.fresh(output.name) for _ in range(3))
+                graph.initializer.append(helper.make_tensor(first, TensorProto.INT64, [], [0]))
+                branch.node.append(helper.make_node("SequenceConstruct", [source], [packed]))
+                branch.node.append(helper.make_node("SequenceAt", [packed, first], [output.name]))
+    sort_nodes(graph)

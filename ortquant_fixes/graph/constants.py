@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 from onnx import GraphProto, NodeProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
@@ -53,9 +55,9 @@ def densify_constants(graph: GraphProto) -> None:
             node.attribute[0].CopyFrom(helper.make_attribute("value", constant_tensor(node)))
 
 
-def constant_names(graph: GraphProto) -> set[str]:
-    """The values of a sorted graph that depend on none of its inputs."""
-    found = {tensor.name for tensor in graph.initializer}
+def constant_names(graph: GraphProto, outer: Iterable[str] = ()) -> set[str]:
+    """The values of a sorted graph that depend on none of its inputs, and the `outer` constants that it may read."""
+    found = {*outer, *(tensor.name for tensor in graph.initializer)}
     for node in graph.node:
         if not node.op_type.startswith("Random") and found.issuperset(walk.reads(node)):
             found.update(node.output)

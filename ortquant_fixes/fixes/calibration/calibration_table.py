@@ -50,7 +50,7 @@ def _probe() -> bool:
 FIX = Fix(
     name="calibration-table",
     fault="`write_calibration_table` raises TypeError on the ranges that a calibrator returns.",
-    releases=">=1.18",
+    releases=">=1.18,<1.27",
     probe=_probe,
     patches=(Patch(seams.seam("quant_utils", "write_calibration_table", "calibration_cache"), _write),),
 )

@@ -58,7 +58,7 @@ def _probe() -> bool:
 FIX = Fix(
     name="foldable-if",
     fault="A session fails with `HasExternalDataInMemory` when it inlines an If branch that holds a large constant.",
-    releases=">=1.16",
+    releases=">=1.24,<1.28",
     probe=_probe,
     steps=(Step(RESCUE, _hoist_if_it_helps), Step(AFTER, _hoist_in_unoptimized), Step(PREPARE, _hoist_if_it_helps)),
     report="microsoft/onnxruntime#29071",

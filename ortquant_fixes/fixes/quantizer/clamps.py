@@ -10,11 +10,12 @@ from onnx import NodeProto, numpy_helper
 
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.quantizer.plan import Plan
-from ortquant_fixes.fixes.quantizer.planning import PLAN, VETO, root_plan
+from ortquant_fixes.fixes.quantizer.planning import FINISH, PLAN, VETO, root_plan
 from ortquant_fixes.fixes.quantizer.preparation import Mode
-from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
+from ortquant_fixes.fixes.release import QUANTIZER_RELEASES, release_is
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.constants import constant_names
+from ortquant_fixes.graph.names import rename_values
 from ortquant_fixes.patching.fix import Fix, Patch, Step
 
 Interval = tuple[float, float]
@@ -26,6 +27,7 @@ class _Clamps:
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.observed = plan, walk.observed_names(plan.graph)
+        self.captured = {name for node in plan.graph.node for name in walk.captures(node)}
         self.fixed: set[str] | None = None
         self.intervals = {plan.key(n): self._interval(n) for n in plan.wanted if n.op_type in ("Relu", "Clip")}
         pads = (node for node in plan.wanted if node.op_type == "Pad" and walk.operand(node, 2))
@@ -88,7 +90,9 @@ def _remove_if_sound(proceed: Any, quantizer: Any, upstream_output_name: str, ou
         if interval is not None and params is not None:
             is_quantized = {"Relu", "Clip"}.isdisjoint(quantizer.op_types_to_exclude_output_quantization)
             grid = _representable(*(params.original[key] for key in ("scale", "zero_point", "quant_type")))
-            if not (is_quantized and _clamps_alike(interval, grid)) or plan.plain(upstream_output_name) in clamps.observed:
+            # A subgraph reads a tensor before it is quantized, so for it nothing would clamp.
+            is_captured = not clamps.captured.isdisjoint(map(plan.plain, (upstream_output_name, output_name)))
+            if is_captured or not is_quantized or not _clamps_alike(interval, grid):
                 return False
     return bool(proceed(quantizer, upstream_output_name, output_name))
 
@@ -115,6 +119,18 @@ def _veto(plan: Plan, quantizer: Any, node: NodeProto) -> str | None:
     return None if fits else "its value lies outside the range of its input"
 
 
+def _let_subgraphs_read_dequantized(plan: Plan) -> None:
+    """These releases fail to load a Relu or Clip that feeds both a QuantizeLinear and a subgraph."""
+    if plan.mode is not Mode.QDQ or not plan.state[FIX.name].captured or release_is(">=1.21"):
+        return
+    clamped = {node.output[0] for node in plan.graph.node if node.op_type in ("Relu", "Clip")}
+    sources = {n.output[0]: n.input[0] for n in plan.graph.node if n.op_type == "QuantizeLinear" and n.input[0] in clamped}
+    dequantized = {sources[n.input[0]]: n.output[0] for n in plan.graph.node if walk.operand(n, 0) in sources}
+    for subgraph in (subgraph for node in plan.graph.node for subgraph in walk.subgraphs(node)):
+        read = {name: dequantized[name] for name in walk.graph_captures(subgraph) if name in dequantized}
+        rename_values(subgraph, lambda name, read=read: read.get(name, name))  # type: ignore[misc]
+
+
 def _probe() -> bool:
     text = "g (float[2, 4] x) => (float[2, 4] y) <float lo = {2}, float hi = {6}> { h = MatMul(x, w)  y = Clip(h, lo, hi) }"
     source = probing.model(text, w=(4, 4))
@@ -126,7 +142,7 @@ FIX = Fix(
     fault="Relu and Clip are dropped where quantization does not clamp alike, or where others read their input.",
     releases=QUANTIZER_RELEASES,
     probe=_probe,
-    steps=(Step(PLAN, _survey), Step(VETO, _veto)),
+    steps=(Step(PLAN, _survey), Step(VETO, _veto), Step(FINISH, _let_subgraphs_read_dequantized)),
     patches=(
         *(Patch(target, _keep_output_ranges) for target in seams.quantizers("adjust_tensor_ranges")),
         Patch(seams.qdq("try_replacing_upstream_output", "upstream_output_name output_name"), _remove_if_sound),

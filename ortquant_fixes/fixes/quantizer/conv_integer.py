@@ -32,7 +32,7 @@ def _probe() -> bool:
 FIX = Fix(
     name="conv-integer",
     fault="Dynamic quantization with its default int8 weights writes a ConvInteger that no CPU kernel runs.",
-    releases=">=1.18",
+    releases=">=1.18,<1.24",
     probe=_probe,
     steps=(Step(PLAN, _use_uint8),),
 )

@@ -73,8 +73,15 @@ def _einsum(view: View, node: NodeProto) -> bool:
             sizes.setdefault(key, []).append(size)
     free = [letter for letter in terms if letter.isalpha() and terms.count(letter) == 1]
     misplaced = any("..." in term.removeprefix("...") for term in (*terms.split(","), result))
-    broadcast = any(found[-1] == 1 and len(set(found)) > 1 for key, found in sizes.items() if key != "...")
-    return misplaced or broadcast or (not arrow and free != sorted(free)) or any(s != sizes["..."][-1] and s for s in sizes["..."])
+    unsorted = not arrow and free != sorted(free)
+    may_grow = (
+        found[-1] != other and (found[-1] == 1 or isinstance(found[-1], str)) and other != 1
+        for key, found in sizes.items()
+        if key != "..." and str(key) in result
+        for other in found
+    )
+    ellipses_differ = any(leading and leading != sizes["..."][-1] for leading in sizes["..."])
+    return misplaced or unsorted or ellipses_differ or any(may_grow)
 
 
 def _scan(view: View, node: NodeProto) -> bool:

@@ -36,6 +36,8 @@ def by_onnx(view: View, node: NodeProto) -> dict[str, TypeProto]:
     kinds = {value.name: copy_of(value.type) for value in result.graph.output}
     for kind in kinds.values():
         view.drop_invented_sizes(node, kind)
+        for dim in kind.tensor_type.shape.dim if node.op_type == "Einsum" else ():
+            dim.Clear()  # onnx takes each size from one operand, and onnxruntime broadcasts them.
     return kinds
 
 
