@@ -1,6 +1,6 @@
 """Give the search 60 samples of each real model, then judge its result on 200 others, on one thread.
 
-    python benchmarks/zoo.py FOLDER && python benchmarks/accuracy.py FOLDER
+python benchmarks/zoo.py FOLDER && python benchmarks/accuracy.py FOLDER
 """
 
 from __future__ import annotations
@@ -51,7 +51,9 @@ def main():
     parser.add_argument("--candidates", action="store_true", help="also list what the search tried")
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
-    print("| Model | Target | Recipe found | Agreement | Speed against float | Search time |\n|---|---|---|---|---|---|")
+    print(
+        "| Model | Target | Recipe found | Agreement | Speed against float | Search time |\n|---|---|---|---|---|---|"
+    )
     for name in arguments.names:
         folder, target = arguments.folder / name, TARGETS[name]
         with tempfile.TemporaryDirectory() as scratch:

@@ -1,6 +1,6 @@
 """Preprocess real models with default arguments, upstream and fixed, and hold each result against a real run.
 
-    python benchmarks/zoo.py FOLDER && python benchmarks/real_models.py FOLDER
+python benchmarks/zoo.py FOLDER && python benchmarks/real_models.py FOLDER
 """
 
 from __future__ import annotations
@@ -38,8 +38,15 @@ def false_annotations(path, feed):
     """The tensors whose rank, fixed size or symbol is not borne out. A symbol has one size in the whole run."""
     model = onnx.load(path)
     made = {name for node in model.graph.node for name in node.output} - {value.name for value in model.graph.output}
-    infos = [value for value in model.graph.value_info if value.name in made and value.type.tensor_type.HasField("shape")]
-    claims = {v.name: [d.dim_param or (d.dim_value if d.HasField("dim_value") else None) for d in v.type.tensor_type.shape.dim] for v in infos}
+    infos = [
+        value for value in model.graph.value_info if value.name in made and value.type.tensor_type.HasField("shape")
+    ]
+    claims = {
+        v.name: [
+            d.dim_param or (d.dim_value if d.HasField("dim_value") else None) for d in v.type.tensor_type.shape.dim
+        ]
+        for v in infos
+    }
     del model.graph.value_info[:]
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in claims)
     values, sizes = run(model.SerializeToString(), feed), {}
@@ -47,7 +54,9 @@ def false_annotations(path, feed):
     def holds(claim, size):
         return claim is None or size == (claim if isinstance(claim, int) else sizes.setdefault(claim, size))
 
-    return [n for n, dims in claims.items() if len(dims) != values[n].ndim or not all(map(holds, dims, values[n].shape))]
+    return [
+        n for n, dims in claims.items() if len(dims) != values[n].ndim or not all(map(holds, dims, values[n].shape))
+    ]
 
 
 def outcome(folder, result):

@@ -39,7 +39,17 @@ def manual_sentences():
 
 def reviews():
     """Model-written phrases, combined at random. Half of the reviews mix praise and blame, so some are close calls."""
-    subjects = "the film|the plot|the acting|the script|the ending|the score|the dialogue|the first hour|the cast".split("|")
+    subjects = [
+        "the film",
+        "the plot",
+        "the acting",
+        "the script",
+        "the ending",
+        "the score",
+        "the dialogue",
+        "the first hour",
+        "the cast",
+    ]
     praise = "is a delight|feels fresh and alive|stays with you|is quietly moving|works well enough|has real charm"
     blame = "is a mess|drags badly|never comes together|feels tired|is merely adequate|left me cold"
     choose = random.Random(0).choice
@@ -47,7 +57,9 @@ def reviews():
     joints = [", and ", ", but ", ", although ", "; still, ", ", even if "]
     found = set()
     while len(found) < SAMPLES:
-        found.add(choose(joints).join(f"{choose(subjects)} {choose(verdicts)}" for _ in range(choose([1, 2, 2, 3]))) + ".")
+        found.add(
+            choose(joints).join(f"{choose(subjects)} {choose(verdicts)}" for _ in range(choose([1, 2, 2, 3]))) + "."
+        )
     return random.Random(0).sample(sorted(found), SAMPLES)
 
 

@@ -51,7 +51,9 @@ def dense(width=4):
     text = f"g (float[N, {width}] x) => (float[N, {width}] y) {{ h = Gemm(x, w, b)  t = Tanh(h)  y = MatMul(t, v) }}"
     model = probing.model(text, w=(width, width), v=(width, width), b=(width,))
     for tensor in model.graph.initializer:
-        tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor) / np.float32(width**0.5), tensor.name))
+        tensor.CopyFrom(
+            onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor) / np.float32(width**0.5), tensor.name)
+        )
     for node, name in zip(model.graph.node, ("first", "squash", "second"), strict=True):
         node.name = name
     return model
@@ -132,6 +134,10 @@ def files(folder="."):
 
 def python(*arguments, **environment):
     """A fresh interpreter that imports the same ortquant_fixes."""
-    path = os.pathsep.join([str(Path(ortquant_fixes.__file__).parents[1]), str(ROOT / "tests"), environment.pop("PYTHONPATH", "")])
+    path = os.pathsep.join(
+        [str(Path(ortquant_fixes.__file__).parents[1]), str(ROOT / "tests"), environment.pop("PYTHONPATH", "")]
+    )
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, env={**os.environ, "PYTHONPATH": path, **environment})
+    return subprocess.run(
+        command, capture_output=True, text=True, env={**os.environ, "PYTHONPATH": path, **environment}
+    )

@@ -45,7 +45,13 @@ def build(builder: Builder, recipe: Recipe) -> Candidate:
 
 class Search:
     def __init__(
-        self, builder: Builder, original: Runner, samples: Samples, target: metrics.Target | None, threads: int, end: float
+        self,
+        builder: Builder,
+        original: Runner,
+        samples: Samples,
+        target: metrics.Target | None,
+        threads: int,
+        end: float,
     ) -> None:
         self.builder, self.original, self.samples = builder, original, samples
         self.target, self.threads, self.end = target, threads, end
@@ -67,7 +73,10 @@ class Search:
         candidate = build(self.builder, recipe)
         runner = Runner(candidate.path, "the quantized model", self.threads)
         actual = runner.outputs(self.samples)
-        candidate.agreement, candidate.noise = metrics.agreement(self.expected, actual), metrics.noise_share(self.expected, actual)
+        candidate.agreement, candidate.noise = (
+            metrics.agreement(self.expected, actual),
+            metrics.noise_share(self.expected, actual),
+        )
         candidate.speedup = speedup(self.original, runner, self.samples)
         candidate.is_quantized = bool(heavy_nodes(load(candidate.path, self.builder.weights).graph)[0])
         if self.target:
@@ -106,7 +115,9 @@ class Search:
         builder = self.builder
         grids = activation_grids(load(base.path, builder.weights).graph)
         seconds = (self.end - time.monotonic()) * _RANKING_SHARE
-        ranked = sensitivity.rank_tensors(builder.model, grids, builder.calibration or self.samples, builder.weights, seconds)
+        ranked = sensitivity.rank_tensors(
+            builder.model, grids, builder.calibration or self.samples, builder.weights, seconds
+        )
         too_few, enough, count = 0, None, min(2, len(ranked))
         seen = {(): base}
         for _ in progress(range(2 * len(ranked).bit_length()), "Keeping tensors float"):

@@ -83,22 +83,33 @@ def _trace(original: ModelProto, quantized: ModelProto, samples: Samples, weight
     grids = quantized_tensors.activation_grids(quantized.graph)
     made = {name for node in quantized.graph.node for name in node.output}
     producers = {name: node for node in original.graph.node if node.input for name in node.output}
-    shared = [name for name in (*(value.name for value in original.graph.input), *producers) if name in grids or name in made]
-    names = [name for name in shared if name in grids or name not in infos or infos[name].type.tensor_type.elem_type in _FLOATS]
+    shared = [
+        name for name in (*(value.name for value in original.graph.input), *producers) if name in grids or name in made
+    ]
+    names = [
+        name
+        for name in shared
+        if name in grids or name not in infos or infos[name].type.tensor_type.elem_type in _FLOATS
+    ]
     holders = {name: grids[name].holder if name in grids else name for name in names}
     first, second = _exposing(original, names, weights), _exposing(quantized, list(holders.values()), weights)
     totals: dict[str, Any] = {}
     for feed in progress(samples.spread(_TRACED_SAMPLES), "Tracing the error"):
         expected, actual = first.run(feed), second.run(feed)
         for name, holder in holders.items():
-            if isinstance(value := actual[holder], np.ndarray) and getattr(expected[name], "dtype", np.dtype(int)).kind == "f":
+            if (
+                isinstance(value := actual[holder], np.ndarray)
+                and getattr(expected[name], "dtype", np.dtype(int)).kind == "f"
+            ):
                 if name in grids:
                     value = (value.astype(np.float64) - grids[name].zero_point) * grids[name].scale
                 totals[name] = totals.get(name, 0) + np.array(metrics.energies(expected[name], value))
     # A tensor that is not traced passes the error of its inputs on.
     level = {name: metrics.decibels(*total) for name, total in totals.items()}
     clean = max((value for value in level.values() if value < metrics.MOST_DECIBELS), default=0)
-    errors = [TensorError(name, "input", level[name], max(clean - level[name], 0)) for name in level if name not in producers]
+    errors = [
+        TensorError(name, "input", level[name], max(clean - level[name], 0)) for name in level if name not in producers
+    ]
     for name, node in producers.items():
         before = min([clean, *(level[source] for source in node.input if source in level)])
         if name in totals:
@@ -130,25 +141,38 @@ def describe(original: Loaded, quantized: Loaded, weights: Weights) -> Compariso
     return result
 
 
-def add_trace(result: Comparison, original: ModelProto, quantized: ModelProto, samples: Samples, weights: Weights) -> None:
+def add_trace(
+    result: Comparison, original: ModelProto, quantized: ModelProto, samples: Samples, weights: Weights
+) -> None:
     result.tensors = _trace(original, quantized, samples, weights)
     result.worst_tensors = sorted((each for each in result.tensors if each.lost), key=lambda each: -each.lost)[:_WORST]
 
 
-def compare(float_path: str | os.PathLike[str], quantized_path: str | os.PathLike[str], data: Any, threads: int = 1) -> Comparison:
+def compare(
+    float_path: str | os.PathLike[str], quantized_path: str | os.PathLike[str], data: Any, threads: int = 1
+) -> Comparison:
     with scratch() as weights:
         original, quantized = (Loaded.of(Path(path), weights) for path in (float_path, quantized_path))
         inputs = Inputs(original.model)
         for kind, wanted, found in (
             ("input", inputs.required, Inputs(quantized.model).types),
-            ("output", [value.name for value in original.model.graph.output], {v.name for v in quantized.model.graph.output}),
+            (
+                "output",
+                [value.name for value in original.model.graph.output],
+                {v.name for v in quantized.model.graph.output},
+            ),
         ):
             if missing := [repr(name) for name in wanted if name not in found]:
-                raise OrtQuantError(f"{quantized.label} lacks the {kind} {listing(missing)}. Is it made from {original.label}?")
+                raise OrtQuantError(
+                    f"{quantized.label} lacks the {kind} {listing(missing)}. Is it made from {original.label}?"
+                )
         samples = read_samples(data, inputs, weights.folder)
         first, second = (Runner(each.path, each.label, threads) for each in (original, quantized))
         result = describe(original, quantized, weights)
-        result.samples, result.agreement = len(samples), metrics.agreement(first.outputs(samples), second.outputs(samples))
+        result.samples, result.agreement = (
+            len(samples),
+            metrics.agreement(first.outputs(samples), second.outputs(samples)),
+        )
         result.speedup = speedup(first, second, samples)
         del first, second
         add_trace(result, original.model, quantized.model, samples, weights)

@@ -47,7 +47,10 @@ class Inputs:
 
     def conform(self, arrays: Mapping[str, Any], source: str) -> Feed:
         keys = self.match(list(arrays), source)
-        return {name: self._shaped(name, self._typed(name, np.asarray(arrays[key]), source), source) for name, key in keys.items()}
+        return {
+            name: self._shaped(name, self._typed(name, np.asarray(arrays[key]), source), source)
+            for name, key in keys.items()
+        }
 
     def _typed(self, name: str, array: NDArray[Any], source: str) -> NDArray[Any]:
         if not (element := self.types[name].tensor_type.elem_type):

@@ -80,7 +80,9 @@ def _by_output(expected: Outputs, actual: Outputs) -> dict[str, Pairs]:
 
 def agreement(expected: Outputs, actual: Outputs) -> dict[str, dict[str, float | None]]:
     """Each metric for each output; None where it has no meaning."""
-    return {name: {key: of(pairs) for key, of in METRICS.items()} for name, pairs in _by_output(expected, actual).items()}
+    return {
+        name: {key: of(pairs) for key, of in METRICS.items()} for name, pairs in _by_output(expected, actual).items()
+    }
 
 
 def noise_share(expected: Outputs, actual: Outputs) -> float:
@@ -125,7 +127,11 @@ class Target:
             value = float(number)
         except ValueError:
             value = math.nan
-        if metric is not None or name not in METRICS or not (math.isfinite(value) if name == "sqnr" else 0 < value <= 1):
+        if (
+            metric is not None
+            or name not in METRICS
+            or not (math.isfinite(value) if name == "sqnr" else 0 < value <= 1)
+        ):
             raise OrtQuantError(
                 f"The target {target!r} is not understood. Write top1=0.98, cosine=0.99 (both at most 1) or sqnr=30 "
                 "(in dB); with a metric of your own, give a number."
@@ -158,4 +164,8 @@ class Target:
 
 
 def few_samples(count: int) -> str | None:
-    return f"{count} samples are too few to trust these figures; give {_FEW_SAMPLES} or more." if count < _FEW_SAMPLES else None
+    return (
+        f"{count} samples are too few to trust these figures; give {_FEW_SAMPLES} or more."
+        if count < _FEW_SAMPLES
+        else None
+    )

@@ -28,7 +28,9 @@ class _Axis:
         self.start, self.end = start, end
 
     def __call__(self, value: float) -> float:
-        return round(self.start + (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0]) * (self.end - self.start), 1)
+        return round(
+            self.start + (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0]) * (self.end - self.start), 1
+        )
 
 
 class _Plot:
@@ -37,17 +39,26 @@ class _Plot:
         self.label = f"{y_title} against {x_title}"
         self.parts = [
             *(f'<path class="grid" d="M{_LEFT} {self.y(tick)}H{_WIDTH - _RIGHT}"/>' for tick in self.y.ticks),
-            *(f'<text x="{_LEFT - 8}" y="{self.y(tick) + 4}" text-anchor="end">{tick:g}</text>' for tick in self.y.ticks),
-            *(f'<text x="{self.x(t)}" y="{_HEIGHT - _BOTTOM + 18}" text-anchor="middle">{t:g}</text>' for t in self.x.ticks),
+            *(
+                f'<text x="{_LEFT - 8}" y="{self.y(tick) + 4}" text-anchor="end">{tick:g}</text>'
+                for tick in self.y.ticks
+            ),
+            *(
+                f'<text x="{self.x(t)}" y="{_HEIGHT - _BOTTOM + 18}" text-anchor="middle">{t:g}</text>'
+                for t in self.x.ticks
+            ),
             f'<text x="{(_LEFT + _WIDTH) / 2}" y="{_HEIGHT - 6}" text-anchor="middle">{text(x_title)}</text>',
-            f'<text transform="translate(13 {(_HEIGHT - _BOTTOM) / 2}) rotate(-90)" text-anchor="middle">{text(y_title)}</text>',
+            f'<g transform="translate(13 {(_HEIGHT - _BOTTOM) / 2}) rotate(-90)">',
+            f'<text text-anchor="middle">{text(y_title)}</text></g>',
         ]
 
     def dot(self, x: float, y: float, kind: str, radius: float, hint: str) -> None:
-        self.parts.append(f'<circle class="{kind}" cx="{self.x(x)}" cy="{self.y(y)}" r="{radius}"><title>{text(hint)}</title></circle>')
+        place = f'cx="{self.x(x)}" cy="{self.y(y)}" r="{radius}"'
+        self.parts.append(f'<circle class="{kind}" {place}><title>{text(hint)}</title></circle>')
 
     def svg(self) -> str:
-        return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{text(self.label)}">{"".join(self.parts)}</svg>'
+        frame = f'viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{text(self.label)}"'
+        return f"<svg {frame}>{''.join(self.parts)}</svg>"
 
 
 def error_plot(tensors: Sequence[TensorError], worst: Sequence[TensorError]) -> str:

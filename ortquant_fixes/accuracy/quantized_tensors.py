@@ -12,7 +12,15 @@ from ortquant_fixes.graph.constants import constant_tensor
 from ortquant_fixes.graph.weights import to_array
 
 HEAVY = {"Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "Attention"}
-_INTEGER = {"ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul", "QGemm", "QAttention", "DynamicQuantizeLSTM"}
+_INTEGER = {
+    "ConvInteger",
+    "MatMulInteger",
+    "QLinearConv",
+    "QLinearMatMul",
+    "QGemm",
+    "QAttention",
+    "DynamicQuantizeLSTM",
+}
 _INTEGER |= {"DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulNBits"}
 _SCALED = ("QuantizeLinear", "DequantizeLinear")
 
@@ -34,13 +42,17 @@ def activation_grids(graph: GraphProto) -> dict[str, Grid]:
     """By the name that each activation has in the float model."""
     constants, grids = _constants(graph), {}
     outputs = {value.name for value in graph.output}
-    leaving = {n.input[0]: n.output[0] for n in graph.node if n.op_type == "DequantizeLinear" and n.output[0] in outputs}
+    leaving = {
+        n.input[0]: n.output[0] for n in graph.node if n.op_type == "DequantizeLinear" and n.output[0] in outputs
+    }
     for node in graph.node:
         # The QOperator format has no QuantizeLinear between its operators, only names.
         named = [(o.removesuffix("_quantized"), o) for o in node.output if o.endswith("_quantized")]
         found = [(name, holder, f"{name}_scale", f"{name}_zero_point") for name, holder in named]
         if node.op_type == "QuantizeLinear" and node.input[0] not in constants:
-            found.append((leaving.get(node.output[0], node.input[0]), node.output[0], node.input[1], walk.operand(node, 2)))
+            found.append(
+                (leaving.get(node.output[0], node.input[0]), node.output[0], node.input[1], walk.operand(node, 2))
+            )
         for name, holder, scale, zero_point in found:
             if scale in constants and zero_point in constants and not any(d > 1 for d in constants[scale].dims):
                 grids[name] = Grid(holder, to_array(constants[scale]), numpy_helper.to_array(constants[zero_point]))
@@ -50,7 +62,9 @@ def activation_grids(graph: GraphProto) -> dict[str, Grid]:
 def scales(graph: GraphProto) -> dict[str, NDArray[Any]]:
     constants = _constants(graph)
     names = [node.input[1] for node in graph.node if node.op_type in _SCALED]
-    names += [name for node in graph.node if node.op_type.startswith("Q") for name in node.input if name.endswith("_scale")]
+    names += [
+        name for node in graph.node if node.op_type.startswith("Q") for name in node.input if name.endswith("_scale")
+    ]
     return {name: to_array(constants[name]) for name in dict.fromkeys(names) if name in constants}
 
 

@@ -40,7 +40,11 @@ class Recipe:
     @property
     def title(self) -> str:
         scope = ", ".join(self.op_types) or "every operator"
-        parts = ["dynamic", scope] if self.dynamic else ["static", f"inputs of {scope}" if self.inputs_only else scope, self.method]
+        parts = (
+            ["dynamic", scope]
+            if self.dynamic
+            else ["static", f"inputs of {scope}" if self.inputs_only else scope, self.method]
+        )
         return "; ".join([*parts, f"{len(self.kept_float)} nodes kept float"] if self.kept_float else parts)
 
     def arguments(self) -> dict[str, Any]:
@@ -92,8 +96,14 @@ def whole_recipes(model: ModelProto, pinned: dict[str, Any]) -> list[Recipe]:
     else:
         recipes = [dynamic, inputs, everything, replace(everything, method="Percentile")]
     static_only = pinned.keys() & {"method", "activation_type", "quant_format"}
-    recipes = [r for r in recipes if not (r.dynamic and static_only) and not (r.inputs_only and pinned.get("quant_format") == "QOperator")]
-    return list(dict.fromkeys([dynamic_recipe(pinned)] if pinned.get("dynamic") else (replace(r, **pinned) for r in recipes)))
+    recipes = [
+        r
+        for r in recipes
+        if not (r.dynamic and static_only) and not (r.inputs_only and pinned.get("quant_format") == "QOperator")
+    ]
+    return list(
+        dict.fromkeys([dynamic_recipe(pinned)] if pinned.get("dynamic") else (replace(r, **pinned) for r in recipes))
+    )
 
 
 def dynamic_recipe(pinned: dict[str, Any]) -> Recipe:
@@ -117,5 +127,9 @@ def script(recipe: Recipe, source: str, output: str, preprocess: bool, names_nod
         lines += [f"model = onnx.load({model})", "for index, node in enumerate(model.graph.node):"]
         lines += ["    node.name = node.name or f'{node.op_type}#{index}'", "onnx.save(model, 'named.onnx')"]
         model = "'named.onnx'"
-    call = f"quantize_dynamic(\n    {model}, {output!r}," if recipe.dynamic else f"quantize_static(\n    {model}, {output!r}, reader,"
+    call = (
+        f"quantize_dynamic(\n    {model}, {output!r},"
+        if recipe.dynamic
+        else f"quantize_static(\n    {model}, {output!r}, reader,"
+    )
     return "\n".join([*lines, call, *(f"    {key}={_literal(value)}," for key, value in arguments.items()), ")"])

@@ -13,12 +13,14 @@ from ortquant_fixes.graph.transaction import whole_file
 
 _STYLE = """
 :root { color-scheme: light dark; --faint: #8884; --good: #1a8c4a; --bad: #d1432b; --plain: #3b76c4 }
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 800px; margin: 2em auto; padding: 0 1em; overflow-wrap: anywhere }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 800px; margin: 2em auto; padding: 0 1em }
+body { overflow-wrap: anywhere }
 h1 { font-size: 1.35em; border-left: 6px solid var(--good); padding-left: .6em } h1.bad { border-color: var(--bad) }
 h2 { font-size: 1.1em; margin-top: 1.8em } table { border-collapse: collapse; width: 100% }
 td, th { text-align: left; padding: .25em .8em .25em 0; border-bottom: 1px solid var(--faint); vertical-align: top }
 th, td:not(.long) { white-space: nowrap } pre { background: var(--faint); padding: 1em; white-space: pre-wrap }
-svg text { fill: currentColor; font-size: 12px } .grid { stroke: var(--faint) } .line { fill: none; stroke: var(--plain) }
+svg text { fill: currentColor; font-size: 12px } .grid { stroke: var(--faint) }
+.line { fill: none; stroke: var(--plain) }
 .rule { stroke: currentColor; stroke-dasharray: 4 4 } .point { fill: var(--plain) }
 circle.good { fill: var(--good) } circle.bad { fill: var(--bad) }
 """
@@ -39,10 +41,14 @@ def facts(comparison: Comparison, result: QuantizeResult | None = None) -> list[
     if comparison.speedup is not None:
         rows.append(("Speed", f"{comparison.speedup:.2f}x float"))
     reasons = "; ".join(f"{count}: {reason}" for reason, count in result.float_reasons.items()) if result else ""
-    counts = f"{comparison.quantized_nodes} Conv, MatMul and Gemm nodes quantized, {comparison.float_nodes} left in float"
+    counts = (
+        f"{comparison.quantized_nodes} Conv, MatMul and Gemm nodes quantized, {comparison.float_nodes} left in float"
+    )
     rows.append(("Nodes", counts + (f" ({reasons})" if reasons else "")))
     rows.append(("Not fused", listing(comparison.unfused_nodes) or "none"))
-    rows.append(("Absurd scales", listing([f"{name} = {value}" for name, value in comparison.absurd_scales.items()]) or "none"))
+    rows.append(
+        ("Absurd scales", listing([f"{name} = {value}" for name, value in comparison.absurd_scales.items()]) or "none")
+    )
     return rows + [("Note", note) for note in comparison.notes]
 
 
@@ -54,12 +60,17 @@ def verdict(comparison: Comparison) -> tuple[bool, str]:
     figure = f" (cosine {worst:.4f})" if cosines else ""
     pace = f"runs at {speed:.2f}x its speed" + (", which is slower" if speed < 1 else "")
     scales = f" It has {len(comparison.absurd_scales)} absurd scales." if comparison.absurd_scales else ""
-    return worst >= 0.99 and speed >= 1 and not scales, f"The quantized model {closeness} float{figure} and {pace}.{scales}"
+    return (
+        worst >= 0.99 and speed >= 1 and not scales,
+        f"The quantized model {closeness} float{figure} and {pace}.{scales}",
+    )
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]], long: int) -> str:
     head = "".join(f"<th>{name}</th>" for name in header)
-    cells = ("".join(f'<td{" class=long" * (i == long)}>{text(cell)}</td>' for i, cell in enumerate(row)) for row in rows)
+    cells = (
+        "".join(f"<td{' class=long' * (i == long)}>{text(cell)}</td>" for i, cell in enumerate(row)) for row in rows
+    )
     return "<table>" + "".join(f"<tr>{row}</tr>" for row in (head, *cells) if row) + "</table>"
 
 
@@ -71,8 +82,14 @@ def write_page(path: Path, comparison: Comparison, result: QuantizeResult | None
     if result and result.target:
         trials = result.candidates
         points = [(each.speedup, each.score or 0, each.chosen, each.recipe) for each in trials]
-        rows = [(i, name + " (chosen)" * chosen, f"{y:.4g}", f"{x:.2f}x") for i, (x, y, chosen, name) in enumerate(points, 1)]
-        parts += ["<h2>Candidates: accuracy against speed</h2>", tradeoff_plot(points, result.target, result.target_value)]
+        rows = [
+            (i, name + " (chosen)" * chosen, f"{y:.4g}", f"{x:.2f}x")
+            for i, (x, y, chosen, name) in enumerate(points, 1)
+        ]
+        parts += [
+            "<h2>Candidates: accuracy against speed</h2>",
+            tradeoff_plot(points, result.target, result.target_value),
+        ]
         parts.append(_table(("", "Recipe", text(result.target), "Speed"), rows, 1))
     elif cosines := [scores["cosine"] for scores in comparison.agreement.values() if scores["cosine"] is not None]:
         points = [(1, 1, False, "float"), (comparison.speedup or 1, min(cosines), True, "quantized")]
@@ -83,6 +100,8 @@ def write_page(path: Path, comparison: Comparison, result: QuantizeResult | None
     if result:
         parts += ["<h2>The same with onnxruntime</h2><pre>", "\n".join(map(text, result.script.split("\n"))), "</pre>"]
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>Quantization report</title>'
+    head += f"<style>{_STYLE}</style>"
     with whole_file(path) as draft:
-        page = f'<!doctype html><html lang="en"><head>{head}<style>{_STYLE}</style></head><body>{"".join(parts)}</body></html>'
-        draft.write_text(page, "utf-8")
+        draft.write_text(
+            f'<!doctype html><html lang="en"><head>{head}</head><body>{"".join(parts)}</body></html>', "utf-8"
+        )

@@ -40,7 +40,11 @@ class Samples:
 
     def split(self, count: int) -> tuple[Samples, Samples]:
         """`count` samples from all over the sequence, which may be sorted by class, and the rest."""
-        chosen = {index * len(self) // count for index in range(min(count, len(self)))} if count < len(self) else range(len(self))
+        chosen = (
+            {index * len(self) // count for index in range(min(count, len(self)))}
+            if count < len(self)
+            else range(len(self))
+        )
         first = [load for index, load in enumerate(self.loaders) if index in chosen]
         return Samples(first), Samples([load for index, load in enumerate(self.loaders) if index not in chosen])
 
@@ -53,7 +57,7 @@ def _reading(path: Path) -> Iterator[None]:
         raise
     except Exception as error:  # numpy, zipfile and protobuf each have their own.
         raise OrtQuantError(
-            f"'{path}' cannot be read as plain arrays ({one_line(error, 100)}). Save it again; pickles are never loaded."
+            f"'{path}' does not hold plain arrays ({one_line(error, 100)}). Save it anew; pickles are never loaded."
         ) from error
 
 
@@ -151,6 +155,8 @@ def read_samples(data: Any, inputs: Inputs, scratch: Path) -> Samples:
     is_path = isinstance(data, (str, os.PathLike))
     loaders = _from_path(inputs, Path(data), scratch) if is_path else _spooled(inputs, data, scratch)
     if not loaders:
-        raise OrtQuantError(f"'{data}' holds no samples. Give {_FORMATS}." if is_path else "The reader gave no samples.")
+        raise OrtQuantError(
+            f"'{data}' holds no samples. Give {_FORMATS}." if is_path else "The reader gave no samples."
+        )
     loaders[0]()  # Most slips are in every file, and should show before long work starts.
     return Samples(loaders)

@@ -56,7 +56,9 @@ def _pinned(options: dict[str, Any]) -> dict[str, Any]:
     if unknown := sorted(options.keys() - OPTIONS):
         raise TypeError(f"Unknown option {unknown[0]!r}. The options are: {', '.join(sorted(OPTIONS))}.")
     given = {key: value for key, value in options.items() if value is not None}
-    return {key: tuple(value) if isinstance(value, list) else getattr(value, "name", value) for key, value in given.items()}
+    return {
+        key: tuple(value) if isinstance(value, list) else getattr(value, "name", value) for key, value in given.items()
+    }
 
 
 def _split(samples: Samples) -> tuple[Samples, Samples]:
@@ -89,9 +91,14 @@ def _float_reasons(chosen: Candidate, quantized: comparison.Loaded) -> dict[str,
 
 def _verdict(chosen: Candidate, goal: metrics.Target | None, measured: bool, quantized_nodes: int) -> tuple[bool, str]:
     if not measured:
-        return True, "Quantized dynamically. Nothing was measured: give samples with --data to check accuracy and speed."
+        return (
+            True,
+            "Quantized dynamically. Nothing was measured: give samples with --data to check accuracy and speed.",
+        )
     is_slower = chosen.speedup < 1
-    speed = f"It runs at {chosen.speedup:.2f}x the speed of float" + (", so it is slower than float." if is_slower else ".")
+    speed = f"It runs at {chosen.speedup:.2f}x the speed of float" + (
+        ", so it is slower than float." if is_slower else "."
+    )
     if goal is None:
         return True, f"Quantized. {speed}"
     outcome = f"{goal.name} is {chosen.score:.4g}, and the target is {goal.value:g}. {speed}"
@@ -121,7 +128,9 @@ def quantize_to_target(
     """
     end, pinned = time.monotonic() + time_limit, _pinned(options)
     goal = None if target is None else metrics.Target.parse(target, metric)
-    if data is None and (goal or eval_data is not None or pinned.keys() & {"method", "activation_type", "quant_format"}):
+    if data is None and (
+        goal or eval_data is not None or pinned.keys() & {"method", "activation_type", "quant_format"}
+    ):
         raise OrtQuantError("A target, evaluation data and static options all need samples. Give them with --data.")
     if metric and not goal:
         raise OrtQuantError("A metric needs a target: the number that it must reach.")
@@ -137,7 +146,9 @@ def quantize_to_target(
         given = calibration = judging = None
         if data is not None:
             given = read_samples(data, inputs, weights.folder)
-            calibration, judging = _split(given) if eval_data is None else (given, read_samples(eval_data, inputs, weights.folder))
+            calibration, judging = (
+                _split(given) if eval_data is None else (given, read_samples(eval_data, inputs, weights.folder))
+            )
         builder = Builder(source, weights, calibration, preprocess)
         if judging is None:
             chosen, tried = build(builder, recipes.dynamic_recipe(pinned)), []
@@ -166,8 +177,12 @@ def quantize_to_target(
         target_value=goal and goal.value,
         score=chosen.score if goal else None,
         float_reasons=_float_reasons(chosen, quantized),
-        script=recipes.script(chosen.recipe, str(source), str(destination), preprocess, builder.needs_names(chosen.recipe)),
+        script=recipes.script(
+            chosen.recipe, str(source), str(destination), preprocess, builder.needs_names(chosen.recipe)
+        ),
         calibration_samples=[index for index, load in enumerate(given.loaders if given else ()) if id(load) in used],
-        candidates=[Trial(each.recipe.title, each.score if goal else None, each.speedup, each is chosen) for each in tried],
+        candidates=[
+            Trial(each.recipe.title, each.score if goal else None, each.speedup, each is chosen) for each in tried
+        ],
         comparison=facts,
     )

@@ -35,7 +35,9 @@ def _with_switches(model: ModelProto, grids: dict[str, Grid]) -> tuple[ModelProt
         if name not in grids or name not in infos:
             return []
         element = infos[name].type.tensor_type.elem_type
-        wide, scale, zero, held, back, noisy, switches[name], rounded[name] = (names.fresh(f"{name}_switch") for _ in range(8))
+        wide, scale, zero, held, back, noisy, switches[name], rounded[name] = (
+            names.fresh(f"{name}_switch") for _ in range(8)
+        )
         grid = (grids[name].scale.astype(np.float32), scale), (grids[name].zero_point, zero)
         branches = {}
         for branch, nodes in {
@@ -47,7 +49,9 @@ def _with_switches(model: ModelProto, grids: dict[str, Grid]) -> tuple[ModelProt
             ],
             "else_branch": [helper.make_node("Identity", [name], [noisy])],
         }.items():
-            branches[branch] = helper.make_graph(nodes, branch, [], [helper.make_tensor_value_info(noisy, element, None)])
+            branches[branch] = helper.make_graph(
+                nodes, branch, [], [helper.make_tensor_value_info(noisy, element, None)]
+            )
         graph.initializer.extend(numpy_helper.from_array(*each) for each in grid)
         graph.input.append(helper.make_tensor_value_info(switches[name], TensorProto.BOOL, []))
         return [helper.make_node("If", [switches[name]], [rounded[name]], **branches)]
@@ -63,7 +67,9 @@ def _with_switches(model: ModelProto, grids: dict[str, Grid]) -> tuple[ModelProt
     return model, switches
 
 
-def rank_tensors(model: ModelProto, grids: dict[str, Grid], samples: Samples, weights: Weights, seconds: float) -> list[str]:
+def rank_tensors(
+    model: ModelProto, grids: dict[str, Grid], samples: Samples, weights: Weights, seconds: float
+) -> list[str]:
     """The most harmful first. Each is rounded alone, on as many samples as the time allows."""
     end = time.monotonic() + seconds
     switched, switches = _with_switches(model, {n: g for n, g in grids.items() if g.zero_point.dtype.itemsize == 1})

@@ -30,6 +30,9 @@ def run(arguments: argparse.Namespace) -> int:
         findings.print_json({"verdict": verdict, "comparison": asdict(result)})
     else:
         worst = result.worst_tensors[:_WORST_SHOWN]
-        losses = [("Loses most", f"{each.name} ({each.op_type}): {each.lost:.1f} dB, down to {each.sqnr:.1f}") for each in worst]
+        losses = [
+            ("Loses most", f"{each.name} ({each.op_type}): {each.lost:.1f} dB, down to {each.sqnr:.1f}")
+            for each in worst
+        ]
         findings.print_rows(verdict, [*report.facts(result), *losses])
     return 0

@@ -35,11 +35,15 @@ def spell_out_switches(words: Sequence[str], switches: Collection[str]) -> list[
     def is_bare(word: str, following: str) -> bool:
         return word.startswith("--") and word[2:].replace("-", "_") in switches and following.lower() not in _TRUTH
 
-    return [f"{word}=true" if is_bare(word, after) else word for word, after in zip(words, [*words[1:], "-"], strict=False)]
+    return [
+        f"{word}=true" if is_bare(word, after) else word for word, after in zip(words, [*words[1:], "-"], strict=False)
+    ]
 
 
 def add_library_flag(parser: argparse.ArgumentParser) -> None:
-    add_flag(parser, "custom_ops_library", action="append", default=[], metavar="PATH", help="may be given several times")
+    add_flag(
+        parser, "custom_ops_library", action="append", default=[], metavar="PATH", help="may be given several times"
+    )
 
 
 def start(arguments: argparse.Namespace) -> None:

@@ -31,7 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_flag(parser, "input", help="another way to give IN")
     flags.add_flag(parser, "output", help="another way to give OUT")
     for name, text in SWITCHES.items():
-        flags.add_flag(parser, name, type=flags.boolean, nargs="?", const=True, default=False, metavar="BOOL", help=text)
+        flags.add_flag(
+            parser, name, type=flags.boolean, nargs="?", const=True, default=False, metavar="BOOL", help=text
+        )
     for name, (default, text) in _NUMBERS.items():
         flags.add_flag(parser, name, type=int, default=default, metavar="N", help=text)
     flags.add_flag(parser, "external_data_location", metavar="NAME", help="the name of the one external data file")
@@ -50,5 +52,9 @@ def run(arguments: argparse.Namespace) -> int:
     start = time.perf_counter()
     importlib.import_module("onnxruntime.quantization.shape_inference").quant_pre_process(source, output, **options)
     seconds = time.perf_counter() - start
-    print(printable(f"Wrote {output} in {seconds:.1f} s" + (f": {summarize(Path(output))}." if Path(output).is_file() else ".")))
+    print(
+        printable(
+            f"Wrote {output} in {seconds:.1f} s" + (f": {summarize(Path(output))}." if Path(output).is_file() else ".")
+        )
+    )
     return 0

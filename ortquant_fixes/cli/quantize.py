@@ -25,7 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("output", type=Path, metavar="OUT")
     flags.add_measuring_flags(parser, needs_data=False)
     flags.add_flag(parser, "target", metavar="METRIC=VALUE", help="top1=0.98, cosine=0.99 or sqnr=30")
-    flags.add_flag(parser, "eval_data", type=Path, metavar="PATH", help="samples to judge on (default: a split of --data)")
+    flags.add_flag(
+        parser, "eval_data", type=Path, metavar="PATH", help="samples to judge on (default: a split of --data)"
+    )
     flags.add_flag(parser, "time_limit", type=flags.positive, default=300, metavar="SECONDS", help="default 300")
     flags.add_flag(parser, "skip_preprocess", action="store_true", help="the model is preprocessed already")
     flags.add_flag(parser, "dynamic", action="store_true", default=None, help="quantize dynamically, also with --data")
@@ -35,17 +37,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _choice(parser, "weight_type", _TYPES, "default QInt8")
     _choice(parser, "quant_format", ("QDQ", "QOperator"), "default QDQ")
     _choice(parser, "calibrate_method", ("MinMax", "Percentile", "Entropy"), "default: by the recipe", dest="method")
-    flags.add_flag(parser, "op_types_to_quantize", nargs="+", dest="op_types", metavar="TYPE", help="default: by the recipe")
-    flags.add_flag(parser, "nodes_to_exclude", nargs="+", dest="exclude", metavar="NAME", help="nodes to leave in float")
-    flags.add_flag(parser, "use_external_data_format", action="store_true", dest="external_data", help="also below 2 GB")
+    flags.add_flag(
+        parser, "op_types_to_quantize", nargs="+", dest="op_types", metavar="TYPE", help="default: by the recipe"
+    )
+    flags.add_flag(
+        parser, "nodes_to_exclude", nargs="+", dest="exclude", metavar="NAME", help="nodes to leave in float"
+    )
+    flags.add_flag(
+        parser, "use_external_data_format", action="store_true", dest="external_data", help="also below 2 GB"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     from ortquant_fixes.accuracy import report, search
 
-    findings.require_report_path(arguments.report, arguments.input, arguments.output, arguments.data, arguments.eval_data)
+    findings.require_report_path(
+        arguments.report, arguments.input, arguments.output, arguments.data, arguments.eval_data
+    )
     flags.start(arguments)
-    options = {name: getattr(arguments, name) for name in (*search.OPTIONS, "target", "eval_data", "time_limit", "threads")}
+    options = {
+        name: getattr(arguments, name) for name in (*search.OPTIONS, "target", "eval_data", "time_limit", "threads")
+    }
     result = search.quantize_to_target(
         arguments.input, arguments.output, arguments.data, preprocess=not arguments.skip_preprocess, **options
     )
@@ -54,7 +66,9 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         findings.print_json(asdict(result))
     else:
-        findings.print_rows(result.verdict, [("Wrote", str(arguments.output)), *report.facts(result.comparison, result)])
+        findings.print_rows(
+            result.verdict, [("Wrote", str(arguments.output)), *report.facts(result.comparison, result)]
+        )
         used = listing([str(index) for index in result.calibration_samples], most=100)
         print("\nThe same with onnxruntime" + (f", where `reader` gives the samples {used}:" if used else ":"))
         print("\n".join(f"    {printable(line)}".rstrip() for line in ("", *result.script.split("\n"))))

@@ -34,7 +34,9 @@ def run(arguments: argparse.Namespace) -> int:
     versions = diagnosis.versions()
     if arguments.json:
         fixes: list[dict[str, Any]] = [{**asdict(each), "probe": probes[each.name] or None} for each in statuses]
-        findings.print_json({"versions": versions, "platform": platform.platform(), "distributions": distributions, "fixes": fixes})
+        findings.print_json(
+            {"versions": versions, "platform": platform.platform(), "distributions": distributions, "fixes": fixes}
+        )
     else:
         print(", ".join(f"{name} {version}" for name, version in versions.items()))
         for each in statuses:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import importlib
 import io
-import platform
 import logging
 import os
+import platform
 import re
 import tempfile
 import warnings
@@ -21,7 +21,10 @@ _SIBLINGS = re.compile(r"onnxruntime(?:[-_](?:gpu|openvino|directml|training|sil
 
 
 def versions() -> dict[str, str]:
-    found = {name: importlib.import_module(name).__version__ for name in ("ortquant_fixes", "onnxruntime", "onnx", "numpy", "sympy")}
+    found = {
+        name: importlib.import_module(name).__version__
+        for name in ("ortquant_fixes", "onnxruntime", "onnx", "numpy", "sympy")
+    }
     return found | {"python": platform.python_version()}
 
 

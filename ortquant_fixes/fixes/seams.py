@@ -33,3 +33,4 @@ CALIBRATOR_SESSION = seam("calibrate", "CalibraterBase.create_inference_session"
 MINMAX_AUGMENT = seam("calibrate", "MinMaxCalibrater.augment_graph")
 GEMM_LOWERING = onnx_model("replace_gemm_with_matmul")
 SAVE = onnx_model("save_model_to_file", "output_path use_external_data_format")
+BIAS_CHECK = ("_adjust_weight_scale_for_int32_bias", "input_scale weight_scale weight_name bias_tp is_per_channel")

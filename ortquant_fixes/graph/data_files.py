@@ -23,7 +23,9 @@ _PLAIN_NAME = re.compile(r"(?!(?:con|prn|aux|nul|com\d|lpt\d)(?:\.|$))\w[\w.+=@#
 
 def require_inside(location: str, output: Path) -> None:
     if PureWindowsPath(location).anchor or ".." in PureWindowsPath(location).parts:
-        raise OrtQuantError(f"The external data location '{location}' must be a relative path inside the output folder.")
+        raise OrtQuantError(
+            f"The external data location '{location}' must be a relative path inside the output folder."
+        )
     if not (output.parent / location).parent.is_dir():
         raise OrtQuantError(f"The folder of the external data location '{location}' does not exist. Create it first.")
 

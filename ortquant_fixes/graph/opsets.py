@@ -89,7 +89,9 @@ def _with_nested_scans(model: ModelProto) -> ModelProto:
             attribute.name = "scan_input_directions" if attribute.name == "directions" else attribute.name
         ends = ([ValueInfoProto(name=name) for name in side] for side in (inputs, outputs))
         batch = helper.make_graph([inner], "batch", *ends)
-        node.CopyFrom(helper.make_node("Scan", node.input[1:], node.output, node.name, body=batch, num_scan_inputs=len(inputs)))
+        node.CopyFrom(
+            helper.make_node("Scan", node.input[1:], node.output, node.name, body=batch, num_scan_inputs=len(inputs))
+        )
     return result
 
 

@@ -7,14 +7,24 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, defs, helper
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    ValueInfoProto,
+    defs,
+    helper,
+)
 
 DEFAULT_DOMAINS = ("", "ai.onnx")
 
 
 @functools.cache
 def _may_have(domain: str, op_type: str, kind: str) -> bool:
-    """Whether an operator can have an attribute of a kind. Asking this first spares a look at most nodes' attributes."""
+    """Whether an operator can have an attribute of a kind. This spares a look at most nodes' attributes."""
     if not defs.has(op_type, domain):
         return True
     return any(kind in attribute.type.name for attribute in defs.get_schema(op_type, domain).attributes.values())

@@ -56,7 +56,9 @@ def _bits(element_type: int) -> int:
     name = TensorProto.DataType.Name(element_type)
     # Older onnx releases map the narrow types to wider numpy types.
     narrow = re.search(r"(?:INT|FLOAT)(\d+)", name)
-    return int(narrow[1]) if narrow else 8 * helper.tensor_dtype_to_np_dtype(element_type).itemsize if element_type else 0
+    return (
+        int(narrow[1]) if narrow else 8 * helper.tensor_dtype_to_np_dtype(element_type).itemsize if element_type else 0
+    )
 
 
 def byte_size(tensor: TensorProto) -> int:
@@ -158,7 +160,11 @@ class Weights:
         for source, tensor in zip(model.graph.initializer, light.graph.initializer, strict=True):
             if is_large(source) and not is_external(source):
                 self.spill(tensor, source.raw_data)
-        nested = [tensor for tensor, _ in walk.tensors(light, nested_only=True) if is_large(tensor) and not is_external(tensor)]
+        nested = [
+            tensor
+            for tensor, _ in walk.tensors(light, nested_only=True)
+            if is_large(tensor) and not is_external(tensor)
+        ]
         if sum(map(byte_size, nested)) > _MOST_NESTED_BYTES:
             for tensor in nested:
                 self.spill(tensor, tensor.raw_data)

@@ -56,9 +56,7 @@ def mismatch(target: Target) -> str | None:
     return None if same_start and rest_optional else f"{target.path} has another signature"
 
 
-def judge(
-    catalogue: Sequence[Fix], version: str, refused: dict[str, str]
-) -> tuple[list[FixStatus], Collection[str]]:
+def judge(catalogue: Sequence[Fix], version: str, refused: dict[str, str]) -> tuple[list[FixStatus], Collection[str]]:
     """Return each fix's status, and the names of those whose target has changed.
 
     `refused` maps the fixes that the user does not want to the reason. A fix follows those that it needs.

@@ -14,8 +14,8 @@ from ortquant_fixes.fixes.calibration.minmax import SHORTCUT, Extremes
 from ortquant_fixes.fixes.calibration.samples import Feed, Samples
 from ortquant_fixes.fixes.job import JOB
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
-from ortquant_fixes.graph.types import dims_of
 from ortquant_fixes.graph.edit import copy_of
+from ortquant_fixes.graph.types import dims_of
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.patching.fix import Fix, Patch, Step
 

@@ -29,7 +29,9 @@ def _threshold(proceed: Any, collector: Any, histogram: Any, num_quantized_bins:
     if counts.size < num_quantized_bins:
         return proceed(collector, histogram, num_quantized_bins)
     module, middle = probing.upstream("quantization.calibrate"), counts.size // 2
-    windows = [(middle - half, min(middle + half + 1, counts.size)) for half in range(num_quantized_bins // 2, middle + 1)]
+    windows = [
+        (middle - half, min(middle + half + 1, counts.size)) for half in range(num_quantized_bins // 2, middle + 1)
+    ]
     divergences = np.full(len(windows), np.inf)
     for index, (start, end) in enumerate(windows):
         clipped = counts[start:end].copy()
@@ -55,6 +57,9 @@ FIX = Fix(
     releases=QUANTIZER_RELEASES,
     probe=_probe,
     patches=(
-        Patch(seams.seam("calibrate", "HistogramCollector.get_entropy_threshold", "histogram num_quantized_bins"), _threshold),
+        Patch(
+            seams.seam("calibrate", "HistogramCollector.get_entropy_threshold", "histogram num_quantized_bins"),
+            _threshold,
+        ),
     ),
 )

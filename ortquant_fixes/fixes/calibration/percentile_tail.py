@@ -55,7 +55,9 @@ def _probe() -> bool:
 
     # Work per sample, such as a second run, or a histogram of everything at once.
     method = probing.upstream().CalibrationMethod.Percentile
-    more_histograms = probing.calls(lambda: calibrate(4), "histogram") > probing.calls(lambda: calibrate(2), "histogram")
+    more_histograms = probing.calls(lambda: calibrate(4), "histogram") > probing.calls(
+        lambda: calibrate(2), "histogram"
+    )
     return more_histograms or probing.calls(lambda: calibrate(2), "collect") > 0
 
 

@@ -29,7 +29,9 @@ def _mismatch(model: ModelProto, feed: Feed) -> str | None:
             continue
         dtype = helper.tensor_dtype_to_np_dtype(element)
         if not isinstance(value, (np.ndarray, list)):
-            return f"has the wrong type for input {name!r}: expected a numpy array of {dtype}, got {type(value).__name__}"
+            return (
+                f"has the wrong type for input {name!r}: expected a numpy array of {dtype}, got {type(value).__name__}"
+            )
         if isinstance(value, np.ndarray) and value.dtype != dtype and dtype.kind != "O":
             return f"has the wrong type for input {name!r}: expected {dtype}, got {value.dtype}"
         shape = list(np.shape(value))
@@ -53,7 +55,12 @@ class Samples:
         only_nan: dict[str, bool] = {}
         while (feed := self._next()) is not None:
             for name, value in feed.items():
-                if only_nan.get(name, True) and isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.size:
+                if (
+                    only_nan.get(name, True)
+                    and isinstance(value, np.ndarray)
+                    and value.dtype.kind == "f"
+                    and value.size
+                ):
                     only_nan[name] = bool(np.isnan(value).all())
             yield feed
             self.index = self.calibrator._ortquant_samples = self.index + 1

@@ -37,7 +37,9 @@ def _opset_that_upstream_wants(model: ModelProto, arguments: dict[str, Any]) -> 
         "block_size": extra.get("BlockSize", 0),
         "model": probing.model("g (float[1] x) => (float[1] y) { y = Identity(x) }", opset),
     }
-    wanted = walk.default_opset(update(**{k: v for k, v in offered.items() if k in inspect.signature(update).parameters}))
+    wanted = walk.default_opset(
+        update(**{k: v for k, v in offered.items() if k in inspect.signature(update).parameters})
+    )
     return None if wanted == opset else wanted
 
 
@@ -120,7 +122,7 @@ def _probe() -> bool:
 
 FIX = Fix(
     name="read-only-inputs",
-    fault="Quantization writes beside its input, edits the caller's objects, and does not say what is wrong with a file.",
+    fault="Quantization writes beside its input, edits the caller's objects, and does not explain a bad file.",
     releases=QUANTIZER_RELEASES,
     probe=_probe,
     patches=(

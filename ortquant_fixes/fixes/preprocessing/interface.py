@@ -6,12 +6,12 @@ from onnx import ModelProto
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.preprocessing.pipeline import AFTER, BEFORE, Run
-from ortquant_fixes.graph.types import is_ranked
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import remove_where
 from ortquant_fixes.graph.names import separate_node_names
 from ortquant_fixes.graph.opsets import fit_ir_version
 from ortquant_fixes.graph.order import sort_nodes
+from ortquant_fixes.graph.types import is_ranked
 from ortquant_fixes.patching.fix import Fix, Step
 
 

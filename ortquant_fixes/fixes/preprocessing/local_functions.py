@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from onnx import GraphProto, ModelProto, NodeProto
 
 from ortquant_fixes.errors import OrtQuantError
@@ -12,6 +14,7 @@ from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.functions import called_key, called_nodes, inline_functions, local_functions
 from ortquant_fixes.graph.names import Names
+from ortquant_fixes.graph.types import is_typed
 from ortquant_fixes.patching.fix import Fix, Step
 
 # The domain of onnxruntime-extensions: a library for it is known to exist.
@@ -42,10 +45,14 @@ def _require_library(model: ModelProto, run: Run) -> bool:
 
 def _inline_what_is_left(model: ModelProto, run: Run) -> ModelProto:
     """Where the optimizer inlines by itself its names are upstream's, so it has the first turn."""
-    if not _needs_inlining(model):
-        return model
-    inline_functions(model)
-    return transform(model, run)
+    if _needs_inlining(model):
+        inline_functions(model)
+        return transform(model, run)
+    typed = {name for name, value in walk.annotations(model.graph).items() if is_typed(value.type)}
+    custom = {called_key(node) for node in called_nodes(run.source) if node.domain not in walk.DEFAULT_DOMAINS}
+    if any(called_key(node) in custom and not typed.issuperset(node.output) for node in model.graph.node):
+        return transform(model, replace(run, options={**run.options, "skip_optimization": True}))
+    return model
 
 
 def _nodes_of_call(graph: GraphProto, call: NodeProto) -> list[NodeProto]:

@@ -20,7 +20,9 @@ def _run(staged: Path, weights: Weights, external: bool) -> ModelProto:
     # This session never runs, so it need not read the weights to pack them.
     settings.add_session_config_entry("session.disable_prepacking", "1")
     if external:
-        settings.add_session_config_entry("session.optimized_model_external_initializers_file_name", f"{target.name}.data")
+        settings.add_session_config_entry(
+            "session.optimized_model_external_initializers_file_name", f"{target.name}.data"
+        )
     sessions.open_session(staged, settings)
     return onnx.load(target, load_external_data=False)
 

@@ -123,7 +123,9 @@ def _preprocess(proceed: Any, *args: Any, **kwargs: Any) -> None:
     external = None
     if options["save_as_external_data"]:
         location = options["external_data_location"] and os.fspath(options["external_data_location"])
-        external = saving.External(location, options["all_tensors_to_one_file"], options["external_data_size_threshold"])
+        external = saving.External(
+            location, options["all_tensors_to_one_file"], options["external_data_size_threshold"]
+        )
     with scratch() as weights:
         model = open_model(source, weights)
         require_writable(output)
@@ -142,7 +144,9 @@ def _preprocess(proceed: Any, *args: Any, **kwargs: Any) -> None:
 
 
 _PATCHES = (
-    Patch(seams.seam("shape_inference", "quant_pre_process", "input_model_path output_model_path"), _preprocess, "<1.18"),
+    Patch(
+        seams.seam("shape_inference", "quant_pre_process", "input_model_path output_model_path"), _preprocess, "<1.18"
+    ),
     Patch(seams.seam("shape_inference", "quant_pre_process", "input_model output_model_path"), _preprocess, ">=1.18"),
     SET_ASIDE_VALUES,
 )
@@ -161,7 +165,7 @@ def _probe() -> bool:
 
 FIX = Fix(
     name="preprocess-files",
-    fault="Preprocessing loses external weights, half writes its output, fails above 2 GB and hides a failed optimizer.",
+    fault="Preprocessing loses external weights, half writes its output, stops at 2 GB and hides a failed optimizer.",
     releases=">=1.16",
     probe=_probe,
     patches=_PATCHES,

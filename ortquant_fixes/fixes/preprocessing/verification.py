@@ -10,8 +10,8 @@ from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.fixes import probing, sessions
 from ortquant_fixes.fixes.preprocessing.pipeline import AFTER, Run
 from ortquant_fixes.fixes.shapes.loop import is_needed
-from ortquant_fixes.graph.types import is_ranked
 from ortquant_fixes.graph import verify, walk
+from ortquant_fixes.graph.types import is_ranked
 from ortquant_fixes.patching.fix import Fix, Step
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import GraphProto, TensorProto, numpy_helper
 
-from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.quantizer import planning
 from ortquant_fixes.fixes.quantizer.preparation import Mode
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
@@ -51,7 +51,9 @@ class _Repair:
 
     def write(self, name: str, values: NDArray[Any]) -> None:
         old = self.read(name)
-        self.tensors[name].CopyFrom(numpy_helper.from_array(np.asarray(values).reshape(old.shape).astype(old.dtype), name))
+        self.tensors[name].CopyFrom(
+            numpy_helper.from_array(np.asarray(values).reshape(old.shape).astype(old.dtype), name)
+        )
 
     def is_ours(self, use: _Biased) -> bool:
         is_int32 = use.bias in self.tensors and self.tensors[use.bias].data_type == TensorProto.INT32
@@ -69,7 +71,9 @@ class _Repair:
         saturates = bias > scale.astype(np.float64) * _INT32_MAX
         source = use.weight_scale.removesuffix("_scale")
         stored = self.tensors.get(f"{source}_quantized")
-        if not saturates.any() or (stored is not None and (source not in self.floats or weights.byte_size(stored) < np.prod(stored.dims))):
+        if not saturates.any() or (
+            stored is not None and (source not in self.floats or weights.byte_size(stored) < np.prod(stored.dims))
+        ):
             return False
         old = self.read(use.weight_scale)
         needed = np.where(saturates, np.maximum(bias / _ROOM, np.finfo(old.dtype).smallest_subnormal), 0)
@@ -80,7 +84,9 @@ class _Repair:
             shape = [old.size if axis == use.axis % max(values.ndim, 1) else 1 for axis in range(values.ndim)]
             steps, zero_point = self.read(use.weight_scale).reshape(shape), self.read(f"{source}_zero_point")
             limits = np.iinfo(zero_point.dtype)
-            self.write(stored.name, np.clip((values / steps).round() + zero_point.reshape(shape), limits.min, limits.max))
+            self.write(
+                stored.name, np.clip((values / steps).round() + zero_point.reshape(shape), limits.min, limits.max)
+            )
         return True
 
     def is_stale(self, use: _Biased) -> bool:
@@ -98,7 +104,11 @@ class _Repair:
 
 def _fit_biases(proceed: Any, quantizer: Any) -> Any:
     plan = planning.root_plan(quantizer)
-    if plan is None or plan.mode is Mode.DYNAMIC or getattr(quantizer, "qdq_disable_weight_adjust_for_int32_bias", False):
+    if (
+        plan is None
+        or plan.mode is Mode.DYNAMIC
+        or getattr(quantizer, "qdq_disable_weight_adjust_for_int32_bias", False)
+    ):
         return proceed(quantizer)
     floats = {tensor.name: tensor for tensor in plan.graph.initializer if plan.is_float(plan.plain(tensor.name))}
     result = proceed(quantizer)
@@ -112,6 +122,11 @@ def _fit_biases(proceed: Any, quantizer: Any) -> Any:
     return result
 
 
+def _with_writable_scale(proceed: Any, quantizer: Any, input_scale: Any, weight_scale: Any, *args: Any) -> Any:
+    """Upstream's own widening writes into this array, which is read-only once it has widened it before."""
+    return proceed(quantizer, input_scale, weight_scale.copy(), *args)
+
+
 def _probe() -> bool:
     text = "g (float[1, 1, 2, 2] x) => (float[1, 1, 2, 2] y) { y = Conv(x, w, b) }"
     source = probing.model(text, w=np.full((1, 1, 1, 1), 1e-9, np.float32), b=np.float32([3]))
@@ -123,5 +138,9 @@ FIX = Fix(
     fault="With tiny weights a bias overflows int32, and the layer loses it.",
     releases=QUANTIZER_RELEASES,
     probe=_probe,
-    patches=(*planning.PATCHES, *(Patch(target, _fit_biases) for target in planning.QUANTIZE_MODEL)),
+    patches=(
+        *planning.PATCHES,
+        *(Patch(target, _fit_biases) for target in planning.QUANTIZE_MODEL),
+        Patch(seams.operators(*seams.BIAS_CHECK), _with_writable_scale, ">=1.23"),
+    ),
 )

@@ -75,6 +75,8 @@ FIX = Fix(
     steps=(Step(PLAN, _choose),),
     patches=(
         Patch(seams.qdq("is_tensor_per_channel", "tensor_name default_axis"), _qdq_axis),
-        Patch(seams.operators("quantize_weight_per_channel", "weight_name weight_qType channel_axis"), _operator_weight),
+        Patch(
+            seams.operators("quantize_weight_per_channel", "weight_name weight_qType channel_axis"), _operator_weight
+        ),
     ),
 )

@@ -25,10 +25,11 @@ def _initializer_parameters(proceed: Any, quantizer: Any) -> Any:
     everything, ours, element_type = quantizer.tensors_to_quantize, {}, quantizer.weight_qType
     for name, info in everything.items():
         weight = None if info.axis is None else quantizer.model.get_initializer(name)
-        if weight is not None and _is_plain(quantizer, weight, element_type) and 0 <= info.axis < len(weight.dims):
-            # QDQ makes every per-channel weight symmetric.
-            if found := channel_math.parameters(to_array(weight), info.axis, element_type, True, quantizer.reduce_range):
-                ours[name] = record(zero_point=found[0], scale=found[1], quant_type=element_type, axis=info.axis)
+        if weight is None or not _is_plain(quantizer, weight, element_type) or not 0 <= info.axis < len(weight.dims):
+            continue
+        # QDQ makes every per-channel weight symmetric.
+        if found := channel_math.parameters(to_array(weight), info.axis, element_type, True, quantizer.reduce_range):
+            ours[name] = record(zero_point=found[0], scale=found[1], quant_type=element_type, axis=info.axis)
     quantizer.tensors_to_quantize = {name: info for name, info in everything.items() if name not in ours}
     try:
         return proceed(quantizer) | ours
@@ -82,7 +83,13 @@ def _quantize_weight(
 
 
 def _skip_roomy_bias(
-    proceed: Any, quantizer: Any, input_scale: Any, weight_scale: Any, weight_name: str, bias_tp: TensorProto, is_per_channel: bool
+    proceed: Any,
+    quantizer: Any,
+    input_scale: Any,
+    weight_scale: Any,
+    weight_name: str,
+    bias_tp: TensorProto,
+    is_per_channel: bool,
 ) -> Any:
     """Upstream checks channel by channel for a bias that overflows int32. Most are far from it."""
     if is_per_channel and list(bias_tp.dims) == list(weight_scale.shape):
@@ -97,8 +104,10 @@ def _probe() -> bool:
     return probing.calls(lambda: probing.static(source, per_channel=True), "take") >= 64
 
 
-_BIAS_CHECK = ("_adjust_weight_scale_for_int32_bias", "input_scale weight_scale weight_name bias_tp is_per_channel")
-_PER_CHANNEL = ("quantize_weight_per_channel_impl", "weight_name weight_qType channel_axis reduce_range keep_float_weight")
+_PER_CHANNEL = (
+    "quantize_weight_per_channel_impl",
+    "weight_name weight_qType channel_axis reduce_range keep_float_weight",
+)
 _INITIALIZER = ("quantize_onnx_initializer", "weight quant_type zero_point scale axis quant_weight_name")
 FIX = Fix(
     name="channel-vectors",
@@ -109,7 +118,7 @@ FIX = Fix(
         *(Patch(target, _quantize_weight) for target in seams.quantizers(*_PER_CHANNEL)),
         Patch(seams.qdq("_calc_initializer_quant_params"), _initializer_parameters, ">=1.20.1"),
         Patch(seams.seam("quant_utils", *_INITIALIZER), _quantize_initializer, ">=1.20.1"),
-        Patch(seams.qdq(*_BIAS_CHECK), _skip_roomy_bias, ">=1.20.1"),
-        Patch(seams.operators(*_BIAS_CHECK), _skip_roomy_bias, ">=1.23"),
+        Patch(seams.qdq(*seams.BIAS_CHECK), _skip_roomy_bias, ">=1.20.1"),
+        Patch(seams.operators(*seams.BIAS_CHECK), _skip_roomy_bias, ">=1.23"),
     ),
 )

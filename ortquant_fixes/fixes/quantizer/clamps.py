@@ -31,7 +31,11 @@ class _Clamps:
         self.fixed: set[str] | None = None
         self.intervals = {plan.key(n): self._interval(n) for n in plan.wanted if n.op_type in ("Relu", "Clip")}
         pads = (node for node in plan.wanted if node.op_type == "Pad" and walk.operand(node, 2))
-        self.pad_values = {plan.key(n): plan.constant(n.input[2]) for n in pads if walk.attribute(n, "mode", b"constant") == b"constant"}
+        self.pad_values = {
+            plan.key(n): plan.constant(n.input[2])
+            for n in pads
+            if walk.attribute(n, "mode", b"constant") == b"constant"
+        }
 
     def _interval(self, node: NodeProto) -> Interval:
         if node.input[0] in self.plan.initializers:
@@ -109,7 +113,9 @@ def _veto(plan: Plan, quantizer: Any, node: NodeProto) -> str | None:
         return "its input has no single, constant scale"
     grid = _representable(numpy_helper.to_array(scale), numpy_helper.to_array(zero_point), zero_point.data_type)
     if node.op_type != "Pad":
-        return None if _clamps_alike(clamps.intervals[plan.key(node)], grid) else "quantization does not clamp as it does"
+        return (
+            None if _clamps_alike(clamps.intervals[plan.key(node)], grid) else "quantization does not clamp as it does"
+        )
     if plan.key(node) not in clamps.pad_values:
         return None
     pad = clamps.pad_values[plan.key(node)]
@@ -124,7 +130,9 @@ def _let_subgraphs_read_dequantized(plan: Plan) -> None:
     if plan.mode is not Mode.QDQ or not plan.state[FIX.name].captured or release_is(">=1.21"):
         return
     clamped = {node.output[0] for node in plan.graph.node if node.op_type in ("Relu", "Clip")}
-    sources = {n.output[0]: n.input[0] for n in plan.graph.node if n.op_type == "QuantizeLinear" and n.input[0] in clamped}
+    sources = {
+        n.output[0]: n.input[0] for n in plan.graph.node if n.op_type == "QuantizeLinear" and n.input[0] in clamped
+    }
     dequantized = {sources[n.input[0]]: n.output[0] for n in plan.graph.node if walk.operand(n, 0) in sources}
     for subgraph in (subgraph for node in plan.graph.node for subgraph in walk.subgraphs(node)):
         read = {name: dequantized[name] for name in walk.graph_captures(subgraph) if name in dequantized}
@@ -132,7 +140,8 @@ def _let_subgraphs_read_dequantized(plan: Plan) -> None:
 
 
 def _probe() -> bool:
-    text = "g (float[2, 4] x) => (float[2, 4] y) <float lo = {2}, float hi = {6}> { h = MatMul(x, w)  y = Clip(h, lo, hi) }"
+    text = """g (float[2, 4] x) => (float[2, 4] y) <float lo = {2}, float hi = {6}> {
+        h = MatMul(x, w)  y = Clip(h, lo, hi) }"""
     source = probing.model(text, w=(4, 4))
     return probing.differs(source, probing.static(source))
 

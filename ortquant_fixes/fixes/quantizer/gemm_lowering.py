@@ -57,7 +57,9 @@ class _Lowering:
         set_nodes(scope, nodes)
 
     def _node(self, gemm: NodeProto, op_type: str, inputs: list[str], output: str) -> NodeProto:
-        return helper.make_node(op_type, inputs, [output], gemm.name and self.node_names.fresh(f"{gemm.name}_{op_type}"))
+        return helper.make_node(
+            op_type, inputs, [output], gemm.name and self.node_names.fresh(f"{gemm.name}_{op_type}")
+        )
 
     def _transposed_weight(self, scope: GraphProto, tensor: TensorProto, home: GraphProto) -> str:
         name = tensor.name

@@ -57,7 +57,11 @@ FIX = Fix(
     releases=QUANTIZER_RELEASES,
     probe=_probe,
     patches=(
-        *(Patch(target, _with_indexes) for name in ("quantize_model", "adjust_tensor_ranges") for target in seams.quantizers(name)),
+        *(
+            Patch(target, _with_indexes)
+            for name in ("quantize_model", "adjust_tensor_ranges")
+            for target in seams.quantizers(name)
+        ),
         Patch(seams.seam("quant_utils", "find_by_name", "item_name item_list"), _find_by_name),
     ),
 )

@@ -27,7 +27,9 @@ def _retyped(entry: Any, dtype: Any) -> Any:
 
 def _needs_float32(plan: Plan, node: NodeProto) -> bool:
     found = roles(plan, node)
-    if not any(plan.types[node.input[i]] == TensorProto.FLOAT16 and r.kind is not Kind.FOLLOWS for i, r in found.items()):
+    if not any(
+        plan.types[node.input[i]] == TensorProto.FLOAT16 and r.kind is not Kind.FOLLOWS for i, r in found.items()
+    ):
         return False
     return node.op_type not in ("Gather", "Split") or plan.opset < _FLOAT16_DEQUANTIZE
 

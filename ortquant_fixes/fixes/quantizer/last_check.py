@@ -33,7 +33,9 @@ def _probe() -> bool:
     source = probing.model("g (float[2, 4] x) => (float[2, 4] y) { y = MatMul(x, w) }", w=(4, 4))
     module, unsigned = probing.upstream("quantization.onnx_quantizer"), probing.upstream().QuantType.QUInt8
     mode = module.QuantizationMode.IntegerOps
-    quantizer = module.ONNXQuantizer(source, False, False, mode, False, unsigned, unsigned, None, [], [], ["MatMul"], {})
+    quantizer = module.ONNXQuantizer(
+        source, False, False, mode, False, unsigned, unsigned, None, [], [], ["MatMul"], {}
+    )
     quantizer.quantize_model().graph.node[-1].op_type = "Tanh"
     with probing.saved(source) as (_, output):
         try:

@@ -31,7 +31,13 @@ from ortquant_fixes.patching.fix import Fix, Patch
 _INPUT_TABLES = ("value_infos", "initializers", "quantization_params", "tensor_names", "generated_value_names")
 _OUTPUT_TABLES = (
     *("quantized_value_map", "tensors_to_quantize", "bias_to_quantize", "initializer_quant_params"),
-    *("tensor_to_its_receiving_nodes", "tensor_to_producing_dq", "nodes_to_remove", "new_nodes", "generated_value_names"),
+    *(
+        "tensor_to_its_receiving_nodes",
+        "tensor_to_producing_dq",
+        "nodes_to_remove",
+        "new_nodes",
+        "generated_value_names",
+    ),
 )
 
 
@@ -53,7 +59,9 @@ def _unused_marks(graph: GraphProto) -> tuple[str, str]:
 @contextmanager
 def _rekeyed(plan: Plan, mark: str) -> Iterator[None]:
     quantizer = plan.quantizer
-    ranges = (quantizer.tensors_range, "data") if hasattr(quantizer.tensors_range, "data") else (quantizer, "tensors_range")
+    ranges = (
+        (quantizer.tensors_range, "data") if hasattr(quantizer.tensors_range, "data") else (quantizer, "tensors_range")
+    )
     places = [*((quantizer, name) for name in _INPUT_TABLES), ranges, (quantizer.tensor_quant_overrides, "overrides")]
     originals = [(owner, name, table) for owner, name in places if (table := getattr(owner, name, None))]
     for owner, name, table in originals:

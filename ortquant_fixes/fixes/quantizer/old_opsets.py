@@ -28,7 +28,9 @@ def _needed_opset(model: ModelProto, request: Request, opset: int) -> int:
     matrices = {tensor.name for tensor in model.graph.initializer if len(tensor.dims) > 1}
     dense = [node for node in nodes if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul")]
     by_option = request.per_channel and any(node.input[1] in matrices for node in dense)
-    by_override = any("axis" in entry for entries in (request.extra.get("TensorQuantOverrides") or {}).values() for entry in entries)
+    by_override = any(
+        "axis" in entry for entries in (request.extra.get("TensorQuantOverrides") or {}).values() for entry in entries
+    )
     has_axes = (by_option or by_override) and not (is_contrib and release_is(">=1.20.1"))
     return max(needed, _PER_AXIS) if has_axes else needed
 

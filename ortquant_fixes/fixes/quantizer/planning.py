@@ -42,7 +42,9 @@ class _NodeList(frozenset[str]):
 
 @contextmanager
 def _in_force(plan: Plan) -> Iterator[None]:
-    lists: dict[str, Iterable[str]] = {key: vars(plan.quantizer)[key] for key in ("nodes_to_quantize", "nodes_to_exclude")}
+    lists: dict[str, Iterable[str]] = {
+        key: vars(plan.quantizer)[key] for key in ("nodes_to_quantize", "nodes_to_exclude")
+    }
     for key, names in lists.items():
         lookup = vars(plan.quantizer)[key] = _NodeList(names or ())
         lookup.plan = plan

@@ -95,12 +95,18 @@ class Request:
                     lookup.add(other)
 
     def covers_type(self, op_type: str) -> bool:
-        return op_type in self.op_types or (op_type == "Gemm" and self.mode is Mode.DYNAMIC and "MatMul" in self.op_types)
+        return op_type in self.op_types or (
+            op_type == "Gemm" and self.mode is Mode.DYNAMIC and "MatMul" in self.op_types
+        )
 
     def wanted_nodes(self, model: ModelProto) -> Iterator[NodeProto]:
         nested = self.extra.get("EnableSubgraph") and self.mode is not Mode.QDQ
         for node in walk.nodes(model.graph) if nested else model.graph.node:
-            names = {node.name, f"{node.name}_MatMul"} if node.op_type == "Gemm" and self.mode is Mode.DYNAMIC else {node.name}
+            names = (
+                {node.name, f"{node.name}_MatMul"}
+                if node.op_type == "Gemm" and self.mode is Mode.DYNAMIC
+                else {node.name}
+            )
             included = not self._included or names & self._included
             if self.covers_type(node.op_type) and included and not names & self._excluded:
                 yield node

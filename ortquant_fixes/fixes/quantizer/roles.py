@@ -27,7 +27,9 @@ class Role(NamedTuple):
     axis: int | None = None
 
 
-_ACTIVATION, _WEIGHT, _BIAS, _FOLLOWS, _PRIVATE = (Role(Kind[name]) for name in "ACTIVATION WEIGHT BIAS FOLLOWS PRIVATE".split())
+_ACTIVATION, _WEIGHT, _BIAS, _FOLLOWS, _PRIVATE = (
+    Role(Kind[name]) for name in ["ACTIVATION", "WEIGHT", "BIAS", "FOLLOWS", "PRIVATE"]
+)
 NORMS = ("InstanceNormalization", "LayerNormalization", "BatchNormalization")
 _MOVERS = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Resize", "MaxPool"}
 _QDQ_MOVERS = {*_MOVERS, "AveragePool", "Slice", "TopK", "Gather", "GatherElements"}
@@ -44,7 +46,12 @@ def _weight(plan: Plan, node: NodeProto, index: int, axis: int | None) -> Role:
             return _WEIGHT  # The user decides.
         if node.op_type in ("MatMul", *NORMS):
             axis = quantizer.qdq_op_type_per_channel_support_to_axis.get(node.op_type, axis)
-    if axis is None or not quantizer.per_channel or not -rank <= axis < rank or (plan.key(node), index) in plan.per_tensor_slots:
+    if (
+        axis is None
+        or not quantizer.per_channel
+        or not -rank <= axis < rank
+        or (plan.key(node), index) in plan.per_tensor_slots
+    ):
         return _WEIGHT
     return Role(Kind.CHANNELS, axis % rank)
 
@@ -69,7 +76,9 @@ def _qdq_roles(plan: Plan, node: NodeProto) -> dict[int, Role]:
     if op in ("Relu", "Clip"):
         return {0: _FOLLOWS}
     if op in _QDQ_MOVERS:
-        return {0: _ACTIVATION if forced or (op.startswith("Gather") and node.input[0] in plan.initializers) else _FOLLOWS}
+        return {
+            0: _ACTIVATION if forced or (op.startswith("Gather") and node.input[0] in plan.initializers) else _FOLLOWS
+        }
     if op == "Where":
         return dict.fromkeys((1, 2), _ACTIVATION if forced else _FOLLOWS)
     return {0: _ACTIVATION} if op == "Split" else _everything(node)
@@ -110,7 +119,9 @@ def roles(plan: Plan, node: NodeProto) -> dict[int, Role]:
     return {
         index: role
         for index, role in found.items()
-        if index < len(inputs) and plan.is_float(inputs[index]) and (role is not _BIAS or inputs[index] in plan.initializers)
+        if index < len(inputs)
+        and plan.is_float(inputs[index])
+        and (role is not _BIAS or inputs[index] in plan.initializers)
     }
 
 

@@ -40,7 +40,9 @@ def _dequantize_what_is_read(proceed: Any, quantizer: Any) -> None:
 
 
 def _remember_domains(plan: Plan) -> None:
-    plan.state[FIX.name] = {node.op_type: node.domain for node in plan.all_nodes if node.domain and walk.subgraphs(node)}
+    plan.state[FIX.name] = {
+        node.op_type: node.domain for node in plan.all_nodes if node.domain and walk.subgraphs(node)
+    }
 
 
 def _restore_domains(plan: Plan) -> None:

@@ -38,7 +38,11 @@ def _keep_float(plan: Plan) -> None:
     def fault(name: str) -> str | None:
         if name in plan.initializers:
             values = weights.to_array(plan.initializers[name])
-            return None if not values.size or is_scalable(values.min(), values.max()) or is_overridden(name) else _NOT_FINITE
+            return (
+                None
+                if not values.size or is_scalable(values.min(), values.max()) or is_overridden(name)
+                else _NOT_FINITE
+            )
         if name in unscalable:
             return _NOT_FINITE
         return _NOT_CALIBRATED if is_static and name not in ranges and name not in already else None

@@ -14,7 +14,14 @@ from ortquant_fixes.graph import walk
 from ortquant_fixes.patching.fix import Fix, Step
 
 _FUSED = ("Attention", "EmbedLayerNormalization")
-_QATTENTION_ATTRIBUTES = {"num_heads", "unidirectional", "do_rotary", "past_present_share_buffer", "mask_filter_value", "scale"}
+_QATTENTION_ATTRIBUTES = {
+    "num_heads",
+    "unidirectional",
+    "do_rotary",
+    "past_present_share_buffer",
+    "mask_filter_value",
+    "scale",
+}
 
 
 def _loses_something(node: NodeProto) -> bool:
@@ -22,7 +29,9 @@ def _loses_something(node: NodeProto) -> bool:
     op, attributes = node.op_type, {attribute.name for attribute in node.attribute}
     if op == "Attention":
         is_skipped = "qkv_hidden_sizes" in attributes
-        return not is_skipped and (not walk.operand(node, 2) or any(node.input[5:]) or not attributes <= _QATTENTION_ATTRIBUTES)
+        return not is_skipped and (
+            not walk.operand(node, 2) or any(node.input[5:]) or not attributes <= _QATTENTION_ATTRIBUTES
+        )
     if op == "Resize":
         return walk.attribute(node, "mode") == b"cubic"
     lost = {"EmbedLayerNormalization": any(node.input[8:]), "AveragePool": "dilations" in attributes}

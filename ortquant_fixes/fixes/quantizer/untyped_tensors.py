@@ -9,9 +9,9 @@ from ortquant_fixes.fixes.quantizer.plan import FLOAT_TYPES
 from ortquant_fixes.fixes.quantizer.preparation import PREPARE, Mode, Request
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.fixes.shapes.loop import IncompleteInferenceError, infer
-from ortquant_fixes.graph.types import is_typed
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import remove_where
+from ortquant_fixes.graph.types import is_typed
 from ortquant_fixes.patching.fix import Fix, Step
 from ortquant_fixes.patching.selection import current
 from ortquant_fixes.patching.subclass import fixed_subclass
@@ -21,7 +21,9 @@ def _needed(model: ModelProto, request: Request) -> set[str]:
     nodes = list(request.wanted_nodes(model))
     if request.mode is not Mode.DYNAMIC:
         return {name for node in nodes for name in (*node.input, *node.output)}
-    results = [] if "DefaultTensorType" in request.extra else [n for n in nodes if n.op_type in ("MatMul", "Gemm", "Conv")]
+    results = (
+        [] if "DefaultTensorType" in request.extra else [n for n in nodes if n.op_type in ("MatMul", "Gemm", "Conv")]
+    )
     return {node.output[0] for node in results} | {n.input[0] for n in nodes if n.op_type in ("Conv", "LSTM")}
 
 

@@ -8,9 +8,9 @@ from onnx import NodeProto, TensorProto, TypeProto, helper
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.shapes.view import View, method
-from ortquant_fixes.graph.types import dims_of, is_typed
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of
+from ortquant_fixes.graph.types import dims_of, is_typed
 from ortquant_fixes.patching.fix import Fix, Patch
 
 
@@ -42,8 +42,10 @@ def _infer_sequence_insert(proceed: Any, inference: Any, node: NodeProto) -> Non
     view = View(inference)
     sequence, tensor = map(view.type, node.input[:2])
     # A sequence without a shape is an empty one, unless it came in from outside or lost its shape on the way.
-    is_empty = _rank(sequence) is None and not view.shared.repaired and bool(
-        inference.prefix_ or node.input[0] not in inference.graph_inputs_
+    is_empty = (
+        _rank(sequence) is None
+        and not view.shared.repaired
+        and bool(inference.prefix_ or node.input[0] not in inference.graph_inputs_)
     )
     if not is_empty and _rank(sequence) != _rank(tensor):
         view.shared.repaired = True
@@ -93,7 +95,10 @@ def _infer_loop(_proceed: Any, inference: Any, node: NodeProto) -> None:
             start = body.input[index + 2].type
             first = dims_of(start)
             if first is not None and dims is not None:
-                first = [b if isinstance(a, str) and isinstance(b, str) and a in b else a for a, b in zip(first, dims, strict=True)]
+                first = [
+                    b if isinstance(a, str) and isinstance(b, str) and a in b else a
+                    for a, b in zip(first, dims, strict=True)
+                ]
             kind = helper.make_tensor_type_proto(start.tensor_type.elem_type, first)
         view.type(name).CopyFrom(kind)
 

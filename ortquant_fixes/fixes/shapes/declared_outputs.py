@@ -7,8 +7,8 @@ from typing import Any
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.shapes.view import View, method
-from ortquant_fixes.graph.types import Dim, dims_of, is_ranked
 from ortquant_fixes.graph.edit import copy_of
+from ortquant_fixes.graph.types import Dim, dims_of, is_ranked
 from ortquant_fixes.patching.fix import Fix, Patch
 
 _FRESH_SYMBOL = re.compile(r"\w+_\d+_o\d+__d\d+")

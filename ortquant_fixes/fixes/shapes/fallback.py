@@ -11,9 +11,9 @@ from onnx import NodeProto, TypeProto, helper
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.shapes import loop, merging, oracles, ranks
 from ortquant_fixes.fixes.shapes.view import View, method
-from ortquant_fixes.graph.types import dims_of, is_ranked, is_typed
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.functions import called_key, inline_functions, local_functions
+from ortquant_fixes.graph.types import dims_of, is_ranked, is_typed
 from ortquant_fixes.patching.fix import Fix, Patch, Step
 
 Opinion = dict[str, TypeProto]

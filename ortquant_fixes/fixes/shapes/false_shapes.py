@@ -14,9 +14,9 @@ from onnx import NodeProto, TensorProto, TypeProto
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.shapes import loop, oracles, slices
 from ortquant_fixes.fixes.shapes.view import View
-from ortquant_fixes.graph.types import dims_of, is_typed
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.functions import called_key, local_functions
+from ortquant_fixes.graph.types import dims_of, is_typed
 from ortquant_fixes.patching.fix import Fix, Step
 
 _RULE_DOMAINS = ("ai.onnx", "com.microsoft", "com.ms.", "org.pytorch")
@@ -101,8 +101,9 @@ def _fills_too_much(view: View, node: NodeProto) -> bool:
 
 
 _DOUBTS: dict[str, Callable[[View, NodeProto], bool]] = {
-    "ArrayFeatureExtractor": lambda view, node: any(len(view.dims(node.input[i]) or ()) < 2 - i for i in (0, 1))
-    or len(view.dims(node.input[1]) or ()) > 1,
+    "ArrayFeatureExtractor": lambda view, node: (
+        any(len(view.dims(node.input[i]) or ()) < 2 - i for i in (0, 1)) or len(view.dims(node.input[1]) or ()) > 1
+    ),
     "Attention": lambda _, node: node.domain in walk.DEFAULT_DOMAINS,
     "ConstantOfShape": _fills_too_much,
     "Einsum": _einsum,
@@ -138,7 +139,10 @@ def _doubt(view: View, node: NodeProto) -> bool:
 def _contradicts(ours: TypeProto, theirs: TypeProto) -> bool:
     if not is_typed(ours) or not is_typed(theirs):
         return False
-    if ours.WhichOneof("value") != theirs.WhichOneof("value") or ours.tensor_type.elem_type != theirs.tensor_type.elem_type:
+    if (
+        ours.WhichOneof("value") != theirs.WhichOneof("value")
+        or ours.tensor_type.elem_type != theirs.tensor_type.elem_type
+    ):
         return True
     first, second = dims_of(ours), dims_of(theirs)
     if first is None or second is None:
@@ -161,7 +165,9 @@ def _correct_same_padding(view: View, node: NodeProto) -> None:
 def _correct_float_range(view: View, node: NodeProto) -> None:
     """Upstream cuts the bounds to integers."""
     values = [view.value(name) for name in node.input]
-    if any(value is not None and not sympy.sympify(value.item()).is_integer and value.item() % 1 != 0 for value in values):
+    if any(
+        value is not None and not sympy.sympify(value.item()).is_integer and value.item() % 1 != 0 for value in values
+    ):
         loop.forget_outputs(view, node)
 
 

@@ -20,12 +20,12 @@ from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.fixes.shapes import merging
 from ortquant_fixes.fixes.shapes.view import View, method
-from ortquant_fixes.graph.types import dims_of, is_typed
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.constants import densify_initializers
 from ortquant_fixes.graph.edit import copy_of, remove_where
 from ortquant_fixes.graph.limits import require_within_limits
 from ortquant_fixes.graph.order import require_wired, sweeps
+from ortquant_fixes.graph.types import dims_of, is_typed
 from ortquant_fixes.graph.weights import is_external
 from ortquant_fixes.patching.fix import Patch, Stage
 from ortquant_fixes.patching.selection import steps

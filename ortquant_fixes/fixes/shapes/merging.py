@@ -13,7 +13,18 @@ from ortquant_fixes.graph.types import Dim
 _MATMULS = {"MatMul", "MatMulInteger", "MatMulInteger16"}
 # The two sets of operators at which upstream's auto_merge equates symbols: always, and when a size is missing.
 _ALWAYS_MERGED = {"Add", "Sub", "Mul", "Div", "Where", "Sum", *_MATMULS}
-_MERGED = {*_ALWAYS_MERGED, "Concat", "Expand", "Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual", "Min", "Max"}
+_MERGED = {
+    *_ALWAYS_MERGED,
+    "Concat",
+    "Expand",
+    "Equal",
+    "Less",
+    "Greater",
+    "LessOrEqual",
+    "GreaterOrEqual",
+    "Min",
+    "Max",
+}
 _BROADCASTING = (_MERGED - {"Concat"}) | {"And", "Or", "Xor", "Pow", "Mod", "Mean", "PRelu", "BitShift"}
 
 

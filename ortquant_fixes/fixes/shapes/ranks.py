@@ -5,8 +5,8 @@ from __future__ import annotations
 from onnx import NodeProto
 
 from ortquant_fixes.fixes.shapes.view import View
-from ortquant_fixes.graph.types import Dim
 from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.types import Dim
 
 _FIXED_RANK = {
     **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow", "Range", "Shape"), 1),

@@ -16,7 +16,9 @@ def instances(expressions: Sequence[Any]) -> Iterator[list[Any]]:
     symbols = sorted(set().union(*(part.free_symbols for part in parts)), key=str)
     for stride in (0, 3) if len(symbols) > 1 else (0,):
         for start in range(len(_SIZES) if symbols else 1):
-            sizes = {symbol: sympy.Integer(_SIZES[(start + stride * i) % len(_SIZES)]) for i, symbol in enumerate(symbols)}
+            sizes = {
+                symbol: sympy.Integer(_SIZES[(start + stride * i) % len(_SIZES)]) for i, symbol in enumerate(symbols)
+            }
             numbers = [part.xreplace(sizes) for part in parts]
             if all(number.is_finite for number in numbers):
                 yield numbers

@@ -15,9 +15,28 @@ from ortquant_fixes.fixes import probing
 pytestmark = needs_quantizer
 WIDTH = 6
 SUFFIXES = (
-    *("0", "1", "_1", "_scale", "_zero_point", "_quantized", "quantized", "_quantized_scale", "_quant", "_MatMul", "_Add"),
+    *(
+        "0",
+        "1",
+        "_1",
+        "_scale",
+        "_zero_point",
+        "_quantized",
+        "quantized",
+        "_quantized_scale",
+        "_quant",
+        "_MatMul",
+        "_Add",
+    ),
     *("_QuantizeLinear", "_DequantizeLinear", "_QuantizeLinear_Output", "_QuantizeLinear_Input", "_Transposed"),
-    *("_DequantizeLinear_Output", "_ReduceMin", "_ReduceMax_Reshape", "_output_quantized", "_quant_scales_mul", "<0|t>"),
+    *(
+        "_DequantizeLinear_Output",
+        "_ReduceMin",
+        "_ReduceMax_Reshape",
+        "_output_quantized",
+        "_quant_scales_mul",
+        "<0|t>",
+    ),
 )
 
 
@@ -84,21 +103,32 @@ class Builder:
         ]
         hazardous = [
             lambda: op("Relu", x),
-            lambda: op("Clip", x, *(self.constant(np.float32(v)) for v in pick([(0, 6), (0.3, 1), (-1, -0.2), (-0.5, 0.5)]))),
+            lambda: op(
+                "Clip", x, *(self.constant(np.float32(v)) for v in pick([(0, 6), (0.3, 1), (-1, -0.2), (-0.5, 0.5)]))
+            ),
             lambda: self.branch(x, y),
             lambda: op("Where", self.constant(np.arange(WIDTH) % 2 == 0), x, y),
             lambda: op("MatMul", x, op("Transpose", self.weight(WIDTH, WIDTH))),
             lambda: op("Add", x, op("Gather", self.weight(WIDTH, WIDTH), self.ints(1))),
-            lambda: op("Softmax", op("Add", x, self.constant(np.float32([pick([-np.inf, -3.4e38])] + [0] * (WIDTH - 1))))),
+            lambda: op(
+                "Softmax", op("Add", x, self.constant(np.float32([pick([-np.inf, -3.4e38])] + [0] * (WIDTH - 1))))
+            ),
             lambda: op("Pad", x, self.ints(0, -1, 0, 1), pick([self.weight(), self.constant(np.float32(3))])),
-            lambda: op("LayerNormalization", op("Add", x, self.constant(np.arange(WIDTH, dtype="f"))), self.weight(WIDTH), self.weight(WIDTH)),
+            lambda: op(
+                "LayerNormalization",
+                op("Add", x, self.constant(np.arange(WIDTH, dtype="f"))),
+                self.weight(WIDTH),
+                self.weight(WIDTH),
+            ),
         ]
         self.activations.append(pick(sound + hazardous * self.hazards)())
 
     def model(self):
         inner = {self.random.choice(self.activations)} if self.hazards else set()
         ends = [["x"], sorted({self.activations[-1], *inner})]
-        ends = ([helper.make_tensor_value_info(name, TensorProto.FLOAT, ["N", WIDTH]) for name in side] for side in ends)
+        ends = (
+            [helper.make_tensor_value_info(name, TensorProto.FLOAT, ["N", WIDTH]) for name in side] for side in ends
+        )
         graph = helper.make_graph(self.nodes, "g", *ends, self.initializers)
         return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
 
@@ -118,7 +148,9 @@ def with_hostile_names(model, random):
     for graph in graphs(result.graph):
         for node in graph.node:
             for names in (node.input, node.output):
-                names[:] = [values[name] if name in values else values.setdefault(name, hostile(values)) for name in names]
+                names[:] = [
+                    values[name] if name in values else values.setdefault(name, hostile(values)) for name in names
+                ]
             if node.name:
                 node.name = nodes.setdefault(node.name, hostile(nodes))
         for item in (*graph.initializer, *graph.output):
@@ -129,12 +161,16 @@ def with_hostile_names(model, random):
 def draw_options(random, mode, hazards):
     pick = random.choice
     options = {"per_channel": pick([False, True]), "reduce_range": True, "extra_options": {}}
-    options["weight_type"] = pick([QuantType.QUInt8, QuantType.QInt8]) if hazards or mode != "dynamic" else QuantType.QUInt8
+    options["weight_type"] = (
+        pick([QuantType.QUInt8, QuantType.QInt8]) if hazards or mode != "dynamic" else QuantType.QUInt8
+    )
     switches = ["EnableSubgraph", "ForceQuantizeNoInputCheck"] * hazards
     if mode != "dynamic":
         signed = options["weight_type"] == QuantType.QInt8 and pick([False, True])
         options["activation_type"] = QuantType.QInt8 if signed else QuantType.QUInt8
-        options["calibrate_method"] = pick([CalibrationMethod.MinMax] * 3 + [CalibrationMethod.Percentile, CalibrationMethod.Entropy])
+        options["calibrate_method"] = pick(
+            [CalibrationMethod.MinMax] * 3 + [CalibrationMethod.Percentile, CalibrationMethod.Entropy]
+        )
         switches += ["CalibTensorRangeSymmetric", "ActivationSymmetric"] * hazards
     switches += ["DedicatedQDQPair", "AddQDQPairToWeight"] * (mode == "qdq")
     options["extra_options"] = {name: True for name in switches if random.random() < 0.2}

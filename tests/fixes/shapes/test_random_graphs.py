@@ -11,7 +11,10 @@ from support import false_annotations, run
 INPUTS = {"a": ["N", "M", 4], "b": ["M", 1], "c": ["K", 4], "d": [2, 3, 4], "e": [1, 2, "M", "K"]}
 SIZES = [{"N": 1, "M": 3, "K": 3}, {"N": 2, "M": 5, "K": 1}, {"N": 3, "M": 1, "K": 6}]
 FEEDS = [
-    {name: np.random.default_rng(0).standard_normal([sizes.get(d, d) for d in dims]).astype("f") for name, dims in INPUTS.items()}
+    {
+        name: np.random.default_rng(0).standard_normal([sizes.get(d, d) for d in dims]).astype("f")
+        for name, dims in INPUTS.items()
+    }
     for sizes in SIZES
 ]
 
@@ -23,7 +26,9 @@ class Builder:
 
     def model(self, outputs):
         inputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, dims) for name, dims in INPUTS.items()]
-        graph = helper.make_graph(self.nodes, "g", inputs, [onnx.ValueInfoProto(name=name) for name in outputs], self.initializers)
+        graph = helper.make_graph(
+            self.nodes, "g", inputs, [onnx.ValueInfoProto(name=name) for name in outputs], self.initializers
+        )
         return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 18)])
 
     def op(self, kind, *inputs, outputs=1, **attributes):
@@ -66,8 +71,13 @@ class Builder:
 
     def loop(self, x):
         n, pick = f"l{len(self.nodes)}", self.random.choice
-        step = pick([("Concat", [f"{n}x", f"{n}x"], {"axis": 0}), ("Transpose", [f"{n}x"], {}), ("Neg", [self.tensor()], {})])
-        nodes = [helper.make_node("Identity", [f"{n}c"], [f"{n}d"]), helper.make_node(step[0], step[1], [f"{n}y"], **step[2])]
+        step = pick(
+            [("Concat", [f"{n}x", f"{n}x"], {"axis": 0}), ("Transpose", [f"{n}x"], {}), ("Neg", [self.tensor()], {})]
+        )
+        nodes = [
+            helper.make_node("Identity", [f"{n}c"], [f"{n}d"]),
+            helper.make_node(step[0], step[1], [f"{n}y"], **step[2]),
+        ]
         inputs = [(f"{n}i", TensorProto.INT64), (f"{n}c", TensorProto.BOOL), (f"{n}x", TensorProto.FLOAT)]
         body = self.body(nodes, inputs, [(f"{n}d", TensorProto.BOOL), (f"{n}y", TensorProto.FLOAT)])
         for value in body.input[:2]:
@@ -88,7 +98,9 @@ class Builder:
         axis = self.random.randrange(-rank, rank)
 
         def bound():
-            return self.size(1) if self.random.random() < 0.3 else k([pick([0, 1, 2, 7, -1, -2, -3, -9, 2**62, -(2**62)])])
+            return (
+                self.size(1) if self.random.random() < 0.3 else k([pick([0, 1, 2, 7, -1, -2, -3, -9, 2**62, -(2**62)])])
+            )
 
         window = {"kernel_shape": [2, 2], "strides": [pick([1, 2]), 2], "auto_pad": pick(["SAME_UPPER", "VALID"])}
         return pick(
@@ -100,17 +112,25 @@ class Builder:
                 lambda: op("Squeeze", x, *pick([[], [k([axis])]])),
                 lambda: op("Unsqueeze", x, k([axis])),
                 lambda: op("Reshape", x, op("Concat", pick([k([0]), self.size()]), k([-1]), axis=0)),
-                lambda: op(pick(["ReduceSum", "ReduceMax", "ReduceMean"]), x, k(pick([[], [axis]])), keepdims=pick([0, 1])),
+                lambda: op(
+                    pick(["ReduceSum", "ReduceMax", "ReduceMean"]), x, k(pick([[], [axis]])), keepdims=pick([0, 1])
+                ),
                 lambda: op("Expand", x, self.sizes(pick([1, 2, 3]))),
                 lambda: op("Tile", x, self.sizes(rank)),
                 lambda: op("ConstantOfShape", self.sizes(2)),
                 lambda: op("Pad", x, k([pick([0, 1]), 2]), "", k([axis])),
                 lambda: op("Resize", x, "", "", k([pick([3, 5])]), axes=[rank - 1]),
-                lambda: op("Resize", x, "", op("Concat", *(k([pick([1, 1.5])], np.float32) for _ in range(rank)), axis=0)),
+                lambda: op(
+                    "Resize", x, "", op("Concat", *(k([pick([1, 1.5])], np.float32) for _ in range(rank)), axis=0)
+                ),
                 lambda: op("Cast", op("NonZero", op("Relu", x)), to=TensorProto.FLOAT),
                 lambda: op("Range", *(k(value, np.float32) for value in (0, pick([2, 2.5]), pick([1, 0.5])))),
-                lambda: op("Cast", op("Range", k(0), op("Squeeze", self.size()), k(pick([1, 2]))), to=TensorProto.FLOAT),
-                lambda: op("Einsum", x, self.tensor(), equation=pick(["ij,kj->ik", "...j,kj->...k", "ba,ca", "ij,ij->ij"])),
+                lambda: op(
+                    "Cast", op("Range", k(0), op("Squeeze", self.size()), k(pick([1, 2]))), to=TensorProto.FLOAT
+                ),
+                lambda: op(
+                    "Einsum", x, self.tensor(), equation=pick(["ij,kj->ik", "...j,kj->...k", "ba,ca", "ij,ij->ij"])
+                ),
                 lambda: op("MaxPool", x, **window),
                 lambda: op("Flatten", x, axis=axis),
                 lambda: op("SequenceAt", op("SplitToSequence", x, axis=axis, keepdims=pick([0, 1])), k(0)),

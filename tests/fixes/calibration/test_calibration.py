@@ -1,0 +1,124 @@
+import json
+import tracemalloc
+
+import numpy as np
+import onnx
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from onnxruntime import quantization
+from onnxruntime.quantization import CalibrationMethod
+from support import assert_close, assert_parity, dense, needs_quantizer, refuses, upstream
+
+from ortquant_fixes.fixes import probing
+
+pytestmark = needs_quantizer
+METHODS = [CalibrationMethod.MinMax, CalibrationMethod.Entropy, CalibrationMethod.Percentile]
+every_method = pytest.mark.parametrize("method", METHODS, ids=str)
+seeds = st.integers(0, 2**32 - 1)
+
+
+def calibrate(batches, method, model=None, **options):
+    onnx.save(model or dense(), "model.onnx")
+    calibrator = quantization.create_calibrator("model.onnx", calibrate_method=method, extra_options=options)
+    for batch in batches:
+        calibrator.collect_data(probing.Reader(batch))
+    return calibrator.compute_data()
+
+
+def draw(random, rows):
+    """Smooth, or full of ties and zeros."""
+    values = random.standard_normal((rows, 4)) * random.choice([0.5, 1, 3])
+    return {"x": (values if random.random() < 0.5 else values.round()).astype("f")}
+
+
+@given(seeds, st.sampled_from([*METHODS[1:], CalibrationMethod.Distribution]), st.booleans(), st.integers(1, 3))
+def test_histograms_are_upstreams_batch_by_batch(seed, method, symmetric, count):
+    random = np.random.default_rng(seed)
+    batches = [[draw(random, 20) for _ in range(2)] for _ in range(count)]
+    options = {"symmetric": symmetric, "num_bins": 20, "num_quantized_bins": 8} if method in METHODS else {}
+    with upstream():
+        theirs = calibrate(batches, method, **options)
+    ours = calibrate(batches, method, **options)
+    np.testing.assert_equal({name: vars(ours[name]) for name in ours}, {name: vars(theirs[name]) for name in theirs})
+
+
+@given(seeds, st.sampled_from([99.999, 99.9, 90, 100]), st.sampled_from([10, 1250, 3001]))
+def test_the_tail_of_a_percentile_gives_upstreams_bytes(seed, percentile, rows):
+    feeds = [draw(np.random.default_rng(seed + index), rows) for index in range(4)]
+    options = {"calibrate_method": CalibrationMethod.Percentile, "extra_options": {"CalibPercentile": percentile}}
+    assert_parity(lambda: probing.static(dense(), feeds, **options))
+
+
+@given(seeds, st.booleans(), st.booleans(), st.integers(1, 20))
+def test_minmax_gives_upstreams_bytes(seed, average, symmetric, count):
+    feeds = [draw(np.random.default_rng(seed + index), 1 + index) for index in range(count)]
+    extra = {"CalibMovingAverage": average, "CalibTensorRangeSymmetric": symmetric}
+    assert_parity(lambda: probing.static(dense(), feeds, extra_options=extra))
+
+
+def test_minmax_moves_to_the_augmented_graph_for_a_large_sample():
+    feeds = [draw(np.random.default_rng(rows), rows) for rows in (2, 600_000, 3)]
+    assert_parity(lambda: probing.static(dense(), feeds))
+
+
+@every_method
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_samples_may_vary_in_shape_and_be_empty(method, dtype):
+    kind = "float" if dtype is np.float32 else "float16"
+    source = probing.model(f"g ({kind}[N, 4] x) => ({kind}[N, 4] y) {{ y = MatMul(x, w) }}", w=np.eye(4, dtype=dtype))
+    feeds = [{"x": np.random.default_rng(rows).standard_normal((rows, 4)).astype(dtype)} for rows in (0, 30, 7, 0)]
+    assert_close(source, probing.static(source, feeds, calibrate_method=method), feed=feeds[1])
+
+
+@pytest.mark.parametrize("limit", [1, 2, 3])
+def test_no_sample_is_forgotten_within_or_across_batches(limit):
+    feeds = [{"x": np.full((1, 4), value, "f")} for value in (-7, 1, 2, 9, 3, 4)]
+    ranges = calibrate([feeds[:3], feeds[3:]], CalibrationMethod.MinMax, max_intermediate_outputs=limit)
+    assert [bound.item() for bound in ranges["x"].range_value] == [-7, 9]
+
+
+@every_method
+def test_memory_does_not_grow_with_the_samples(method):
+    def peak(count):
+        tracemalloc.start()
+        try:
+            probing.static(
+                dense(),
+                ({"x": np.random.default_rng(i).random((5000, 4), "f")} for i in range(count)),
+                calibrate_method=method,
+            )
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(60) < 1.5 * peak(6)
+
+
+GOOD = {"x": np.ones((1, 4), "f")}
+BAD = {
+    "none": ([], "no samples.*'x'"),
+    "misnamed": ([GOOD, {"image": GOOD["x"]}], "sample 1 lacks the input 'x'.*got 'image'"),
+    "type": ([GOOD, GOOD, {"x": np.ones((1, 4))}], "sample 2.*'x': expected float32, got float64"),
+    "rank": ([{"x": np.ones(4, "f")}], "sample 0.*rank.*'x': expected 2.*got 1"),
+    "size": ([{"x": np.ones((1, 5), "f")}], r"'x': expected \['N', 4\], got \[1, 5\]"),
+    "nan": ([{"x": np.full((1, 4), np.nan, "f")}], "'x' is all NaN.*sample 0"),
+    "no-dict": ([GOOD["x"]], "sample 0 is a ndarray"),
+}
+
+
+@every_method
+@pytest.mark.parametrize(("feeds", "message"), BAD.values(), ids=BAD)
+def test_a_bad_sample_is_named(method, feeds, message):
+    with refuses(message):
+        probing.static(dense(), feeds, calibrate_method=method)
+
+
+@pytest.mark.parametrize("method", list(CalibrationMethod), ids=str)
+def test_the_calibration_table_is_written(method, tmp_path):
+    quantization.write_calibration_table(
+        calibrate([[{"x": np.linspace(-1, 3, 400, dtype="f").reshape(-1, 4)}]], method)
+    )
+    assert json.loads((tmp_path / "calibration.json").read_text())
+    table = dict(line.split() for line in (tmp_path / "calibration.cache").read_text().splitlines())
+    assert float(table["x"]) == pytest.approx(3, abs=0.05)
