@@ -119,7 +119,7 @@ class Search:
             builder.model, grids, builder.calibration or self.samples, builder.weights, seconds
         )
         too_few, enough, count = 0, None, min(2, len(ranked))
-        seen = {(): base}
+        seen = {base.recipe.kept_float: base}
         for _ in progress(range(2 * len(ranked).bit_length()), "Keeping tensors float"):
             if count in (too_few, enough) or not self._has_time():
                 return

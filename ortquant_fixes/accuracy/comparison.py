@@ -79,7 +79,7 @@ def _exposing(model: ModelProto, names: list[str], weights: Weights) -> Runner:
 
 def _trace(original: ModelProto, quantized: ModelProto, samples: Samples, weights: Weights) -> list[TensorError]:
     """The error of each tensor that both models have, found by name."""
-    infos = walk.annotations(onnx.shape_inference.infer_shapes(original).graph)
+    infos = walk.value_infos(onnx.shape_inference.infer_shapes(original).graph)
     grids = quantized_tensors.activation_grids(quantized.graph)
     made = {name for node in quantized.graph.node for name in node.output}
     producers = {name: node for node in original.graph.node if node.input for name in node.output}

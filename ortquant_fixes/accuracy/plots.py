@@ -24,7 +24,7 @@ class _Axis:
         power = 10 ** math.floor(math.log10(rough))
         step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough)
         first = math.floor(low / step)
-        self.ticks = [index * step for index in range(first, max(math.ceil(high / step), first + 1) + 1)]
+        self.ticks: list[float] = [index * step for index in range(first, max(math.ceil(high / step), first + 1) + 1)]
         self.start, self.end = start, end
 
     def __call__(self, value: float) -> float:
@@ -70,8 +70,8 @@ def error_plot(tensors: Sequence[TensorError], worst: Sequence[TensorError]) -> 
     points = " ".join(f"{plot.x(index)},{plot.y(level)}" for index, level in enumerate(levels))
     plot.parts.append(f'<polyline class="line" points="{points}"/>')
     for index, tensor in enumerate(noisy):
-        style = ("bad", 4) if tensor.name in marked else ("point", 1.5)
-        plot.dot(index, tensor.sqnr, *style, f"{tensor.name}: {tensor.sqnr:.1f} dB")
+        kind, radius = ("bad", 4) if tensor.name in marked else ("point", 1.5)
+        plot.dot(index, tensor.sqnr, kind, radius, f"{tensor.name}: {tensor.sqnr:.1f} dB")
     return plot.svg()
 
 

@@ -73,7 +73,7 @@ class Recipe:
 def _work(model: ModelProto) -> Counter[str]:
     """Multiplications by operator type, roughly: a weight's size, for a Conv times the size of its result."""
     weights = {tensor.name: math.prod(tensor.dims) for tensor in model.graph.initializer}
-    infos, work = walk.annotations(model.graph), Counter[str]()
+    infos, work = walk.value_infos(model.graph), Counter[str]()
     for node in model.graph.node:
         if node.op_type in (*DENSE, "LSTM", "Attention"):
             dims = (dims_of(infos[node.output[0]].type) if node.output[0] in infos else None) or []

@@ -173,8 +173,8 @@ def quantize_to_target(
     return QuantizeResult(
         *_verdict(chosen, goal, judging is not None, facts.quantized_nodes),
         recipe=chosen.recipe.title,
-        target=goal and goal.name,
-        target_value=goal and goal.value,
+        target=goal.name if goal else None,
+        target_value=goal.value if goal else None,
         score=chosen.score if goal else None,
         float_reasons=_float_reasons(chosen, quantized),
         script=recipes.script(

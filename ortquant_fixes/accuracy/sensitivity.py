@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
-from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from ortquant_fixes.accuracy.metrics import noise_share
 from ortquant_fixes.accuracy.progress import progress
@@ -28,10 +29,10 @@ _TRANSPARENT = {"Relu", "Clip", "Reshape", "Transpose", "Squeeze", "Unsqueeze", 
 def _with_switches(model: ModelProto, grids: dict[str, Grid]) -> tuple[ModelProto, dict[str, str]]:
     """The float model with an input per tensor that rounds it to its grid, so that one session serves for all."""
     model, switches = copy_of(model), {}
-    graph, names, infos = model.graph, Names.of_values(model.graph), walk.annotations(model.graph)
+    graph, names, infos = model.graph, Names.of_values(model.graph), walk.value_infos(model.graph)
     rounded: dict[str, str] = {}
 
-    def rounding(name: str) -> list[object]:
+    def rounding(name: str) -> list[NodeProto]:
         if name not in grids or name not in infos:
             return []
         element = infos[name].type.tensor_type.elem_type
@@ -39,7 +40,7 @@ def _with_switches(model: ModelProto, grids: dict[str, Grid]) -> tuple[ModelProt
             names.fresh(f"{name}_switch") for _ in range(8)
         )
         grid = (grids[name].scale.astype(np.float32), scale), (grids[name].zero_point, zero)
-        branches = {}
+        branches: dict[str, Any] = {}
         for branch, nodes in {
             "then_branch": [
                 helper.make_node("Cast", [name], [wide], to=TensorProto.FLOAT),
@@ -60,7 +61,7 @@ def _with_switches(model: ModelProto, grids: dict[str, Grid]) -> tuple[ModelProt
     for node in graph.node:
         node.input[:] = [rounded.get(name, name) for name in node.input]
         nodes += [node, *(new for name in node.output for new in rounding(name))]
-    set_nodes(graph, nodes)  # type: ignore[arg-type]
+    set_nodes(graph, nodes)
     for value in graph.output:
         value.name = rounded.get(value.name, value.name)
     fit_ir_version(model)
@@ -91,7 +92,7 @@ def rank_tensors(
 def nodes_around(graph: GraphProto, tensors: Iterable[str]) -> tuple[str, ...]:
     """A tensor stays float only when its producer and all its readers do."""
     producers = {name: node for node in graph.node for name in node.output}
-    readers: dict[str, list[object]] = {}
+    readers: dict[str, list[NodeProto]] = {}
     for node in graph.node:
         for name in node.input:
             readers.setdefault(name, []).append(node)

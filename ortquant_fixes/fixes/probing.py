@@ -69,7 +69,7 @@ def saved(source: ModelProto) -> Iterator[tuple[str, str]]:
 
 def inferred(source: ModelProto) -> dict[str, list[int | str] | None]:
     result = upstream("tools.symbolic_shape_infer").SymbolicShapeInference.infer_shapes(source)
-    kinds = {name: value.type.tensor_type for name, value in walk.annotations(result.graph).items()}
+    kinds = {name: value.type.tensor_type for name, value in walk.value_infos(result.graph).items()}
     return {
         name: [dim.dim_param or dim.dim_value for dim in kind.shape.dim] if kind.HasField("shape") else None
         for name, kind in kinds.items()

@@ -87,8 +87,8 @@ def _with_nested_scans(model: ModelProto) -> ModelProto:
         inner.attribute.extend(node.attribute)
         for attribute in inner.attribute:
             attribute.name = "scan_input_directions" if attribute.name == "directions" else attribute.name
-        ends = ([ValueInfoProto(name=name) for name in side] for side in (inputs, outputs))
-        batch = helper.make_graph([inner], "batch", *ends)
+        ends = [[ValueInfoProto(name=name) for name in side] for side in (inputs, outputs)]
+        batch = helper.make_graph([inner], "batch", ends[0], ends[1])
         node.CopyFrom(
             helper.make_node("Scan", node.input[1:], node.output, node.name, body=batch, num_scan_inputs=len(inputs))
         )

@@ -27,7 +27,7 @@ def _may_have(domain: str, op_type: str, kind: str) -> bool:
     """Whether an operator can have an attribute of a kind. This spares a look at most nodes' attributes."""
     if not defs.has(op_type, domain):
         return True
-    return any(kind in attribute.type.name for attribute in defs.get_schema(op_type, domain).attributes.values())
+    return any(kind in str(attribute.type) for attribute in defs.get_schema(op_type, domain).attributes.values())
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:
@@ -107,7 +107,7 @@ def observed_names(graph: GraphProto) -> set[str]:
     return {value.name for value in graph.output} | {name for node in graph.node for name in captures(node)}
 
 
-def annotations(graph: GraphProto) -> dict[str, ValueInfoProto]:
+def value_infos(graph: GraphProto) -> dict[str, ValueInfoProto]:
     return {value.name: value for group in (graph.value_info, graph.output, graph.input) for value in group}
 
 

@@ -26,7 +26,8 @@ def quantize(kind, source, **more):
 @shims_on_and_off
 def test_shape_inference_reaches_subgraphs(shims):
     branch = "() => (float[2, 3] {0}) {{ s = Constant<value_ints = [2, 3]>()  {0} = Reshape(x, s) }}"
-    text = f"g (bool c, float[6] x) => (float[A, B] y) {{ y = If(c) <then_branch = a {branch.format('u')}, else_branch = b {branch.format('v')}> }}"
+    branches = f"then_branch = a {branch.format('u')}, else_branch = b {branch.format('v')}"
+    text = f"g (bool c, float[6] x) => (float[A, B] y) {{ y = If(c) <{branches}> }}"
     with shims():
         result = ortquant_fixes.SymbolicShapeInference.infer_shapes(probing.model(text))
     assert [dim.dim_value for dim in result.graph.output[0].type.tensor_type.shape.dim] == [2, 3]

@@ -25,7 +25,8 @@ def test_fresh_names_are_new_and_the_wanted_one_when_free(taken, wanted):
 
 @given(st.permutations(range(4)))
 def test_any_order_gets_sorted_with_what_subgraphs_read(permutation):
-    text = """g (float[2] x, bool c) => (float[2] y) { a = Neg(x)  b = Abs(a)  i = If(c) <then_branch = t () => (float[2] u)
+    text = """g (float[2] x, bool c) => (float[2] y) { a = Neg(x)  b = Abs(a)
+        i = If(c) <then_branch = t () => (float[2] u)
         { u = Neg(b) }, else_branch = e () => (float[2] v) { v = Neg(x) }>  y = Add(i, a) }"""
     model = probing.model(text)
     set_nodes(model.graph, [model.graph.node[index] for index in permutation])

@@ -68,7 +68,12 @@ def _lay_out_bins(collector: Any, name: str, survey: Survey, landmarks: NDArray[
     collect = collector.collect_absolute_value if survey.absolute else collector.collect_value
     # numpy cannot split a float16 range, or a very narrow one, into that many bins.
     wide = landmarks.astype(np.float32)
-    for attempt in (landmarks, wide, np.append(wide, np.float32([0])), np.append(wide, np.float32([0, 2**-100]))):
+    for attempt in (
+        landmarks,
+        wide,
+        np.append(wide, np.array([0], np.float32)),
+        np.append(wide, np.array([0, 2**-100], np.float32)),
+    ):
         try:
             with np.errstate(over="raise", invalid="raise", divide="raise"):
                 collect({name: attempt})

@@ -39,7 +39,7 @@ def _extremes(calibrator: Any, samples: Samples, feed: Feed) -> Extremes:
     values = samples.run(calibrator.infer_session, names, feed)
     # In the order of their names, as in a shortcut.
     firsts = sorted((names[index].rpartition("_")[0], index) for index in range(0, len(names), 2))
-    low, high = (np.concatenate([np.float32([]), *(values[i + side] for _, i in firsts)]) for side in (0, 1))
+    low, high = (np.concatenate([np.array([], np.float32), *(values[i + side] for _, i in firsts)]) for side in (0, 1))
     return Extremes({name: values[index].size for name, index in firsts}, low, high)
 
 
@@ -63,7 +63,7 @@ class _Fold:
         """Each tensor's (low, high), or None where it was always empty."""
         if not self.rows:
             return
-        lows, highs = (np.stack([row[side] for row in self.rows]) for side in (1, 2))
+        lows, highs = np.stack([row.low for row in self.rows]), np.stack([row.high for row in self.rows])
         is_empty, end = lows > highs, 0
         for name, width in self.rows[0].widths.items():
             columns = slice(end, end := end + width)
@@ -96,7 +96,7 @@ def _collect(_proceed: Any, calibrator: Any, data_reader: Any) -> None:
     still_empty: set[str] = vars(calibrator).setdefault("_ortquant_empty", set())
     dtypes = {
         name: np.float16 if value.type.tensor_type.elem_type == TensorProto.FLOAT16 else np.float32
-        for name, value in walk.annotations(calibrator.model.graph).items()
+        for name, value in walk.value_infos(calibrator.model.graph).items()
     }
     for name, found in fold.ranges(dtypes):
         if found is None:

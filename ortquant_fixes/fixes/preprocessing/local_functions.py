@@ -48,7 +48,7 @@ def _inline_what_is_left(model: ModelProto, run: Run) -> ModelProto:
     if _needs_inlining(model):
         inline_functions(model)
         return transform(model, run)
-    typed = {name for name, value in walk.annotations(model.graph).items() if is_typed(value.type)}
+    typed = {name for name, value in walk.value_infos(model.graph).items() if is_typed(value.type)}
     custom = {called_key(node) for node in called_nodes(run.source) if node.domain not in walk.DEFAULT_DOMAINS}
     if any(called_key(node) in custom and not typed.issuperset(node.output) for node in model.graph.node):
         return transform(model, replace(run, options={**run.options, "skip_optimization": True}))

@@ -129,7 +129,7 @@ def _with_writable_scale(proceed: Any, quantizer: Any, input_scale: Any, weight_
 
 def _probe() -> bool:
     text = "g (float[1, 1, 2, 2] x) => (float[1, 1, 2, 2] y) { y = Conv(x, w, b) }"
-    source = probing.model(text, w=np.full((1, 1, 1, 1), 1e-9, np.float32), b=np.float32([3]))
+    source = probing.model(text, w=np.full((1, 1, 1, 1), 1e-9, np.float32), b=np.array([3], np.float32))
     return probing.differs(source, probing.operators(source))
 
 

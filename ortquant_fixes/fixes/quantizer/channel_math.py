@@ -34,7 +34,7 @@ def _subtracts_in_float32() -> bool:
 @functools.cache
 def _clip_limits(element_type: int) -> NDArray[Any]:
     """Some releases leave a signed type's lowest value unused."""
-    far = np.float32([-1e9, 1e9])
+    far = np.array([-1e9, 1e9], np.float32)
     return _utils().quantize_nparray(element_type, far, np.float32(1), np.int8(0))  # type: ignore[no-any-return]
 
 

@@ -15,7 +15,7 @@ from ortquant_fixes.patching.fix import Fix, Patch
 
 
 def _is_plain(quantizer: Any, weight: TensorProto | None, element_type: int) -> bool:
-    if weight is None or quantizer.min_real_range is not None or getattr(quantizer, "block_size", 0):
+    if weight is None or quantizer.min_real_range is not None or getattr(quantizer, "block_size", None):
         return False
     return weight.name not in quantizer.tensor_quant_overrides.overrides and channel_math.applies(weight, element_type)
 

@@ -10,12 +10,11 @@ from onnx import NodeProto, numpy_helper
 
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.quantizer.plan import Plan
-from ortquant_fixes.fixes.quantizer.planning import FINISH, PLAN, VETO, root_plan
+from ortquant_fixes.fixes.quantizer.planning import PLAN, VETO, root_plan
 from ortquant_fixes.fixes.quantizer.preparation import Mode
-from ortquant_fixes.fixes.release import QUANTIZER_RELEASES, release_is
+from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.constants import constant_names
-from ortquant_fixes.graph.names import rename_values
 from ortquant_fixes.patching.fix import Fix, Patch, Step
 
 Interval = tuple[float, float]
@@ -125,20 +124,6 @@ def _veto(plan: Plan, quantizer: Any, node: NodeProto) -> str | None:
     return None if fits else "its value lies outside the range of its input"
 
 
-def _let_subgraphs_read_dequantized(plan: Plan) -> None:
-    """These releases fail to load a Relu or Clip that feeds both a QuantizeLinear and a subgraph."""
-    if plan.mode is not Mode.QDQ or not plan.state[FIX.name].captured or release_is(">=1.21"):
-        return
-    clamped = {node.output[0] for node in plan.graph.node if node.op_type in ("Relu", "Clip")}
-    sources = {
-        n.output[0]: n.input[0] for n in plan.graph.node if n.op_type == "QuantizeLinear" and n.input[0] in clamped
-    }
-    dequantized = {sources[n.input[0]]: n.output[0] for n in plan.graph.node if walk.operand(n, 0) in sources}
-    for subgraph in (subgraph for node in plan.graph.node for subgraph in walk.subgraphs(node)):
-        read = {name: dequantized[name] for name in walk.graph_captures(subgraph) if name in dequantized}
-        rename_values(subgraph, lambda name, read=read: read.get(name, name))  # type: ignore[misc]
-
-
 def _probe() -> bool:
     text = """g (float[2, 4] x) => (float[2, 4] y) <float lo = {2}, float hi = {6}> {
         h = MatMul(x, w)  y = Clip(h, lo, hi) }"""
@@ -151,7 +136,7 @@ FIX = Fix(
     fault="Relu and Clip are dropped where quantization does not clamp alike, or where others read their input.",
     releases=QUANTIZER_RELEASES,
     probe=_probe,
-    steps=(Step(PLAN, _survey), Step(VETO, _veto), Step(FINISH, _let_subgraphs_read_dequantized)),
+    steps=(Step(PLAN, _survey), Step(VETO, _veto)),
     patches=(
         *(Patch(target, _keep_output_ranges) for target in seams.quantizers("adjust_tensor_ranges")),
         Patch(seams.qdq("try_replacing_upstream_output", "upstream_output_name output_name"), _remove_if_sound),

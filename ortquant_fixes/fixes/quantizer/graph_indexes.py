@@ -25,7 +25,7 @@ def _with_indexes(proceed: Any, quantizer: Any) -> Any:
     wrapper = quantizer.model
     if isinstance(wrapper, IndexedModel):
         return proceed(quantizer)
-    base = type(wrapper)
+    base: Any = type(wrapper)
     wrapper.indexes = Indexes(wrapper.graph(), getattr(quantizer, "new_nodes", []))
     wrapper.__class__ = _indexed(base)
     try:

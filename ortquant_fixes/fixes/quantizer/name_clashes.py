@@ -94,7 +94,7 @@ def _plain_messages(plan: Plan) -> Iterator[None]:
 
 def _mapped(value: Any, rename: Callable[[str], str]) -> Any:
     """`value` with each name in it renamed. Upstream's records are edited in place."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is str:
         return rename(value)
     if kind is dict:

@@ -22,7 +22,7 @@ def _needed_opset(model: ModelProto, request: Request, opset: int) -> int:
         return needed
     is_contrib = request.extra.get("UseQDQContribOps")
     nodes = list(request.wanted_nodes(model))
-    types = {name: value.type.tensor_type.elem_type for name, value in walk.annotations(model.graph).items()}
+    types = {name: value.type.tensor_type.elem_type for name, value in walk.value_infos(model.graph).items()}
     if not is_contrib and any(types.get(name) == TensorProto.FLOAT16 for n in nodes for name in (*n.input, *n.output)):
         return _FLOAT16
     matrices = {tensor.name for tensor in model.graph.initializer if len(tensor.dims) > 1}

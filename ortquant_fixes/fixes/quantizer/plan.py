@@ -40,14 +40,14 @@ class Plan:
         scopes = list(walk.graphs(self.graph))
         self.initializers = {tensor.name: tensor for scope in scopes for tensor in scope.initializer}
         self.scope_of = {tensor.name: scope for scope in scopes for tensor in scope.initializer}
-        self.types = {n: v.type.tensor_type.elem_type for scope in scopes for n, v in walk.annotations(scope).items()}
+        self.types = {n: v.type.tensor_type.elem_type for scope in scopes for n, v in walk.value_infos(scope).items()}
         self.types.update({name: tensor.data_type for name, tensor in self.initializers.items()})
         self.all_nodes = list(walk.nodes(self.graph))
         self._constants = {node.output[0]: node for node in self.all_nodes if walk.is_op(node, "Constant")}
         nested = self.quantizer.enable_subgraph_quantization and self.mode is not Mode.QDQ
         reached = self.all_nodes if nested else self.graph.node
         self._wanted = [(self.key(node), node) for node in reached if self.quantizer.should_quantize_node(node)]
-        self.quantizer.value_infos = walk.annotations(self.graph)
+        self.quantizer.value_infos = walk.value_infos(self.graph)
         self.quantizer.initializers = {tensor.name: tensor for tensor in self.graph.initializer}
 
     @property
@@ -58,7 +58,7 @@ class Plan:
     @property
     def ranges(self) -> dict[str, Any]:
         ranges = self.quantizer.tensors_range
-        return {} if ranges is None else getattr(ranges, "data", ranges)  # type: ignore[no-any-return]
+        return {} if ranges is None else getattr(ranges, "data", ranges)
 
     @property
     def names(self) -> Names:

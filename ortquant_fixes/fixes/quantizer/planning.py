@@ -24,11 +24,12 @@ from ortquant_fixes.patching.selection import steps
 
 def plan_of(quantizer: Any) -> Plan | None:
     """The quantizer of a subgraph follows its root's plan."""
-    return vars(quantizer).get("_ortquant_plan") or PLAN_IN_FORCE.get()  # type: ignore[no-any-return]
+    return root_plan(quantizer) or PLAN_IN_FORCE.get()
 
 
 def root_plan(quantizer: Any) -> Plan | None:
-    return vars(quantizer).get("_ortquant_plan")
+    plan: Plan | None = vars(quantizer).get("_ortquant_plan")
+    return plan
 
 
 class _NodeList(frozenset[str]):

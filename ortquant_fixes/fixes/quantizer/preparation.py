@@ -71,8 +71,8 @@ class Request:
         )
         per_channel = bool(arguments["per_channel"])
         differ = per_channel or bool(arguments["reduce_range"]) or weight != activation
-        lists = map(names, ("op_types_to_quantize", "nodes_to_quantize", "nodes_to_exclude"))
-        return cls(mode, *lists, arguments["extra_options"], per_channel, differ)  # type: ignore[call-arg, arg-type, misc]
+        listed = names("nodes_to_quantize"), names("nodes_to_exclude")
+        return cls(mode, names("op_types_to_quantize"), *listed, arguments["extra_options"], per_channel, differ)
 
     @classmethod
     def of_entry_point(cls, arguments: dict[str, Any]) -> Request:

@@ -62,7 +62,7 @@ def _keep_float(plan: Plan) -> None:
 
 def _probe() -> bool:
     text = "g (float[2, 2] x) => (float[2, 2] y) { t = Add(x, mask)  y = Softmax(t) }"
-    source = probing.model(text, mask=np.float32([[0, -3.4e38], [0, 0]]))
+    source = probing.model(text, mask=np.array([[0, -3.4e38], [0, 0]], np.float32))
     return probing.differs(source, probing.static(source))
 
 

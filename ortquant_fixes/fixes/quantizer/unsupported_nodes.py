@@ -33,7 +33,7 @@ def _loses_something(node: NodeProto) -> bool:
             not walk.operand(node, 2) or any(node.input[5:]) or not attributes <= _QATTENTION_ATTRIBUTES
         )
     if op == "Resize":
-        return walk.attribute(node, "mode") == b"cubic"
+        return bool(walk.attribute(node, "mode") == b"cubic")
     lost = {"EmbedLayerNormalization": any(node.input[8:]), "AveragePool": "dilations" in attributes}
     return bool(lost.get(op) or (op == "LSTM" and walk.attribute(node, "layout", 0)))
 

@@ -29,7 +29,7 @@ def _needed(model: ModelProto, request: Request) -> set[str]:
 
 def _add_types(model: ModelProto, request: Request) -> bool:
     scopes = list(walk.graphs(model.graph))
-    typed = {name for scope in scopes for name, value in walk.annotations(scope).items() if is_typed(value.type)}
+    typed = {name for scope in scopes for name, value in walk.value_infos(scope).items() if is_typed(value.type)}
     typed.update(tensor.name for scope in scopes for tensor in scope.initializer)
     missing = _needed(model, request) - typed - {""}
     if not missing:
@@ -42,7 +42,7 @@ def _add_types(model: ModelProto, request: Request) -> bool:
     found = {
         name: value.type.tensor_type.elem_type
         for scope in walk.graphs(inferred.graph)
-        for name, value in walk.annotations(scope).items()
+        for name, value in walk.value_infos(scope).items()
         if name not in typed and value.type.tensor_type.elem_type
     }
     if not any(found.get(name) in FLOAT_TYPES for name in missing):

@@ -39,7 +39,7 @@ def _changed_axes(view: View, node: NodeProto) -> list[int]:
         return [walk.attribute(node, "axis", 0 if node.op_type == "Split" else -1)]
     if node.op_type in ("Pad", "Slice") and (axes := view.numbers(walk.operand(node, 3))) is not None:
         return list(axes.flat)
-    return walk.attribute(node, "axes", []) if node.op_type in ("Resize", "CenterCropPad") else []  # type: ignore[no-any-return]
+    return walk.attribute(node, "axes", []) if node.op_type in ("Resize", "CenterCropPad") else []
 
 
 def known_dims(view: View, node: NodeProto) -> list[Dim] | None:

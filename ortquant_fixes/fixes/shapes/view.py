@@ -42,7 +42,7 @@ class Shared:
     def of(cls, model: ModelProto) -> Shared:
         found: dict[str, TypeProto | None] = {}
         for graph in walk.graphs(model.graph):
-            for name, value in walk.annotations(graph).items():
+            for name, value in walk.value_infos(graph).items():
                 # Sibling subgraphs may use one name for different things.
                 found[name] = copy_of(value.type) if found.get(name, value.type) == value.type else None
         return cls({name: kind for name, kind in found.items() if kind is not None})

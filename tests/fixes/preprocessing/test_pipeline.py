@@ -57,7 +57,8 @@ def test_the_interface_of_an_ir3_model_stays():
 OLD = {
     "upsample": (
         9,
-        'g (float[1, 1, 3, 3] x) => (float[1, 1, 6, 6] y) <float[4] s = {1, 1, 2, 2}> { y = Upsample<mode = "linear">(x, s) }',
+        "g (float[1, 1, 3, 3] x) => (float[1, 1, 6, 6] y) <float[4] s = {1, 1, 2, 2}> "
+        '{ y = Upsample<mode = "linear">(x, s) }',
     ),
     "shrinking": (
         10,
@@ -119,7 +120,8 @@ def test_a_foldable_if_loads_with_optimizations(body, skip_optimization):
 
 def test_a_function_is_inlined_with_its_default_attribute():
     text = """g (float[2, 4] x) => (float[2, 4] y) { y = local.Layer(x, w) }
-        <domain: "local", opset_import: ["": 17]> Layer (a, b) => (c) { m = MatMul(a, b)  c = LeakyRelu<alpha: float = @slope>(m) }"""
+        <domain: "local", opset_import: ["": 17]> Layer (a, b) => (c) {
+        m = MatMul(a, b)  c = LeakyRelu<alpha: float = @slope>(m) }"""
     source = probing.model(text, ir_version=9, w=np.eye(4, dtype="f"))
     source.functions[0].attribute_proto.append(helper.make_attribute("slope", 0.5))
     result = probing.preprocessed(source, skip_optimization=True)

@@ -124,7 +124,9 @@ class Builder:
         self.activations.append(pick(sound + hazardous * self.hazards)())
 
     def model(self):
-        inner = {self.random.choice(self.activations)} if self.hazards else set()
+        # Older optimizers cannot fuse a Clip that reads an input which is also an output.
+        clipped = {node.input[0] for node in self.nodes if node.op_type == "Clip"} & {"x"}
+        inner = {self.random.choice(self.activations)} - clipped if self.hazards else set()
         ends = [["x"], sorted({self.activations[-1], *inner})]
         ends = (
             [helper.make_tensor_value_info(name, TensorProto.FLOAT, ["N", WIDTH]) for name in side] for side in ends
