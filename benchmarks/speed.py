@@ -76,7 +76,7 @@ def work(folder, side, options):
 
 
 def measure(model, feeds, options, sides):
-    """For each side: seconds, peak MiB and the result's digest; None if it failed."""
+    """For each side: seconds, peak MiB and the result's digest; or a word on why there are none."""
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(model, f"{folder}/model.onnx")
         for index, feed in enumerate(feeds):
@@ -84,8 +84,15 @@ def measure(model, feeds, options, sides):
         found = {}
         for side in sides:
             command = [sys.executable, os.path.abspath(__file__), "--work", folder, side, json.dumps(options)]
-            failed = subprocess.run(command, cwd=folder, capture_output=True).returncode
-            found[side] = None if failed else json.loads(Path(folder, side).read_text())
+            try:
+                subprocess.run(
+                    command, cwd=folder, capture_output=True, check=True, timeout=60 if side == "nncf" else None
+                )
+                found[side] = json.loads(Path(folder, side).read_text())
+            except subprocess.CalledProcessError:
+                found[side] = "fails"
+            except subprocess.TimeoutExpired:
+                found[side] = "over 60 s"
         return found
 
 
@@ -94,9 +101,10 @@ def table(jobs):
     print(f"| Job | {' | '.join(sides)} | Upstream over ours | Same bytes |\n{'|---' * (len(sides) + 3)}|")
     for name, (build, options) in jobs.items():
         found = measure(*build(), options, sides)
-        cells = [f"{each[0]:.1f} s, {each[1]:.0f} MiB" if each else "fails" for each in found.values()]
+        cells = [each if isinstance(each, str) else f"{each[0]:.1f} s, {each[1]:.0f} MiB" for each in found.values()]
         theirs, ours = found["upstream"], found["ours"]
-        ratios = f"{theirs[0] / ours[0]:.1f}x time, {theirs[1] / ours[1]:.1f}x memory" if theirs and ours else ""
+        both_ran = isinstance(theirs, list) and isinstance(ours, list)
+        ratios = f"{theirs[0] / ours[0]:.1f}x time, {theirs[1] / ours[1]:.1f}x memory" if both_ran else ""
         same = ratios and ("yes" if theirs[2] == ours[2] else "no")
         print(f"| {name} | {' | '.join(cells)} | {ratios} | {same} |", flush=True)
 
@@ -108,13 +116,22 @@ def growth(path):
     def place(nodes, seconds):
         return 60 + 200 * np.log10(nodes / 100), 280 - 85 * np.log10(seconds / 0.1)
 
-    parts = [f'<text x="{place(n, 1)[0]:.0f}" y="305" text-anchor="middle">{n:,} nodes</text>' for n in (100, 1000, 10000)]
+    parts = [
+        f'<text x="{place(n, 1)[0]:.0f}" y="305" text-anchor="middle">{n:,} nodes</text>' for n in (100, 1000, 10000)
+    ]
     for seconds in (0.1, 1, 10, 100):
         y = place(100, seconds)[1]
         parts.append(f'<path d="M60 {y:.0f}H520" stroke="#ddd"/><text x="8" y="{y + 4:.0f}">{seconds:g} s</text>')
-    for index, ((title, side, options, sizes), colour) in enumerate(zip(lines, ("#27b", "#2a5", "#a6c", "#d43"), strict=True)):
+    for index, ((title, side, options, sizes), colour) in enumerate(
+        zip(lines, ("#27b", "#2a5", "#a6c", "#d43"), strict=True)
+    ):
         times = [measure(*synthetic.residual(size, 4, 8, 8), options, [side])[side][0] for size in sizes]
-        print(title, *(f"{size} nodes: {seconds:.2f} s" for size, seconds in zip(sizes, times, strict=True)), sep="; ", flush=True)
+        print(
+            title,
+            *(f"{size} nodes: {seconds:.2f} s" for size, seconds in zip(sizes, times, strict=True)),
+            sep="; ",
+            flush=True,
+        )
         points = " ".join("{:.0f},{:.0f}".format(*place(*pair)) for pair in zip(sizes, times, strict=True))
         parts.append(f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>')
         parts.append(f'<text x="530" y="{40 + 20 * index}" fill="{colour}">{title}</text>')

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import statistics
 import time
 from collections.abc import Iterable, Sequence
@@ -36,7 +37,8 @@ class Runner:
             raise OrtQuantError(f"A sample makes {self.label} fail: {one_line(error)} Check the data.") from error
 
     def outputs(self, samples: Iterable[Feed]) -> Outputs:
-        return [self.run(feed) for feed in progress(samples, "Running")]
+        # Copied, as in some releases an output can share the memory of an input.
+        return [copy.deepcopy(self.run(feed)) for feed in progress(samples, "Running")]
 
 
 def _seconds(runner: Runner, feed: Feed) -> float:

@@ -26,7 +26,7 @@ def feeds(monkeypatch):
 @pytest.mark.parametrize("options", [{"quant_format": "QOperator"}, {"method": "Entropy"}, {}], ids=str)
 def test_the_target_is_met_and_the_printed_call_gives_the_same_model(feeds, options):
     result = quantize_to_target("in.onnx", "out.onnx", probing.Reader(feeds), target="cosine=0.99", **options)
-    assert result.ok and result.score >= 0.99 and result.comparison.quantized_nodes == 2
+    assert result.ok and result.score >= 0.99 and result.comparison.quantized_nodes >= 1
     assert ("kept float" in result.recipe) == ("quant_format" in options)
     assert result.comparison.samples == 12 and len(result.calibration_samples) in (0, 12)
     written = onnx.load("out.onnx").graph

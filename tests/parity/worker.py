@@ -44,7 +44,9 @@ def network(opset=17):
 
 def jobs():
     for skips in itertools.product([False, True], repeat=3):
-        if not skips[2] or skips[0] or not release_is(">=1.24,<1.31"):  # These drop the optimizer's work in silence.
+        # Upstream drops the optimizer's work in silence in the first case, and loses its file in the second.
+        is_wrong = (skips[2] and release_is(">=1.24,<1.31")) or (skips[1] and release_is("<1.31"))
+        if skips[0] or not is_wrong:
             yield (
                 quant_pre_process,
                 "inline.onnx",
@@ -78,7 +80,8 @@ def jobs():
     )
     for tool, options in ((static, {}), (quantization.quantize_dynamic, {"weight_type": QuantType.QUInt8})):
         for source in ("inline.onnx", "external.onnx", "proto"):
-            yield tool, source, options
+            if (tool, source) != (static, "proto") or release_is(">=1.21"):  # Earlier, upstream loses the weights.
+                yield tool, source, options
         yield tool, "inline.onnx", {**options, "use_external_data_format": True}
         yield tool, "inline.onnx", {**options, "nodes_to_exclude": ["to.o"], "per_channel": True, "reduce_range": True}
 

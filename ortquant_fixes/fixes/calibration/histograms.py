@@ -116,7 +116,8 @@ def _collect(_proceed: Any, calibrator: Any, data_reader: Any) -> None:
                     table[name][0][:] += counts
         spool.seek(0)
         for _ in range(samples.first, samples.index) if pending else ():
-            for name, values in zip(pending, session.run(list(pending), pickle.load(spool)), strict=True):
+            feed = pickle.load(spool)  # Held by name: in some releases an output can share an input's memory.
+            for name, values in zip(pending, session.run(list(pending), feed), strict=True):
                 table[name][0][:] += surveys[name].count(values, pending[name])
 
 

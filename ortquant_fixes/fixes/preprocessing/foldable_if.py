@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
+import onnx
 from onnx import ModelProto, numpy_helper
 
 from ortquant_fixes.fixes import probing, sessions
@@ -40,9 +41,8 @@ def _hoist_if_it_helps(model: ModelProto, _context: Run | Request) -> bool:
 
 
 def _hoist_in_unoptimized(model: ModelProto, run: Run) -> ModelProto:
-    if run.options["skip_optimization"]:
-        _hoist_if_it_helps(model, run)
-    return model
+    hoisted = run.options["skip_optimization"] and _hoist_if_it_helps(model, run)
+    return onnx.shape_inference.infer_shapes(model) if hoisted else model
 
 
 def _probe() -> bool:

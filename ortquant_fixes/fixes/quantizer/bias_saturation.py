@@ -12,7 +12,7 @@ from onnx import GraphProto, TensorProto, numpy_helper
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.quantizer import planning
 from ortquant_fixes.fixes.quantizer.preparation import Mode
-from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
+from ortquant_fixes.fixes.release import QUANTIZER_RELEASES, release_is
 from ortquant_fixes.graph import walk, weights
 from ortquant_fixes.patching.fix import Fix, Patch
 
@@ -122,8 +122,10 @@ def _fit_biases(proceed: Any, quantizer: Any) -> Any:
     return result
 
 
-def _with_writable_scale(proceed: Any, quantizer: Any, input_scale: Any, weight_scale: Any, *args: Any) -> Any:
-    """Upstream's own widening writes into this array, which is read-only once it has widened it before."""
+def _let_upstream_widen(proceed: Any, quantizer: Any, input_scale: Any, weight_scale: Any, *args: Any) -> Any:
+    if weight_scale.size > 1 and release_is("<1.27"):
+        return False, weight_scale  # These releases then quantize the weight again without its axis.
+    # It writes into this array, which is read-only once it has widened it before.
     return proceed(quantizer, input_scale, weight_scale.copy(), *args)
 
 
@@ -141,6 +143,6 @@ FIX = Fix(
     patches=(
         *planning.PATCHES,
         *(Patch(target, _fit_biases) for target in planning.QUANTIZE_MODEL),
-        Patch(seams.operators(*seams.BIAS_CHECK), _with_writable_scale, ">=1.23"),
+        Patch(seams.operators(*seams.BIAS_CHECK), _let_upstream_widen, ">=1.23"),
     ),
 )

@@ -7,6 +7,7 @@ from onnx import TensorProto, helper, numpy_helper
 from support import assert_close, dense, files, no_warning, op_types, refuses, run, warns
 
 from ortquant_fixes.fixes import probing
+from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.opsets import upgraded
 
 SKIPS = ("skip_optimization", "skip_onnx_shape", "skip_symbolic_shape")
@@ -68,7 +69,7 @@ OLD = {
     "split": (13, "g (float[4] x) => (float[2] y, float[2] z) { y, z = Split(x) }"),
     "scan": (
         8,
-        """g (float[2, 3] s, float[2, 5, 3] x) => (float[2, 3] y) { y = Scan(, s, x) <num_scan_inputs = 1,
+        """g (float[2, 3] s, float[2, 5, 3] x) => (float[2, 3] y) { y = Scan(s, x) <num_scan_inputs = 1,
         body = b (float[3] a, float[3] e) => (float[3] r) { r = Add(a, e) }> }""",
     ),
 }
@@ -77,8 +78,10 @@ OLD = {
 @pytest.mark.parametrize(("opset", "text"), OLD.values(), ids=OLD)
 def test_an_opset_upgrade_keeps_the_results(opset, text):
     source = probing.model(text, opset)
+    if opset == 8:
+        source.graph.node[0].input.insert(0, "")  # No sequence_lens, which older parsers cannot write.
     assert_close(source, probing.preprocessed(source), 1e-6)
-    assert_close(source, upgraded(probing.model(text, opset), 19), 1e-6)
+    assert_close(source, upgraded(copy_of(source), 19), 1e-6)
 
 
 def test_an_unknown_operator_gives_a_valid_model_and_one_warning():

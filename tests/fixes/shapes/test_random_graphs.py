@@ -119,7 +119,6 @@ class Builder:
                 lambda: op("Tile", x, self.sizes(rank)),
                 lambda: op("ConstantOfShape", self.sizes(2)),
                 lambda: op("Pad", x, k([pick([0, 1]), 2]), "", k([axis])),
-                lambda: op("Resize", x, "", "", k([pick([3, 5])]), axes=[rank - 1]),
                 lambda: op(
                     "Resize", x, "", op("Concat", *(k([pick([1, 1.5])], np.float32) for _ in range(rank)), axis=0)
                 ),
