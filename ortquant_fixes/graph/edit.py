@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from itertools import groupby
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
@@ -19,8 +20,12 @@ def copy_of(message: M) -> M:
 
 def remove_where(field: Any, unwanted: Callable[[Any], bool]) -> None:
     """Delete by position: a repeated field's `remove` compares whole messages, weights included."""
-    for index in reversed([index for index, item in enumerate(field) if unwanted(item)]):
-        del field[index]
+    end = len(field)
+    for is_unwanted, run in groupby(reversed([bool(unwanted(item)) for item in field])):
+        start = end - len(list(run))
+        if is_unwanted:
+            del field[start:end]  # A run at a time, as each deletion moves all that follows.
+        end = start
 
 
 def set_nodes(graph: GraphProto, nodes: Iterable[NodeProto]) -> None:
