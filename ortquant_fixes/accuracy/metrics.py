@@ -165,7 +165,7 @@ class Target:
 
 def few_samples(count: int) -> str | None:
     return (
-        f"{count} samples are too few to trust these figures; give {_FEW_SAMPLES} or more."
+        f"{count} samples are too few to trust these figures; judge on {_FEW_SAMPLES} or more."
         if count < _FEW_SAMPLES
         else None
     )

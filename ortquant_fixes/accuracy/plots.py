@@ -10,7 +10,7 @@ from ortquant_fixes.accuracy.comparison import TensorError
 from ortquant_fixes.accuracy.metrics import MOST_DECIBELS
 from ortquant_fixes.errors import printable
 
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 760, 300, 62, 20, 14, 44
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 760, 300, 76, 20, 14, 44
 
 
 def text(value: object) -> str:
