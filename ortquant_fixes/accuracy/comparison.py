@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto
 
 from ortquant_fixes.accuracy import metrics, quantized_tensors
 from ortquant_fixes.accuracy.conforming import Inputs
@@ -18,6 +18,8 @@ from ortquant_fixes.accuracy.running import Runner, speedup
 from ortquant_fixes.accuracy.samples import Samples, read_samples
 from ortquant_fixes.errors import OrtQuantError, listing
 from ortquant_fixes.fixes import sessions
+from ortquant_fixes.fixes.preprocessing.optimizer import run_optimizer
+from ortquant_fixes.fixes.quantizer.plan import FLOAT_TYPES
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.loading import label, load
@@ -26,7 +28,6 @@ from ortquant_fixes.graph.weights import Weights, byte_size, is_external, scratc
 _TRACED_SAMPLES, _WORST = 4, 10
 # With a step this large all ordinary values round to zero; an additive mask of -10000 already gives 39.
 _ABSURD_SCALE = 1e4
-_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
 
 
 @dataclass
@@ -89,7 +90,7 @@ def _trace(original: ModelProto, quantized: ModelProto, samples: Samples, weight
     names = [
         name
         for name in shared
-        if name in grids or name not in infos or infos[name].type.tensor_type.elem_type in _FLOATS
+        if name in grids or name not in infos or infos[name].type.tensor_type.elem_type in FLOAT_TYPES
     ]
     holders = {name: grids[name].holder if name in grids else name for name in names}
     first, second = _exposing(original, names, weights), _exposing(quantized, list(holders.values()), weights)
@@ -120,11 +121,7 @@ def _trace(original: ModelProto, quantized: ModelProto, samples: Samples, weight
 
 def _unfused(quantized: Loaded, weights: Weights) -> list[str]:
     """The heavy nodes that onnxruntime still runs in float, between conversions, after its optimizations."""
-    settings, target = sessions.options(sessions.EXTENDED), weights.new_path()
-    settings.optimized_model_filepath = str(target)
-    settings.add_session_config_entry("session.optimized_model_external_initializers_file_name", f"{target.name}.data")
-    sessions.open_session(quantized.path, settings)
-    nodes = list(walk.nodes(onnx.load(target, load_external_data=False).graph))
+    nodes = list(walk.nodes(run_optimizer(quantized.path, weights, external=True, level=sessions.EXTENDED).graph))
     dequantized = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
     heavy = (node for node in nodes if node.op_type.removeprefix("Fused") in quantized_tensors.HEAVY)
     return [node.name or node.output[0] for node in heavy if dequantized.issuperset(node.input[:2])]

@@ -20,8 +20,10 @@ _INTEGER = {
     "QGemm",
     "QAttention",
     "DynamicQuantizeLSTM",
+    "DynamicQuantizeMatMul",
+    "MatMulIntegerToFloat",
+    "MatMulNBits",
 }
-_INTEGER |= {"DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulNBits"}
 _SCALED = ("QuantizeLinear", "DequantizeLinear")
 
 
@@ -72,7 +74,7 @@ def heavy_nodes(graph: GraphProto) -> tuple[list[NodeProto], list[NodeProto]]:
     """The nodes that do the bulk of the work: those that are quantized, and those that are float."""
     nodes = list(walk.nodes(graph))
     dequantized = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
-    heavy = [node for node in nodes if node.op_type in HEAVY | _INTEGER]
+    heavy = [node for node in nodes if node.op_type in HEAVY or node.op_type in _INTEGER]
     is_quantized = [node.op_type in _INTEGER or dequantized.issuperset(node.input[:2]) for node in heavy]
     return (
         [node for node, flag in zip(heavy, is_quantized, strict=True) if flag],

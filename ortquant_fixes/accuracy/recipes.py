@@ -16,6 +16,7 @@ from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.types import dims_of
 
 DENSE = ("Conv", "Gemm", "MatMul")
+STATIC_OPTIONS = {"method", "activation_type", "quant_format"}
 # Upstream's 128 bins leave its search one candidate, which is MinMax's range.
 _ENTROPY_BINS = 2048
 
@@ -85,28 +86,25 @@ def _work(model: ModelProto) -> Counter[str]:
 
 def whole_recipes(model: ModelProto, pinned: dict[str, Any]) -> list[Recipe]:
     """The likeliest to be both fast and accurate comes first. `pinned` holds the fields that the user set."""
-    work = _work(model)
-    everything, inputs = Recipe(), Recipe(op_types=DENSE, inputs_only=True)
-    # An integer Conv needs its result quantized too, and has no fast dynamic form.
-    dynamic = Recipe(dynamic=True, op_types=("MatMul", "LSTM", "Attention"))
+    if pinned.get("dynamic"):
+        return [dynamic_recipe(pinned)]
+    work, dynamic = _work(model), dynamic_recipe({})
+    minmax, percentile, inputs = Recipe(), Recipe(method="Percentile"), Recipe(op_types=DENSE, inputs_only=True)
     if work["Conv"] > work.total() / 2:
-        recipes = [replace(everything, method="Percentile"), everything, dynamic]
+        recipes = [percentile, minmax, dynamic]
     elif work["Conv"] > work.total() / 10:
-        recipes = [dynamic, replace(everything, method="Percentile"), everything]
-    else:
-        recipes = [dynamic, inputs, everything, replace(everything, method="Percentile")]
-    static_only = pinned.keys() & {"method", "activation_type", "quant_format"}
-    recipes = [
-        r
-        for r in recipes
-        if not (r.dynamic and static_only) and not (r.inputs_only and pinned.get("quant_format") == "QOperator")
-    ]
-    return list(
-        dict.fromkeys([dynamic_recipe(pinned)] if pinned.get("dynamic") else (replace(r, **pinned) for r in recipes))
-    )
+        recipes = [dynamic, percentile, minmax]
+    else:  # An integer Conv needs its result quantized too, so `inputs` suits only these models.
+        recipes = [dynamic, inputs, minmax, percentile]
+    if pinned.keys() & STATIC_OPTIONS:
+        recipes.remove(dynamic)
+    if pinned.get("quant_format") == "QOperator" and inputs in recipes:
+        recipes.remove(inputs)
+    return list(dict.fromkeys(replace(recipe, **pinned) for recipe in recipes))
 
 
 def dynamic_recipe(pinned: dict[str, Any]) -> Recipe:
+    """Conv is left out, as it has no fast dynamic form."""
     return replace(Recipe(op_types=("MatMul", "LSTM", "Attention")), **{**pinned, "dynamic": True})
 
 

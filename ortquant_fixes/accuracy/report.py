@@ -52,9 +52,13 @@ def facts(comparison: Comparison, result: QuantizeResult | None = None) -> list[
     return rows + [("Note", note) for note in comparison.notes]
 
 
+def _cosines(comparison: Comparison) -> list[float]:
+    return [scores["cosine"] for scores in comparison.agreement.values() if scores["cosine"] is not None]
+
+
 def verdict(comparison: Comparison) -> tuple[bool, str]:
     """For a model that comes with no target."""
-    cosines = [scores["cosine"] for scores in comparison.agreement.values() if scores["cosine"] is not None]
+    cosines = _cosines(comparison)
     speed, worst = comparison.speedup or 1, min(cosines, default=1)
     closeness = "is close to" if worst >= 0.99 else "differs noticeably from" if worst >= 0.9 else "is far from"
     figure = f" (cosine {worst:.4f})" if cosines else ""
@@ -91,7 +95,7 @@ def write_page(path: Path, comparison: Comparison, result: QuantizeResult | None
             tradeoff_plot(points, result.target, result.target_value),
         ]
         parts.append(_table(("", "Recipe", text(result.target), "Speed"), rows, 1))
-    elif cosines := [scores["cosine"] for scores in comparison.agreement.values() if scores["cosine"] is not None]:
+    elif cosines := _cosines(comparison):
         points = [(1, 1, False, "float"), (comparison.speedup or 1, min(cosines), True, "quantized")]
         parts += ["<h2>Accuracy against speed: float (1) and quantized (2)</h2>", tradeoff_plot(points, "cosine", None)]
     if comparison.worst_tensors:

@@ -40,11 +40,8 @@ class Samples:
 
     def split(self, count: int) -> tuple[Samples, Samples]:
         """`count` samples from all over the sequence, which may be sorted by class, and the rest."""
-        chosen = (
-            {index * len(self) // count for index in range(min(count, len(self)))}
-            if count < len(self)
-            else range(len(self))
-        )
+        count = min(count, len(self))
+        chosen = {index * len(self) // count for index in range(count)}
         first = [load for index, load in enumerate(self.loaders) if index in chosen]
         return Samples(first), Samples([load for index, load in enumerate(self.loaders) if index not in chosen])
 

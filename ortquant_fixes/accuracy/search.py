@@ -128,9 +128,7 @@ def quantize_to_target(
     """
     end, pinned = time.monotonic() + time_limit, _pinned(options)
     goal = None if target is None else metrics.Target.parse(target, metric)
-    if data is None and (
-        goal or eval_data is not None or pinned.keys() & {"method", "activation_type", "quant_format"}
-    ):
+    if data is None and (goal or eval_data is not None or pinned.keys() & recipes.STATIC_OPTIONS):
         raise OrtQuantError("A target, evaluation data and static options all need samples. Give them with --data.")
     if metric and not goal:
         raise OrtQuantError("A metric needs a target: the number that it must reach.")

@@ -38,7 +38,7 @@ def type_fault(light: ModelProto) -> str | None:
 
 
 def new_fault(before: ModelProto, after: ModelProto) -> str | None:
-    """A fault of `after` of a kind that `before` is free of. The latter is `stubbed`."""
+    """A fault of `after` of a kind that `before` is free of. `after` must be `stubbed` already."""
     for check in (structure_fault, type_fault):
         if (fault := check(after)) and not check(stubbed(before)):
             return fault

@@ -11,6 +11,7 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.catalogue import CATALOGUE
 
 HOSTILE = "<script>alert(1)</script>\x1b[2J"
+QUANTIZE = ["quantize", "in.onnx", "out.onnx", "--data", "data.npy"]
 
 
 @pytest.mark.parametrize(
@@ -64,22 +65,7 @@ def model():
 
 @needs_quantizer
 def test_quantize_then_compare_keep_names_as_text(model, capsys):
-    assert (
-        main(
-            [
-                "quantize",
-                "in.onnx",
-                "out.onnx",
-                "--data",
-                "data.npy",
-                "--calibrate-method",
-                "entropy",
-                "--report",
-                "a.html",
-            ]
-        )
-        == 0
-    )
+    assert main([*QUANTIZE, "--calibrate-method", "entropy", "--report", "a.html"]) == 0
     assert main(["compare", "in.onnx", "out.onnx", "--data", "data.npy", "--report", "b.html"]) == 0
     printed = capsys.readouterr()
     assert "cast from float64 to float32" in printed.out and "Loses most" in printed.out
@@ -91,23 +77,7 @@ def test_quantize_then_compare_keep_names_as_text(model, capsys):
 
 @needs_quantizer
 def test_a_missed_target_still_writes_a_model_and_exits_1(model, capsys):
-    assert (
-        main(
-            [
-                "quantize",
-                "in.onnx",
-                "out.onnx",
-                "--data",
-                "data.npy",
-                "--target",
-                "sqnr=120",
-                "--time-limit",
-                "0.01",
-                "--json",
-            ]
-        )
-        == 1
-    )
+    assert main([*QUANTIZE, "--target", "sqnr=120", "--time-limit", "0.01", "--json"]) == 1
     result = json.loads(capsys.readouterr().out)
     assert result["verdict"].startswith("Target missed") and len(result["candidates"]) == 1
     assert any("time limit" in note for note in result["comparison"]["notes"])
@@ -128,5 +98,5 @@ def test_ctrl_c_leaves_no_litter(model, monkeypatch, tmp_path):
     before = files()
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setattr("ortquant_fixes.accuracy.candidates.speedup", interrupt)
-    assert main(["quantize", "in.onnx", "out.onnx", "--data", "data.npy"]) == 130
+    assert main(QUANTIZE) == 130
     assert files() == before

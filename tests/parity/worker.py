@@ -19,7 +19,7 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.release import release_is
 
 NETWORK = """g (float[N, 4, 6, 6] x, int64[N] token) => (float[N, 16] y) <int64[2] rows = {0, -1}> {
-    c = Conv<pads = [1, 1, 1, 1]>(x, k, kb)  n = BatchNormalization(c, kb, kb2, mean, var)  r = Relu(n)
+    c = Conv<pads = [1, 1, 1, 1]>(x, k, kb)  n = BatchNormalization(c, gain, kb2, mean, var)  r = Relu(n)
     p = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(r)  f = Reshape(p, rows)  h = Gemm<transB = 1>(f, w, wb)
     e = Gather(table, token)  a = Add(h, e)  t = Transpose(v)  m = MatMul(a, t)  o = MatMul(m, u)  y = Softmax(o) }"""
 SHAPES = {"k": (8, 4, 3, 3), "kb": (8,), "kb2": (8,), "mean": (8,), "w": (16, 72), "wb": (16,), "table": (20, 16)}
@@ -29,7 +29,7 @@ SWITCHES = "ActivationSymmetric WeightSymmetric CalibMovingAverage DedicatedQDQP
 
 def network(opset=17):
     model = probing.model(
-        NETWORK.replace("(c, kb,", "(c, gain,"),
+        NETWORK,
         opset,
         var=probing.np.ones(8, "f"),
         gain=(8,),

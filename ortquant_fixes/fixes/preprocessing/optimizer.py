@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 import onnx
 from onnx import ModelProto
@@ -14,8 +15,9 @@ from ortquant_fixes.graph.saving import MOST_FILE_BYTES
 from ortquant_fixes.graph.weights import Weights, byte_size, is_external, point_at, reference, set_explicit_location
 
 
-def _run(staged: Path, weights: Weights, external: bool) -> ModelProto:
-    settings, target = sessions.options(sessions.BASIC), weights.new_path()
+def run_optimizer(staged: Path, weights: Weights, external: bool, level: Any = sessions.BASIC) -> ModelProto:
+    """The graph as onnxruntime writes it after its optimizations."""
+    settings, target = sessions.options(level), weights.new_path()
     settings.optimized_model_filepath = str(target)
     # This session never runs, so it need not read the weights to pack them.
     settings.add_session_config_entry("session.disable_prepacking", "1")
@@ -31,12 +33,12 @@ def optimized(model: ModelProto, weights: Weights) -> ModelProto:
     """Return a new model. Raises whatever onnxruntime raises."""
     staged = weights.stage(model)
     try:
-        result = _run(staged, weights, external=False)
+        result = run_optimizer(staged, weights, external=False)
     except Exception:
         if sum(byte_size(tensor) for tensor, _ in walk.tensors(model) if is_external(tensor)) < MOST_FILE_BYTES // 4:
             raise
         # Folded weights are written inline, where they may not fit.
-        result = _run(staged, weights, external=True)
+        result = run_optimizer(staged, weights, external=True)
         for tensor, _ in walk.tensors(result):
             if is_external(tensor):
                 where = reference(tensor)

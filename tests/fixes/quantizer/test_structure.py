@@ -54,14 +54,8 @@ def test_float16(quantize):
 @every_mode
 @pytest.mark.parametrize("opset", [7, 9, 11])
 def test_old_opsets_per_channel(quantize, opset):
-    source = probing.model(
-        ROWS
-        + "{ h = MatMul(x, w)  y = Clip<min = -1.0, max = 1.0>(h) }".replace(
-            "<min = -1.0, max = 1.0>", "" if opset > 10 else "<min = -1.0, max = 1.0>"
-        ),
-        opset,
-        w=(4, 4),
-    )
+    bounds = "" if opset > 10 else "<min = -1.0, max = 1.0>"
+    source = probing.model(ROWS + f"{{ h = MatMul(x, w)  y = Clip{bounds}(h) }}", opset, w=(4, 4))
     assert_close(source, result := quantize(source, per_channel=True, reduce_range=True))
     assert any(list(tensor.dims) == [4] and tensor.name == "w_scale" for tensor in result.graph.initializer)
 
