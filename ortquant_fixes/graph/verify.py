@@ -7,7 +7,10 @@ from onnx import ModelProto
 
 from ortquant_fixes.errors import one_line
 from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.functions import called_key, local_functions
 from ortquant_fixes.graph.weights import is_external, outline, point_at
+
+_WINDOW, _FEW_SUBGRAPHS = 256, 64
 
 
 def stubbed(model: ModelProto) -> ModelProto:
@@ -28,10 +31,35 @@ def structure_fault(light: ModelProto) -> str | None:
     return None
 
 
+def _infer_strictly(light: ModelProto) -> ModelProto:
+    return onnx.shape_inference.infer_shapes(light, check_type=True, strict_mode=True)
+
+
+def _infer_in_windows(light: ModelProto) -> None:
+    """onnx copies all outer types for each subgraph, so it is shown a few nodes at a time."""
+    graph, kinds = light.graph, walk.value_infos(light.graph)
+    initializers, functions = {tensor.name: tensor for tensor in graph.initializer}, local_functions(light)
+    for start in range(0, len(graph.node), _WINDOW):
+        nodes = graph.node[start : start + _WINDOW]
+        made = dict.fromkeys(name for node in nodes for name in node.output)
+        read = dict.fromkeys(name for node in nodes for name in walk.reads(node) if name not in made)
+        window = ModelProto(ir_version=max(light.ir_version, 4), opset_import=light.opset_import)
+        window.functions.extend(light.functions)
+        window.graph.node.extend(nodes)
+        window.graph.initializer.extend(initializers[name] for name in read if name in initializers)
+        window.graph.input.extend(kinds[name] for name in read if name in kinds)
+        window.graph.value_info.extend(kinds[name] for name in made if name in kinds)
+        kinds.update({value.name: value for value in _infer_strictly(window).graph.value_info})
+        if not all(onnx.defs.has(n.op_type, n.domain) or called_key(n) in functions for n in nodes):
+            return  # After an operator that it does not know, onnx reports nothing more.
+
+
 def type_fault(light: ModelProto) -> str | None:
     """An operator of a `stubbed` model whose types or shapes do not fit."""
+    graph = light.graph
+    is_branchy = len(graph.node) > _WINDOW and sum(map(bool, map(walk.subgraphs, graph.node))) > _FEW_SUBGRAPHS
     try:
-        onnx.shape_inference.infer_shapes(light, check_type=True, strict_mode=True)
+        (_infer_in_windows if is_branchy and not graph.sparse_initializer else _infer_strictly)(light)
     except (onnx.shape_inference.InferenceError, ValueError) as error:
         return one_line(error)
     return None

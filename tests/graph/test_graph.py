@@ -2,13 +2,14 @@ import io
 
 import numpy as np
 import onnx
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 from support import dense, refuses
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.graph import limits, order, weights
+from ortquant_fixes.graph import limits, order, verify, weights
 from ortquant_fixes.graph.edit import set_nodes
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.streaming import InlineModel
@@ -84,3 +85,27 @@ def test_deep_nesting_is_refused():
         graph = graph.node.add(op_type="If").attribute.add(name="then_branch", type=onnx.AttributeProto.GRAPH).g
     with refuses("nested past the limit"):
         limits.require_within_limits(model)
+
+
+def many_branches(count, last):
+    branch = """t{1} = If(c) <then_branch = a () => (float[2] u{0}) {{ u{0} = Add(t{0}, w) }},
+        else_branch = b () => (float[2] v{0}) {{ v{0} = Neg(t0) }}>"""
+    body = " ".join(branch.format(index, index + 1) for index in range(count))
+    text = f"g (float[2] t0, bool c, int64[2] i) => (float[2] y) {{ {body}  {last.format(count)} }}"
+    return probing.model(text, w=(2,), wide=(3,))
+
+
+@pytest.mark.parametrize("count", [3, 256, 300])
+@pytest.mark.parametrize(
+    ("last", "fault"),
+    [
+        ("y = Add(t{}, t1)", None),
+        ("y = Add(t{}, i)", "int64"),
+        ("y = Add(t{}, wide)", "Incompatible dimensions"),
+        ("y = Concat<axis = 0>(t{}, t1)", "differ in dimension"),
+        ("g = com.microsoft.Gelu(t{})  y = Neg(g)", None),
+    ],
+)
+def test_types_are_checked_alike_among_few_and_many_subgraphs(count, last, fault):
+    found = verify.type_fault(many_branches(count, last))
+    assert fault in found if fault else found is None
