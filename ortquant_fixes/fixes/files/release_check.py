@@ -38,8 +38,9 @@ def _check(model: ModelProto, label: str, _weights: Weights) -> ModelProto:
     for entry in model.opset_import:
         domain = "" if entry.domain in walk.DEFAULT_DOMAINS else entry.domain
         is_recent = entry.version > _OLD_OPSET if not domain else domain == "ai.onnx.ml"
-        is_used = not domain or any(node.domain == domain for node in walk.nodes(model.graph))
-        if is_recent and is_used and not _loads(_OLD_IR_VERSION, domain, entry.version):
+        if not is_recent or _loads(_OLD_IR_VERSION, domain, entry.version):
+            continue
+        if not domain or any(node.domain == domain for node in walk.nodes(model.graph)):
             too_new.append(f"opset {entry.version} {domain}".strip())
     if too_new:
         raise OrtQuantError(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from onnx import GraphProto, ModelProto, NodeProto
+from onnx import ModelProto, NodeProto
 
 from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.fixes import probing, sessions
@@ -55,8 +55,7 @@ def _inline_what_is_left(model: ModelProto, run: Run) -> ModelProto:
     return model
 
 
-def _nodes_of_call(graph: GraphProto, call: NodeProto) -> list[NodeProto]:
-    producers = {name: node for node in walk.nodes(graph) for name in node.output}
+def _nodes_of_call(producers: dict[str, NodeProto], call: NodeProto) -> list[NodeProto]:
     found, pending, seen = [], list(call.output), set(call.input)
     while pending:
         if (name := pending.pop()) not in seen and name in producers:
@@ -74,8 +73,9 @@ def _inline_for_quantizer(model: ModelProto, request: Request) -> bool:
     listed = [copy_of(n) for n in walk.nodes(model.graph) if called_key(n) in functions and request.lists(n.name)]
     inline_functions(model)
     names = Names.of_nodes(model.graph)
+    producers = {name: node for node in walk.nodes(model.graph) for name in node.output}
     for call in listed:  # A call that the user listed stands for its whole body.
-        for node in _nodes_of_call(model.graph, call):
+        for node in _nodes_of_call(producers, call):
             node.name = node.name or names.fresh(f"{call.name}_{node.op_type}")
             request.alias(call.name, [node.name])
     return True

@@ -26,6 +26,8 @@ _MERGED = {
     "Max",
 }
 _BROADCASTING = (_MERGED - {"Concat"}) | {"And", "Or", "Xor", "Pow", "Mod", "Mean", "PRelu", "BitShift"}
+# A size made of more symbols counts as one, or a chain of broadcasts would take quadratic time and memory.
+_MOST_PARTS = 64
 
 
 def gaps(view: View, name: str) -> list[int]:
@@ -60,7 +62,8 @@ def broadcast_size(view: View, node: NodeProto, axis: int, rank: int) -> Dim:
         return candidates[0]
     if parts not in view.broadcast_results:
         view.broadcast_results[parts] = view.fresh(node, 0, axis)
-        view.broadcasts[view.broadcast_results[parts]] = parts
+        if len(parts) <= _MOST_PARTS:
+            view.broadcasts[view.broadcast_results[parts]] = parts
     return view.broadcast_results[parts]
 
 
