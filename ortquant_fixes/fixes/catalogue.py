@@ -12,6 +12,7 @@ from ortquant_fixes.fixes.calibration import (
     histograms,
     minmax,
     percentile_tail,
+    run_order,
 )
 from ortquant_fixes.fixes.files import read_only_inputs, release_check, weights_on_disk, whole_outputs
 from ortquant_fixes.fixes.preprocessing import foldable_if, interface, local_functions, pipeline, verification
@@ -31,6 +32,7 @@ from ortquant_fixes.fixes.quantizer import (
     last_check,
     name_clashes,
     old_opsets,
+    subgraph_ranges,
     subgraph_reads,
     tied_weights,
     unknown_options,
@@ -91,6 +93,7 @@ CATALOGUE = (
     name_clashes.FIX,
     bias_saturation.FIX,
     graph_indexes.FIX,
+    subgraph_ranges.FIX,
     channel_vectors.FIX,
     # Files
     read_only_inputs.FIX,
@@ -99,6 +102,7 @@ CATALOGUE = (
     direct_minmax.FIX,
     calibration_graph.FIX,
     custom_operators.FIX,
+    run_order.FIX,
     histograms.FIX,
     percentile_tail.FIX,
     entropy_search.FIX,

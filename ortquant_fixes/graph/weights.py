@@ -215,7 +215,7 @@ class Weights:
 @contextmanager
 def scratch() -> Iterator[Weights]:
     """A new store for the length of one job. Code that upstream calls finds it through `current`."""
-    with tempfile.TemporaryDirectory(prefix="ortquant-") as folder:
+    with tempfile.TemporaryDirectory(prefix="ortquant-", ignore_cleanup_errors=True) as folder:
         weights = Weights(Path(folder))
         token = _current.set(weights)
         try:

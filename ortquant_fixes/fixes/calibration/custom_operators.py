@@ -9,12 +9,19 @@ from onnx import ModelProto, helper
 from ortquant_fixes.errors import OrtQuantError, one_line
 from ortquant_fixes.fixes import probing, seams, sessions
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
-from ortquant_fixes.patching.fix import Fix, Patch
+from ortquant_fixes.patching.fix import Fix, Patch, Stage
+from ortquant_fixes.patching.selection import steps
+
+# Steps are `(SessionOptions)`, which they edit.
+SESSION_OPTIONS = Stage()
 
 
 def open_calibration_session(model: ModelProto, path: Any, providers: Any) -> Any:
+    settings = sessions.options()
+    for adjust in steps(SESSION_OPTIONS):
+        adjust(settings)
     try:
-        return sessions.open_session(path, sessions.options(), providers)
+        return sessions.open_session(path, settings, providers)
     except (OSError, MemoryError):
         raise
     except Exception as error:

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import numpy as np
+from onnx import ModelProto
 
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.calibration.custom_operators import open_calibration_session
-from ortquant_fixes.fixes.calibration.minmax import SHORTCUT, Extremes
+from ortquant_fixes.fixes.calibration.folds import Extremes
+from ortquant_fixes.fixes.calibration.joined_outputs import JoinedSession
+from ortquant_fixes.fixes.calibration.minmax import SHORTCUT
 from ortquant_fixes.fixes.calibration.samples import Feed, Samples
 from ortquant_fixes.fixes.job import JOB
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
@@ -32,6 +36,9 @@ class _Direct:
         self.shapes = Counter((None,) if dims is None else tuple(dims) for dims in shapes)
         self.inputs = {value.name: dims_of(value.type) or () for value in calibrator.model.graph.input}
 
+    def open_session(self, calibrator: Any, model: ModelProto) -> Any:
+        return open_calibration_session(model, self.weights.stage(model), calibrator.execution_providers)
+
     def fits(self, feed: Feed) -> bool:
         sizes: dict[Any, float] = {}
         for name, value in feed.items():
@@ -50,7 +57,7 @@ class _Direct:
             for name in self.names:
                 if name not in calibrator.model_original_outputs:
                     model.graph.output.add(name=name)
-            self.session = open_calibration_session(model, self.weights.stage(model), calibrator.execution_providers)
+            self.session = self.open_session(calibrator, model)
         values = samples.run(self.session, self.names, feed)
         sizes = np.array([value.size for value in values], np.intp)
         low, high = np.full(len(values), np.inf, np.float32), np.full(len(values), -np.inf, np.float32)
@@ -82,7 +89,8 @@ def _shortcut(calibrator: Any, samples: Samples, feed: Feed) -> Extremes | None:
         return direct.extremes(calibrator, samples, feed)
     direct.session = calibrator._ortquant_direct = None
     calibrator.augment_graph()
-    calibrator.create_inference_session()
+    open_session = partial(direct.open_session, calibrator)
+    calibrator.infer_session = JoinedSession(calibrator.model, calibrator.num_model_outputs, open_session)
     return None
 
 

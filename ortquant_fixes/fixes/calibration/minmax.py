@@ -2,29 +2,20 @@
 
 from __future__ import annotations
 
-import warnings
+import tempfile
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from onnx import TensorProto
 
 from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes.calibration.folds import Extremes, Mean, Range, Widest
 from ortquant_fixes.fixes.calibration.samples import Feed, Samples
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.graph import walk
 from ortquant_fixes.patching.fix import Fix, Patch, Stage
 from ortquant_fixes.patching.selection import steps
-
-
-class Extremes(NamedTuple):
-    """One sample's lowest and highest values, for all tensors in a row. An empty tensor has +inf and -inf."""
-
-    widths: dict[str, int]  # More than 1 for a calibrator that works per channel.
-    low: NDArray[np.float32]
-    high: NDArray[np.float32]
-
 
 # Steps are `(calibrator, samples, feed) -> Extremes | None`: quicker ways than the augmented graph.
 SHORTCUT = Stage()
@@ -43,40 +34,15 @@ def _extremes(calibrator: Any, samples: Samples, feed: Feed) -> Extremes:
     return Extremes({name: values[index].size for name, index in firsts}, low, high)
 
 
-class _Fold:
-    """The ranges over one batch. A moving average keeps each sample's row, in order to sum as numpy does."""
-
-    def __init__(self, averages: bool) -> None:
-        self.averages = averages
-        self.rows: list[Extremes] = []
-
-    def add(self, row: Extremes) -> None:
-        if self.rows and not self.averages:
-            last = self.rows.pop()
-            # A tensor that was only ever NaN must not pass for an empty one.
-            low, high = np.fmin(last.low, row.low), np.fmax(last.high, row.high)
-            only_nan = (low > high) & (np.isnan(last.low) | np.isnan(row.low))
-            row = Extremes(row.widths, np.where(only_nan, np.nan, low), np.where(only_nan, np.nan, high))
-        self.rows.append(row._replace(widths=self.rows[0].widths) if self.rows else row)
-
-    def ranges(self, dtypes: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-        """Each tensor's (low, high), or None where it was always empty."""
-        if not self.rows:
-            return
-        lows, highs = np.stack([row.low for row in self.rows]), np.stack([row.high for row in self.rows])
-        is_empty, end = lows > highs, 0
-        for name, width in self.rows[0].widths.items():
-            columns = slice(end, end := end + width)
-            if is_empty[:, columns].all():
-                yield name, None
-            elif self.averages:
-                filled = ~is_empty[:, columns.start]
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore", RuntimeWarning)  # All NaN, or a mask: it will stay float.
-                    means = [np.nanmean(side[filled, columns].astype(dtypes[name]), 0) for side in (lows, highs)]
-                yield name, tuple(means)
-            else:
-                yield name, (lows[0, columns].astype(dtypes[name]), highs[0, columns].astype(dtypes[name]))
+def _batch_ranges(calibrator: Any, samples: Samples, dtypes: dict[str, Any]) -> Iterator[tuple[str, Range | None]]:
+    with tempfile.TemporaryFile() as spool:
+        fold = Mean(spool) if calibrator.moving_average else Widest()
+        widths, end = dict[str, int](), 0
+        for feed in samples:
+            fold.add(row := _extremes(calibrator, samples, feed))
+            widths = row.widths
+        for name, width in widths.items():
+            yield name, fold.range_of(slice(end, end := end + width), dtypes[name])
 
 
 def _merged(calibrator: Any, old: Any, new: Any) -> tuple[Any, Any]:
@@ -87,10 +53,6 @@ def _merged(calibrator: Any, old: Any, new: Any) -> tuple[Any, Any]:
 
 
 def _collect(_proceed: Any, calibrator: Any, data_reader: Any) -> None:
-    samples, fold = Samples(calibrator, data_reader), _Fold(calibrator.moving_average)
-    for feed in samples:
-        fold.add(_extremes(calibrator, samples, feed))
-
     earlier = calibrator.calibrate_tensors_range
     ranges = {name: earlier[name].range_value for name in earlier or ()}
     still_empty: set[str] = vars(calibrator).setdefault("_ortquant_empty", set())
@@ -98,7 +60,7 @@ def _collect(_proceed: Any, calibrator: Any, data_reader: Any) -> None:
         name: np.float16 if value.type.tensor_type.elem_type == TensorProto.FLOAT16 else np.float32
         for name, value in walk.value_infos(calibrator.model.graph).items()
     }
-    for name, found in fold.ranges(dtypes):
+    for name, found in _batch_ranges(calibrator, Samples(calibrator, data_reader), dtypes):
         if found is None:
             if name not in ranges:
                 ranges[name] = (np.zeros(1, dtypes[name]), np.zeros(1, dtypes[name]))

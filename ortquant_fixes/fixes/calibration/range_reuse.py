@@ -14,6 +14,7 @@ from ortquant_fixes.fixes import seams
 from ortquant_fixes.fixes.job import JOB, bound
 from ortquant_fixes.fixes.quantizer.preparation import static_op_types
 from ortquant_fixes.patching.fix import Patch
+from ortquant_fixes.patching.selection import current
 
 NUM_BINS_OPTION = "CalibNumBins"
 
@@ -61,3 +62,8 @@ def _create_calibrator(proceed: Any, model: Any, op_types_to_calibrate: Any = No
 
 
 PATCH = Patch(seams.seam("calibrate", "create_calibrator", "model op_types_to_calibrate"), _create_calibrator, ">=1.18")
+
+
+def own_options() -> set[str]:
+    """The extra options that are read here, if this patch is in force."""
+    return {NUM_BINS_OPTION} if PATCH.around in current().arounds.get(PATCH.target, ()) else set()

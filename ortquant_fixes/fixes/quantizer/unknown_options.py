@@ -14,7 +14,7 @@ from onnx import ModelProto
 
 from ortquant_fixes.errors import OrtQuantWarning, listing, warn
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.calibration.range_reuse import NUM_BINS_OPTION
+from ortquant_fixes.fixes.calibration.range_reuse import own_options
 from ortquant_fixes.fixes.quantizer.plan import Plan
 from ortquant_fixes.fixes.quantizer.planning import FINISH, PLAN
 from ortquant_fixes.fixes.quantizer.preparation import PREPARE, Mode, Request, static_op_types
@@ -59,7 +59,7 @@ def _check(model: ModelProto, request: Request) -> bool:
         derived = {f"{node.name}_{part}" for node in lowered for part in ("MatMul", "Add", "Transpose")}
         _report("node name", listed, {node.name for node in nodes} | derived)
     if request.extra and _known_options():
-        _report("extra option", request.extra, _known_options() | {NUM_BINS_OPTION})
+        _report("extra option", request.extra, _known_options() | own_options())
     return False
 
 
