@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from hypothesis import strategies as st
 
 import ortquant_fixes
 from ortquant_fixes.fixes import probing
@@ -21,6 +22,9 @@ needs_quantizer = pytest.mark.skipif(release_is("<1.18"), reason="the quantizer'
 MODES = {"qdq": probing.static, "operators": probing.operators, "dynamic": probing.dynamic}
 every_mode = pytest.mark.parametrize("quantize", MODES.values(), ids=MODES)
 static_modes = pytest.mark.parametrize("quantize", [probing.static, probing.operators], ids=["qdq", "operators"])
+TIES_ZEROS_AND_EXTREMES = st.sampled_from(
+    [0, -0.0, 0.5, 1.5, -2.5, 63.5, 127, -127, 255, 1e-44, 1e-36, 1e29, -1e29]
+).map(np.float32)
 
 
 @contextlib.contextmanager

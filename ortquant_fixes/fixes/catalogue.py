@@ -10,6 +10,7 @@ from ortquant_fixes.fixes.calibration import (
     direct_minmax,
     entropy_search,
     histograms,
+    memory_pattern,
     minmax,
     percentile_tail,
     run_order,
@@ -32,6 +33,7 @@ from ortquant_fixes.fixes.quantizer import (
     last_check,
     name_clashes,
     old_opsets,
+    single_numbers,
     subgraph_ranges,
     subgraph_reads,
     tied_weights,
@@ -48,6 +50,7 @@ from ortquant_fixes.fixes.shapes import (
     false_shapes,
     false_values,
     lookups,
+    repeated_layers,
     view,
 )
 from ortquant_fixes.patching.installer import Installer
@@ -61,6 +64,7 @@ CATALOGUE = (
     control_flow.FIX,
     declared_outputs.FIX,
     lookups.FIX,
+    repeated_layers.FIX,
     # Preprocessing. Its rewrites serve the quantizer too, once the user's names are checked and the graph is sorted.
     pipeline.FIX,
     release_check.FIX,
@@ -95,6 +99,7 @@ CATALOGUE = (
     graph_indexes.FIX,
     subgraph_ranges.FIX,
     channel_vectors.FIX,
+    single_numbers.FIX,
     # Files
     read_only_inputs.FIX,
     # Calibration. The direct way postpones the graph and the session that follow it.
@@ -102,6 +107,7 @@ CATALOGUE = (
     direct_minmax.FIX,
     calibration_graph.FIX,
     custom_operators.FIX,
+    memory_pattern.FIX,
     run_order.FIX,
     histograms.FIX,
     percentile_tail.FIX,

@@ -30,7 +30,7 @@ def require_within_limits(model: ModelProto) -> None:
         sparse = sum(map(_dense_bytes, getattr(body, "sparse_initializer", ())))
         for node in body.node:
             count += 1
-            sparse += sum(_dense_bytes(a.sparse_tensor) for a in node.attribute if a.HasField("sparse_tensor"))
+            sparse += sum(_dense_bytes(a.sparse_tensor) for a in node.attribute[:] if a.HasField("sparse_tensor"))
             for graph in walk.subgraphs(node):
                 inner = measure(graph, calls, level + 1) if level <= MOST_SUBGRAPH_DEPTH else (0, 0, 0)
                 count, sparse, depth = count + inner[0], sparse + inner[1], max(depth, inner[2] + 1)

@@ -14,17 +14,17 @@ from ortquant_fixes.graph.edit import set_nodes
 
 
 def is_sorted(graph: GraphProto) -> bool:
-    pending = {name for node in graph.node for name in node.output}
+    pending = {name for node in graph.node for name in node.output[:]}
     for node in graph.node:
         if not pending.isdisjoint(walk.reads(node)):
             return False
-        pending.difference_update(node.output)
+        pending.difference_update(node.output[:])
     return True
 
 
 def sweeps(nodes: Sequence[NodeProto]) -> list[list[NodeProto]]:
     """Group nodes by the pass over the list that first finds them ready. A sorted list is one sweep."""
-    producers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    producers = {name: index for index, node in enumerate(nodes) for name in node.output[:] if name}
     readers: list[list[int]] = [[] for _ in nodes]
     waiting = []
     for index, node in enumerate(nodes):
@@ -83,7 +83,7 @@ def require_wired(graph: GraphProto, outer: Sequence[Collection[str]] = ()) -> N
     """Raise for a value that is read but never given."""
     scopes = [walk.defined_names(graph), *outer]
     for node in graph.node:
-        for name in node.input:
+        for name in node.input[:]:
             if name and name not in scopes[0] and not any(name in scope for scope in outer):
                 raise OrtQuantError(f"The {walk.describe(node)} reads {name!r}, which nothing in the model gives.")
         for subgraph in walk.subgraphs(node):

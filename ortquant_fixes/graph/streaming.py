@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from itertools import groupby
 from typing import Any, BinaryIO
 
-from onnx import ModelProto
+from onnx import GraphProto, ModelProto, TensorProto
 
 from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.graph import walk
@@ -33,22 +34,30 @@ def _around(message: Any, field: str) -> tuple[bytes, bytes]:
     return before.SerializeToString(), after.SerializeToString()
 
 
+def _is_away(source: TensorProto, outlined: TensorProto) -> bool:
+    return is_external(source) or source.HasField("raw_data") != outlined.HasField("raw_data")
+
+
+def _pieces(source: TensorProto, outlined: TensorProto) -> list[Any]:
+    if is_external(outlined):
+        make_inline(outlined)
+    before, after = _around(outlined, "raw_data")
+    before += _header(TensorProto, "raw_data", size := byte_size(source))
+    return [_header(GraphProto, "initializer", len(before) + size + len(after)) + before, source, after]
+
+
 class InlineModel:
     """The bytes of `model` with all weights inline, as pieces: bytes, or a tensor that stands for its data."""
 
     def __init__(self, model: ModelProto, weights: Weights) -> None:
         self.weights, light = weights, outline(model)
         pieces: list[Any] = []
-        for source, tensor in zip(model.graph.initializer, light.graph.initializer, strict=True):
-            if is_external(source) or (source.HasField("raw_data") and not tensor.HasField("raw_data")):
-                if is_external(tensor):
-                    make_inline(tensor)
-                before, after = _around(tensor, "raw_data")
-                before += _header(tensor, "raw_data", size := byte_size(source))
-                pieces += [_header(light.graph, "initializer", len(before) + size + len(after)) + before, source, after]
+        pairs = zip(model.graph.initializer, light.graph.initializer, strict=True)
+        for is_away, run in groupby(pairs, lambda pair: _is_away(*pair)):
+            if is_away:
+                pieces += [piece for source, tensor in run for piece in _pieces(source, tensor)]
             else:
-                data = source.SerializeToString()
-                pieces.append(_header(light.graph, "initializer", len(data)) + data)
+                pieces.append(GraphProto(initializer=[source for source, _ in run]).SerializeToString())
         light.graph.ClearField("initializer")
         nested = [tensor for tensor, _ in walk.tensors(light, nested_only=True) if is_external(tensor)]
         self.size = sum(map(byte_size, nested)) + _length(pieces) + light.ByteSize()

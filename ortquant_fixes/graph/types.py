@@ -10,7 +10,8 @@ Dim = int | str | None
 def dims_of(kind: TypeProto) -> list[Dim] | None:
     if not kind.tensor_type.HasField("shape"):
         return None
-    return [dim.dim_value if dim.HasField("dim_value") else dim.dim_param or None for dim in kind.tensor_type.shape.dim]
+    dims = kind.tensor_type.shape.dim[:]
+    return [dim.dim_value if dim.HasField("dim_value") else dim.dim_param or None for dim in dims]
 
 
 def is_typed(kind: TypeProto) -> bool:

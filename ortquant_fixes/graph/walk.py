@@ -1,9 +1,11 @@
-"""Read-only views of a graph and its subgraphs."""
+"""Read-only views of a graph and its subgraphs.
+
+Loops over all nodes read `node.input[:]`: protobuf slices a short field three times as fast as it iterates one.
+"""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -22,17 +24,28 @@ from onnx import (
 DEFAULT_DOMAINS = ("", "ai.onnx")
 
 
-@functools.cache
-def _may_have(domain: str, op_type: str, kind: str) -> bool:
-    """Whether an operator can have an attribute of a kind. This spares a look at most nodes' attributes."""
-    if not defs.has(op_type, domain):
-        return True
-    return any(kind in str(attribute.type) for attribute in defs.get_schema(op_type, domain).attributes.values())
+class _Carriers(dict[tuple[str, str], bool]):
+    """By domain and name, whether an operator can have an attribute of one kind. This spares a look at most nodes."""
+
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+
+    def __missing__(self, key: tuple[str, str]) -> bool:
+        domain, op_type = key
+        attributes = defs.get_schema(op_type, domain).attributes if defs.has(op_type, domain) else None
+        self[key] = attributes is None or any(self.kind in str(each.type) for each in attributes.values())
+        return self[key]
+
+    def among(self, candidates: Iterable[NodeProto]) -> list[NodeProto]:
+        return [node for node in candidates if self[node.domain, node.op_type]]
+
+
+_WITH_GRAPHS, _WITH_TENSORS = _Carriers("GRAPH"), _Carriers("TENSOR")
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:
     found = []
-    for attribute in node.attribute if _may_have(node.domain, node.op_type, "GRAPH") else ():
+    for attribute in node.attribute[:] if _WITH_GRAPHS[node.domain, node.op_type] else ():
         if attribute.type == AttributeProto.GRAPH:
             found.append(attribute.g)
         elif attribute.type == AttributeProto.GRAPHS:
@@ -43,7 +56,7 @@ def subgraphs(node: NodeProto) -> list[GraphProto]:
 def graphs(graph: GraphProto) -> Iterator[GraphProto]:
     """The graph itself, then each graph nested in it."""
     yield graph
-    for node in graph.node:
+    for node in _WITH_GRAPHS.among(graph.node):
         for subgraph in subgraphs(node):
             yield from graphs(subgraph)
 
@@ -52,7 +65,7 @@ def nodes(body: GraphProto | FunctionProto) -> Iterator[NodeProto]:
     """Every node at any depth, each before those of its subgraphs."""
     for node in body.node:
         yield node
-        for subgraph in subgraphs(node):
+        for subgraph in subgraphs(node) if _WITH_GRAPHS[node.domain, node.op_type] else ():
             yield from nodes(subgraph)
 
 
@@ -63,8 +76,8 @@ def tensors(model: ModelProto, nested_only: bool = False) -> Iterator[tuple[Tens
             yield tensor, True
     bodies: list[GraphProto | FunctionProto] = [model.graph, *model.functions]
     for body in bodies:
-        for node in nodes(body):
-            for attribute in node.attribute if _may_have(node.domain, node.op_type, "TENSOR") else ():
+        for node in _WITH_TENSORS.among(nodes(body)):
+            for attribute in node.attribute:
                 if attribute.HasField("t"):
                     yield attribute.t, False
                 for tensor in attribute.tensors:
@@ -81,7 +94,7 @@ def given_names(graph: GraphProto) -> set[str]:
 
 
 def defined_names(graph: GraphProto) -> set[str]:
-    return given_names(graph) | {name for node in graph.node for name in node.output if name}
+    return given_names(graph) | {name for node in graph.node for name in node.output[:] if name}
 
 
 def graph_captures(graph: GraphProto) -> list[str]:
@@ -99,12 +112,14 @@ def reads(node: NodeProto) -> list[str]:
     names: list[str] = node.input[:]
     if "" in names:
         names = list(filter(None, names))
-    return names + captures(node) if _may_have(node.domain, node.op_type, "GRAPH") else names
+    return names + captures(node) if _WITH_GRAPHS[node.domain, node.op_type] else names
 
 
 def observed_names(graph: GraphProto) -> set[str]:
     """Values that are read in a way that no node input shows: as graph outputs, or from inside a subgraph."""
-    return {value.name for value in graph.output} | {name for node in graph.node for name in captures(node)}
+    return {value.name for value in graph.output} | {
+        name for node in _WITH_GRAPHS.among(graph.node) for name in captures(node)
+    }
 
 
 def value_infos(graph: GraphProto) -> dict[str, ValueInfoProto]:
@@ -112,7 +127,7 @@ def value_infos(graph: GraphProto) -> dict[str, ValueInfoProto]:
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
-    return next((helper.get_attribute_value(found) for found in node.attribute if found.name == name), default)
+    return next((helper.get_attribute_value(found) for found in node.attribute[:] if found.name == name), default)
 
 
 def operand(node: NodeProto, index: int) -> str:
@@ -132,4 +147,4 @@ def describe(node: NodeProto) -> str:
     """How messages name a node."""
     if node.name:
         return f"{node.op_type} node {node.name!r}"
-    return f"{node.op_type} node that gives {next(filter(None, node.output), '')!r}"
+    return f"{node.op_type} node that gives {next(filter(None, node.output[:]), '')!r}"

@@ -28,6 +28,7 @@ _INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64)
 # Tensors of subgraphs and attributes are only set aside when they threaten protobuf's limit: not all of
 # onnxruntime's optimizers expect them to be external.
 _MOST_NESTED_BYTES = 2**30
+_PLAIN_FLOATS: dict[int, str] = {TensorProto.FLOAT: "<f4", TensorProto.FLOAT16: "<f2"}
 _SPILL = "weights.bin"
 # `data_location` absent and `data_location: DEFAULT` differ in bytes. This marker carries the difference while a
 # tensor is away, under the one key that onnx and onnxruntime both accept and ignore.
@@ -158,7 +159,7 @@ class Weights:
         """Return a copy whose large weights are on disk. The model is left as it is."""
         light = outline(model)
         for source, tensor in zip(model.graph.initializer, light.graph.initializer, strict=True):
-            if is_large(source) and not is_external(source):
+            if source.HasField("raw_data") and not tensor.HasField("raw_data") and not is_external(source):
                 self.spill(tensor, source.raw_data)
         nested = [
             tensor
@@ -239,14 +240,15 @@ def current_or_scratch() -> Iterator[Weights]:
 
 def to_array(tensor: TensorProto) -> NDArray[Any]:
     """The values of a tensor, inline or set aside. The array may be read-only."""
-    weights = current()
-    if weights is None or not is_external(tensor):
-        return numpy_helper.to_array(tensor)
-    if tensor.data_type in (TensorProto.FLOAT, TensorProto.FLOAT16):
-        dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type).newbyteorder("<")
-        return np.frombuffer(weights.read(tensor), dtype).reshape(tuple(tensor.dims))
-    inline = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=weights.read(tensor))
-    return numpy_helper.to_array(inline)
+    weights = current() if is_external(tensor) else None
+    dtype = _PLAIN_FLOATS.get(tensor.data_type)
+    if dtype and (weights or tensor.HasField("raw_data")):
+        return np.frombuffer(weights.read(tensor) if weights else tensor.raw_data, dtype).reshape(tensor.dims[:])
+    if tensor.data_type == TensorProto.FLOAT and len(tensor.float_data) == 1:  # How scales are stored.
+        return np.array(tensor.float_data[0], np.float32).reshape(tensor.dims[:])
+    if weights:
+        tensor = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=weights.read(tensor))
+    return numpy_helper.to_array(tensor)
 
 
 def from_array(array: NDArray[Any], name: str) -> TensorProto:

@@ -6,7 +6,8 @@ from support import ROOT, upstream
 import ortquant_fixes
 from ortquant_fixes.fixes.catalogue import CATALOGUE
 from ortquant_fixes.fixes.diagnosis import shows_fault
-from ortquant_fixes.fixes.release import release_is
+from ortquant_fixes.fixes.release import release_is, version
+from ortquant_fixes.patching.gate import patches_of
 
 each_fix = pytest.mark.parametrize("fix", CATALOGUE, ids=lambda fix: fix.name)
 
@@ -34,3 +35,8 @@ def test_every_fix_for_this_release_finds_its_targets():
 def test_the_docs_table_is_the_catalogue():
     rows = [line for line in (ROOT / "docs/fixes.md").read_text("utf-8").splitlines() if line.startswith("| `")]
     assert rows == [f"| `{fix.name}` | {fix.fault} | `{fix.releases}` | {fix.report} |" for fix in CATALOGUE]
+
+
+def test_each_seam_has_one_target_and_so_one_wrapper():
+    targets = {patch.target for fix in CATALOGUE for patch in patches_of(fix, version())}
+    assert len({(target.module, target.path) for target in targets}) == len(targets)

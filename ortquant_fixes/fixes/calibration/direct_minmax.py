@@ -32,6 +32,7 @@ class _Direct:
     def __init__(self, calibrator: Any, weights: Weights) -> None:
         selected, infos = calibrator.select_tensors_to_calibrate(calibrator.model)
         self.weights, self.names, self.session = weights, sorted(selected), None
+        self.widths = dict.fromkeys(self.names, 1)
         shapes = (dims_of(infos[name].type) for name in selected)
         self.shapes = Counter((None,) if dims is None else tuple(dims) for dims in shapes)
         self.inputs = {value.name: dims_of(value.type) or () for value in calibrator.model.graph.input}
@@ -64,7 +65,7 @@ class _Direct:
         if (filled := sizes > 0).any():
             flat, starts = np.concatenate(values, axis=None), (sizes.cumsum() - sizes)[filled]
             low[filled], high[filled] = np.fmin.reduceat(flat, starts), np.fmax.reduceat(flat, starts)
-        return Extremes(dict.fromkeys(self.names, 1), low, high)
+        return Extremes(self.widths, low, high)
 
 
 def _postpone_graph(proceed: Any, calibrator: Any) -> None:

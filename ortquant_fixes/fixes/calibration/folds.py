@@ -8,6 +8,8 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ortquant_fixes.fixes.release import release_is
+
 Range = tuple[NDArray[Any], NDArray[Any]]
 _SAMPLES_PER_PAGE = 64
 
@@ -66,7 +68,10 @@ class Mean:
         lows, highs = np.concatenate(parts, axis=1).T
         if (is_empty := lows > highs).all():
             return None
+        terms = [side[~is_empty[:, 0]].astype(dtype, order="C") for side in (lows, highs)]
+        # For float16 the two round differently.
+        mean = np.mean if release_is("<1.21") and not np.isnan(terms).any() else np.nanmean
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", RuntimeWarning)  # All NaN, or a mask: it will stay float.
-            low, high = (np.nanmean(side[~is_empty[:, 0]].astype(dtype, order="C"), 0) for side in (lows, highs))
+            low, high = (mean(side, 0) for side in terms)
         return low, high

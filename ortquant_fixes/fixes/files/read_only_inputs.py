@@ -130,7 +130,7 @@ FIX = Fix(
         Patch(seams.seam("quantize", "quantize_dynamic", "model_input model_output"), _quantize),
         Patch(seams.seam("quant_utils", "load_model_with_shape_infer", "model_path"), _load),
         Patch(seams.seam("quant_utils", "save_and_reload_model_with_shape_infer", "model"), _reload),
-        Patch(seams.seam("quant_utils", "tensor_proto_to_array", "initializer"), _weight_values),
+        Patch(seams.WEIGHT_VALUES, _weight_values),
         range_reuse.PATCH,
         Patch(seams.CALIBRATOR_INIT, _calibrate_beside_weights),
         Patch(seams.GEMM_LOWERING, _bring_in_gemm_weights),

@@ -17,7 +17,7 @@ from ortquant_fixes.patching.fix import Fix, Step
 
 def _first_unknown(model: ModelProto) -> NodeProto | None:
     known = {name for name, value in walk.value_infos(model.graph).items() if is_ranked(value.type)}
-    unknown = (n for n in model.graph.node if any(o and o not in known and is_needed(n, o) for o in n.output))
+    unknown = (n for n in model.graph.node if any(o and o not in known and is_needed(n, o) for o in n.output[:]))
     return next(unknown, None)
 
 

@@ -23,7 +23,7 @@ def applies(weight: TensorProto, element_type: int) -> bool:
 
 
 @functools.cache
-def _subtracts_in_float32() -> bool:
+def subtracts_in_float32() -> bool:
     """Releases differ in this, and a difference that overflows float32 tells which kind is installed."""
     limits = _utils().get_qmin_qmax_for_qType(TensorProto.UINT8)
     with np.errstate(all="ignore"):
@@ -48,7 +48,7 @@ def parameters(
     if symmetric:
         low = -(high := np.maximum(-low, high))
     with np.errstate(all="ignore"):
-        span = (high - low if _subtracts_in_float32() else high.astype(np.float64) - low).astype(np.float64)
+        span = (high - low if subtracts_in_float32() else high.astype(np.float64) - low).astype(np.float64)
         scale = span / (float(qmax) - float(qmin))
         middle = np.full_like(scale, (float(qmin) + float(qmax)) / 2)
         zero_point = np.round(middle if symmetric else float(qmin) - low / scale)

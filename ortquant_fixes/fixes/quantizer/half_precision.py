@@ -107,6 +107,6 @@ FIX = Fix(
     steps=(Step(PLAN, _widen),),
     patches=(
         *(Patch(target, _keep_range_types) for target in seams.quantizers("adjust_tensor_ranges")),
-        Patch(seams.seam("quant_utils", "compute_scale_zp", "rmin rmax qmin qmax"), _float16_scale, "<1.32"),
+        Patch(seams.SCALE, _float16_scale, "<1.32"),
     ),
 )

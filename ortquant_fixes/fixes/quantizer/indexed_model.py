@@ -18,7 +18,7 @@ class NameIndex:
         self.items, self.seen, self.by_name = items, 0, dict[str, Any]()
 
     def find(self, name: str) -> Any:
-        if self.seen < len(self.items):
+        if name not in self.by_name and self.seen < len(self.items):
             for item in self.items[self.seen :]:
                 self.by_name.setdefault(item.name, item)
             self.seen = len(self.items)
@@ -39,9 +39,9 @@ class Indexes:
 
     def sync_edges(self) -> None:
         for node in self.graph.node[self.edges_seen :]:
-            for name in filter(None, node.input):
+            for name in filter(None, node.input[:]):
                 self.readers.setdefault(name, []).append(node)
-            for name in node.output:
+            for name in node.output[:]:
                 self.producers.setdefault(name, []).append(node)
         self.edges_seen = len(self.graph.node)
 
@@ -124,12 +124,14 @@ class IndexedModel:
         self.indexes.readers, self.indexes.producers, self.indexes.edges_seen = {}, {}, 0
 
     def clean_initializers(self) -> Any:
-        """Upstream's removes unread initializers one search at a time, so it is left none to remove."""
+        """Upstream's removes unread initializers one search at a time, so it is left only those of subgraphs."""
         graph = self.model.graph
         read = {name for node in graph.node for name in walk.reads(node)} | self.indexes.outputs
-        read -= {name for node in graph.node for name in node.output}
+        read -= {name for node in graph.node for name in node.output[:]}
         self.flush([tensor for tensor in graph.initializer if tensor.name not in read])
-        return super().clean_initializers()  # type: ignore[misc]
+        if len(list(walk.graphs(graph))) > 1:
+            return super().clean_initializers()  # type: ignore[misc]
+        return graph, read - {"", *self.indexes.inputs, *(tensor.name for tensor in graph.initializer)}
 
     def flush(self, unread: Sequence[TensorProto] = ()) -> None:
         indexes = self.indexes

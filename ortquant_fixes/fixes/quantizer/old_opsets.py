@@ -23,7 +23,9 @@ def _needed_opset(model: ModelProto, request: Request, opset: int) -> int:
     is_contrib = request.extra.get("UseQDQContribOps")
     nodes = list(request.wanted_nodes(model))
     types = {name: value.type.tensor_type.elem_type for name, value in walk.value_infos(model.graph).items()}
-    if not is_contrib and any(types.get(name) == TensorProto.FLOAT16 for n in nodes for name in (*n.input, *n.output)):
+    if not is_contrib and any(
+        types.get(name) == TensorProto.FLOAT16 for n in nodes for name in (*n.input[:], *n.output[:])
+    ):
         return _FLOAT16
     matrices = {tensor.name for tensor in model.graph.initializer if len(tensor.dims) > 1}
     dense = [node for node in nodes if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul")]
@@ -36,7 +38,9 @@ def _needed_opset(model: ModelProto, request: Request, opset: int) -> int:
 
 
 def _operations(model: ModelProto) -> list[object]:
-    return [(node.op_type, node.input[:], sorted(a.name for a in node.attribute)) for node in walk.nodes(model.graph)]
+    return [
+        (node.op_type, node.input[:], sorted(a.name for a in node.attribute[:])) for node in walk.nodes(model.graph)
+    ]
 
 
 def _upgrade(model: ModelProto, request: Request) -> bool:

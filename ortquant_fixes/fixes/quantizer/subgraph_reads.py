@@ -33,7 +33,9 @@ def _sort(_proceed: Any, wrapper: Any) -> None:
 def _dequantize_what_is_read(proceed: Any, quantizer: Any) -> None:
     """Upstream keeps only the quantized form of a tensor, unless it sees a float reader. It misses some."""
     proceed(quantizer)
-    given = walk.given_names(quantizer.model.graph()) | {name for node in quantizer.new_nodes for name in node.output}
+    given = walk.given_names(quantizer.model.graph()) | {
+        name for node in quantizer.new_nodes for name in node.output[:]
+    }
     for name in dict.fromkeys(name for node in quantizer.new_nodes for name in walk.reads(node)):
         if name not in given and (dequantize := quantizer._dequantize_value(name)) is not None:
             quantizer.new_nodes.append(dequantize)

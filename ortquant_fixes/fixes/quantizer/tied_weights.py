@@ -49,7 +49,10 @@ def _groups_to_copy(plan: Plan, uses: Uses, must_stay_exact: bool) -> list[list[
 
 def _copy_weights(plan: Plan) -> None:
     exact = {
-        name for node in plan.all_nodes for slot, name in enumerate(node.input) if (node.op_type, slot) in _EXACT_SLOTS
+        name
+        for node in plan.all_nodes
+        for slot, name in enumerate(node.input[:])
+        if (node.op_type, slot) in _EXACT_SLOTS
     }
     for name, uses in shared_initializers(plan).items():
         for group in _groups_to_copy(plan, uses, name in exact):

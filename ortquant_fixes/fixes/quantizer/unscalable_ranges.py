@@ -51,7 +51,7 @@ def _keep_float(plan: Plan) -> None:
         found = roles(plan, node)
         names = [node.input[index] for index, role in found.items() if role.kind is not Kind.FOLLOWS]
         if found and has_own_output_scale(plan, node):
-            names += filter(plan.is_float, node.output)
+            names += filter(plan.is_float, node.output[:])
         if culprit := next(filter(fault, names), None):
             plan.keep_float(node, str(fault(culprit)), culprit)
         elif node.op_type == "Softmax" and is_static and node.output[0] not in ranges:

@@ -20,7 +20,7 @@ from ortquant_fixes.patching.subclass import fixed_subclass
 def _needed(model: ModelProto, request: Request) -> set[str]:
     nodes = list(request.wanted_nodes(model))
     if request.mode is not Mode.DYNAMIC:
-        return {name for node in nodes for name in (*node.input, *node.output)}
+        return {name for node in nodes for name in (*node.input[:], *node.output[:])}
     results = (
         [] if "DefaultTensorType" in request.extra else [n for n in nodes if n.op_type in ("MatMul", "Gemm", "Conv")]
     )
@@ -48,7 +48,7 @@ def _add_types(model: ModelProto, request: Request) -> bool:
     if not any(found.get(name) in FLOAT_TYPES for name in missing):
         return False
     for scope in scopes:
-        made = [name for node in scope.node for name in node.output if name in found]
+        made = [name for node in scope.node for name in node.output[:] if name in found]
         remove_where(scope.value_info, lambda value: value.name in found)
         scope.value_info.extend(helper.make_tensor_value_info(name, found[name], None) for name in made)
     return True

@@ -28,7 +28,7 @@ def shared_initializers(plan: Plan) -> dict[str, Uses]:
     """The float initializers that are read more than once. Subgraphs and graph outputs count."""
     readers: dict[str, list[tuple[int, NodeProto, int]]] = {}
     for position, node in enumerate(plan.all_nodes):
-        for slot, name in enumerate(node.input):
+        for slot, name in enumerate(node.input[:]):
             if name in plan.initializers:
                 readers.setdefault(name, []).append((position, node, slot))
     outputs = {value.name for scope in walk.graphs(plan.graph) for value in scope.output}

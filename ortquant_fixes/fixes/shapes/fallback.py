@@ -41,7 +41,7 @@ def _by_spec(view: View, node: NodeProto) -> Opinion:
     dims = ranks.known_dims(view, node)
     return {
         name: view.type(twin) if (twin := ranks.like_input(node, index)) else helper.make_tensor_type_proto(0, dims)
-        for index, name in enumerate(node.output)
+        for index, name in enumerate(node.output[:])
     }
 
 
@@ -86,7 +86,7 @@ def _adopt(kind: TypeProto, opinion: TypeProto) -> None:
 
 
 def _outputs(node: NodeProto) -> Iterator[tuple[int, str]]:
-    return ((index, name) for index, name in enumerate(node.output) if name and loop.is_needed(node, name))
+    return ((index, name) for index, name in enumerate(node.output[:]) if name and loop.is_needed(node, name))
 
 
 def _complete(view: View, node: NodeProto, has_rule: bool) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from onnx import NodeProto
+from onnx import NodeProto, ValueInfoProto
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.shapes.view import method
@@ -22,6 +22,23 @@ def _new_symbol(_proceed: Any, inference: Any, node: NodeProto, out_idx: int = 0
     return inference._new_symbolic_dim(prefix, dim)
 
 
+def question(inference: Any, node: NodeProto) -> object:
+    """A key that is equal for nodes with the same operator, attributes and input types."""
+    known = inference.known_vi_
+    return (
+        (node.domain, node.op_type, node.overload, *map(bool, node.output[:])),
+        *[attribute.SerializeToString() for attribute in node.attribute[:]],
+        *[name and known[name].type.SerializeToString() for name in node.input[:]],
+    )
+
+
+def repeat_answer(inference: Any, node: NodeProto, answer: list[ValueInfoProto]) -> None:
+    for name, earlier in zip(filter(None, node.output[:]), answer, strict=True):
+        value = inference.known_vi_[name] = inference.out_mp_.graph.value_info.add()
+        value.CopyFrom(earlier)
+        value.name = name
+
+
 def _infer_once(proceed: Any, inference: Any, node: NodeProto) -> None:
     """Networks repeat their layers, and onnx's answer depends only on the operator and its inputs' types."""
     known = inference.known_vi_
@@ -29,20 +46,12 @@ def _infer_once(proceed: Any, inference: Any, node: NodeProto) -> None:
     if node.op_type in ("Unsqueeze", "Constant") or walk.subgraphs(node) or node.output[0] in known:
         proceed(inference, node)
         return
-    key = (
-        (node.domain, node.op_type, node.overload, *map(bool, node.output)),
-        *(attribute.SerializeToString() for attribute in node.attribute),
-        *(name and known[name].type.SerializeToString() for name in node.input),
-    )
-    answers, outputs = vars(inference).setdefault("_ortquant_answers", {}), list(filter(None, node.output))
-    if key not in answers:
+    key, answers = question(inference, node), vars(inference).setdefault("_ortquant_answers", {})
+    if key in answers:
+        repeat_answer(inference, node, answers[key])
+    else:
         proceed(inference, node)
-        answers[key] = [copy_of(known[name]) for name in outputs]
-        return
-    for name, answer in zip(outputs, answers[key], strict=True):
-        known[name] = inference.out_mp_.graph.value_info.add()
-        known[name].CopyFrom(answer)
-        known[name].name = name
+        answers[key] = [copy_of(known[name]) for name in node.output if name]
 
 
 def _probe() -> bool:

@@ -6,12 +6,15 @@ For each node:
 2. `CORRECT` steps hold the result against another source.
 3. `COMPLETE` steps fill in what is missing, also after a rule that crashed.
 4. `VALUES` steps track the contents of small tensors.
+
+`SPARE` steps wrap all of that, and may answer for a node by themselves.
 """
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import sympy
@@ -64,7 +67,7 @@ def _rule(inference: Any, node: NodeProto) -> Callable[[NodeProto], None] | None
 
 def forget_outputs(view: View, node: NodeProto) -> None:
     view.shared.repaired = True
-    for name in filter(None, node.output):
+    for name in filter(None, node.output[:]):
         view.type(name).Clear()
         view.inference.sympy_data_.pop(name, None)
 
@@ -77,7 +80,7 @@ def _run_upstream_rule(view: View, node: NodeProto) -> None:
             inference._onnx_infer_single_node(node)
             for name in node.output[:]:
                 view.drop_invented_sizes(node, view.type(name))
-            by_onnx = [copy_of(view.type(name)) for name in node.output]
+            by_onnx = [copy_of(view.type(name)) for name in node.output[:]]
             if rule := _rule(inference, node):
                 rule(node)
                 for correct in steps(CORRECT):
@@ -89,8 +92,20 @@ def _run_upstream_rule(view: View, node: NodeProto) -> None:
         if backup is not None:  # Half-annotated subgraphs may be wrong.
             node.CopyFrom(backup)
     del infos[count:]
-    inference.known_vi_.update({name: infos.add(name=name) for name in node.output if name})
+    inference.known_vi_.update({name: infos.add(name=name) for name in node.output[:] if name})
     forget_outputs(view, node)
+
+
+def _annotate(view: View, node: NodeProto) -> bool:
+    """Return False when the pass must start again."""
+    _run_upstream_rule(view, node)
+    if view.inference.auto_merge_ and merging.merge_and_restart(view, node):
+        return False
+    for fill in steps(COMPLETE):
+        fill(view, node, _rule(view.inference, node) is not None)
+    for track in steps(VALUES):
+        track(view, node)
+    return True
 
 
 def _infer_graph(_proceed: Any, inference: Any, start_sympy_data: dict[str, Any] | None = None) -> bool:
@@ -100,17 +115,14 @@ def _infer_graph(_proceed: Any, inference: Any, start_sympy_data: dict[str, Any]
     inference._apply_suggested_merge(graph_input_only=True)
     _name_input_dims(inference)
     inference.tmp_mp_ = _empty_model(inference.out_mp_)
-    complete = True
+    complete, annotate = True, partial(_annotate, view)
+    for wrap in steps(SPARE):
+        annotate = wrap(view, annotate)
     for node in (node for sweep in sweeps(graph.node) for node in sweep):
-        _run_upstream_rule(view, node)
-        if inference.auto_merge_ and merging.merge_and_restart(view, node):
+        if not annotate(node):
             inference.run_ = True
             return False
-        for fill in steps(COMPLETE):
-            fill(view, node, _rule(inference, node) is not None)
-        for track in steps(VALUES):
-            track(view, node)
-        if not all(is_typed(view.type(name)) for name in node.output if name and is_needed(node, name)):
+        if not all(is_typed(view.type(name)) for name in node.output[:] if name and is_needed(node, name)):
             view.shared.untyped.append(copy_of(node))
             complete = False
     inference.run_ = False
@@ -229,3 +241,4 @@ DOUBT = Stage(*_PATCHES)
 CORRECT = Stage(*_PATCHES)
 COMPLETE = Stage(*_PATCHES)
 VALUES = Stage(*_PATCHES)
+SPARE = Stage(*_PATCHES)

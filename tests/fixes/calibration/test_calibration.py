@@ -1,20 +1,27 @@
+import inspect
 import json
+import tempfile
 import tracemalloc
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from onnxruntime import quantization
 from onnxruntime.quantization import CalibrationMethod
-from support import assert_close, assert_parity, dense, needs_quantizer, refuses, upstream
+from support import assert_close, assert_parity, dense, needs_quantizer, refuses, upstream, warns
 
+import ortquant_fixes
 from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes.calibration.folds import Extremes, Mean
+from ortquant_fixes.fixes.release import release_is
 
 pytestmark = needs_quantizer
 METHODS = [CalibrationMethod.MinMax, CalibrationMethod.Entropy, CalibrationMethod.Percentile]
 every_method = pytest.mark.parametrize("method", METHODS, ids=str)
+STATIC_ARGUMENTS = inspect.signature(quantization.quantize_static).parameters
 seeds = st.integers(0, 2**32 - 1)
 
 
@@ -50,11 +57,92 @@ def test_the_tail_of_a_percentile_gives_upstreams_bytes(seed, percentile, rows):
     assert_parity(lambda: probing.static(dense(), feeds, **options))
 
 
-@given(seeds, st.booleans(), st.booleans(), st.integers(1, 20))
-def test_minmax_gives_upstreams_bytes(seed, average, symmetric, count):
-    feeds = [draw(np.random.default_rng(seed + index), 1 + index) for index in range(count)]
+# A size that depends on the data makes MinMax reduce inside the graph.
+HEADS = ["a = Identity(x)", "a = Compress<axis = 0>(x, keep)"]
+
+
+@given(
+    seeds,
+    st.sampled_from([np.float32, np.float16]),
+    st.sampled_from(HEADS),
+    st.booleans(),
+    st.booleans(),
+    st.integers(1, 20) | st.sampled_from([64, 65, 128, 200]),
+)
+def test_minmax_gives_upstreams_bytes(seed, dtype, head, average, symmetric, count):
+    random, kind = np.random.default_rng(seed), "float" if dtype is np.float32 else "float16"
+    text = f"g ({kind}[N, 4] x) => ({kind}[M, 4] y) {{ {head}  h = MatMul(a, w)  t = Tanh(h)  y = Add(t, h) }}"
+    source = probing.model(text, 19, 9, w=random.standard_normal((4, 4)).astype(dtype), keep=np.array([True, True]))
+    feeds = [{"x": draw(random, 2 + index % 7)["x"].astype(dtype)} for index in range(count)]
     extra = {"CalibMovingAverage": average, "CalibTensorRangeSymmetric": symmetric}
-    assert_parity(lambda: probing.static(dense(), feeds, extra_options=extra))
+    assert_parity(lambda: probing.static(source, feeds, extra_options=extra))
+
+
+@pytest.mark.skipif(release_is("<1.19"), reason="per-channel calibrators came later")
+@pytest.mark.parametrize("average", [False, True])
+def test_ranges_per_channel_are_upstreams(average):
+    batches = [[draw(np.random.default_rng(index), 3) for index in range(70)]]
+    options = {"per_channel": True, "moving_average": average}
+    with upstream():
+        theirs = calibrate(batches, CalibrationMethod.MinMax, **options)
+    ours = calibrate(batches, CalibrationMethod.MinMax, **options)
+    assert ours["x"].lowest.shape == (4,)
+    np.testing.assert_equal({name: vars(ours[name]) for name in ours}, {name: vars(theirs[name]) for name in theirs})
+
+
+def test_a_moving_average_holds_a_bounded_number_of_samples():
+    def peak(count):
+        with tempfile.TemporaryFile() as spool:
+            fold, row = Mean(spool), Extremes({}, np.zeros(1000, "f"), np.ones(1000, "f"))
+            tracemalloc.start()
+            for _ in range(count):
+                fold.add(row)
+            assert fold.range_of(slice(7, 8), np.float32) == (0, 1)
+            most = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+        return most
+
+    assert peak(2000) < 1.1 * peak(200)
+
+
+@every_method
+@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.skipif("calibration_providers" not in STATIC_ARGUMENTS, reason="the argument came later")
+def test_calibration_runs_on_the_given_providers(method, head, monkeypatch):
+    source = probing.model(
+        f"g (float[N, 4] x) => (float[M, 4] y) {{ {head}  y = MatMul(a, w) }}", w=(4, 4), keep=np.array([True])
+    )
+    wanted, used, run = [("CPUExecutionProvider", {})], [], onnxruntime.InferenceSession.run
+    monkeypatch.setattr(
+        onnxruntime.InferenceSession, "run", lambda self, *rest: used.append(self._given) or run(self, *rest)
+    )
+    construct = onnxruntime.InferenceSession.__init__
+
+    def remember(self, *arguments, providers):
+        self._given = providers
+        construct(self, *arguments, providers=providers)
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "__init__", remember)
+    probing.static(source, calibrate_method=method, calibration_providers=wanted)
+    assert used and all(providers == wanted for providers in used)
+
+
+@every_method
+@pytest.mark.skipif("calibration_cache_path" not in STATIC_ARGUMENTS, reason="the argument came later")
+def test_the_calibration_cache_is_upstreams_and_spares_the_reader(method, tmp_path):
+    with upstream():
+        theirs = probing.static(dense(), calibrate_method=method, calibration_cache_path="theirs.json")
+    assert probing.static(dense(), calibrate_method=method, calibration_cache_path="ours.json") == theirs
+    assert json.loads((tmp_path / "ours.json").read_text()) == json.loads((tmp_path / "theirs.json").read_text())
+    with upstream():
+        cached = probing.static(dense(), [], calibrate_method=method, calibration_cache_path="theirs.json")
+    assert probing.static(dense(), [], calibrate_method=method, calibration_cache_path="ours.json") == cached
+
+
+def test_the_number_of_bins_is_not_dropped_in_silence():
+    ortquant_fixes.install(skip=["read-only-inputs"])
+    with warns("CalibNumBins"):
+        probing.static(dense(), extra_options={"CalibNumBins": 256})
 
 
 def test_minmax_moves_to_the_augmented_graph_for_a_large_sample():

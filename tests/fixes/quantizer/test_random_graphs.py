@@ -10,7 +10,9 @@ from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.quantization import CalibrationMethod, QuantType
 from support import MODES, graphs, needs_quantizer, run, upstream
 
+import ortquant_fixes
 from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes.catalogue import CATALOGUE
 
 pytestmark = needs_quantizer
 WIDTH = 6
@@ -126,7 +128,8 @@ class Builder:
     def model(self):
         # Older optimizers cannot fuse a Clip that reads an input which is also an output.
         clipped = {node.input[0] for node in self.nodes if node.op_type == "Clip"} & {"x"}
-        inner = {self.random.choice(self.activations)} - clipped if self.hazards else set()
+        unread = set(self.activations).difference(*(node.input for node in self.nodes))  # A hazard on 1.18.
+        inner = {self.random.choice(self.activations)} - clipped if self.hazards else unread
         ends = [["x"], sorted({self.activations[-1], *inner})]
         ends = (
             [helper.make_tensor_value_info(name, TensorProto.FLOAT, ["N", WIDTH]) for name in side] for side in ends
@@ -215,3 +218,12 @@ def test_bytes_are_upstreams_where_it_is_right(random, mode):
         theirs = quantized(mode, model, options)
     ours = quantized(mode, model, options)
     assert ours.SerializeToString() == theirs.SerializeToString()
+
+
+@given(st.randoms(use_true_random=True), st.sampled_from(sorted(MODES)))
+def test_speed_ups_change_no_byte_of_a_repaired_model(random, mode):
+    model, options = build(random, mode, hazards=True)
+    ortquant_fixes.install(skip=[fix.name for fix in CATALOGUE if fix.fault.startswith(("Speed:", "Memory:"))])
+    slow = quantized(mode, model, options)
+    ortquant_fixes.install()
+    assert quantized(mode, model, options).SerializeToString() == slow.SerializeToString()

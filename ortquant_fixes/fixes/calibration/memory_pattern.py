@@ -1,0 +1,33 @@
+"""From a session's second run on, this release's memory pattern can give two live tensors the same place."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ortquant_fixes.fixes import probing, sessions
+from ortquant_fixes.fixes.calibration.custom_operators import SESSION_OPTIONS
+from ortquant_fixes.patching.fix import Fix, Step
+
+
+def _without_pattern(settings: Any) -> None:
+    settings.enable_mem_pattern = False
+
+
+def _probe() -> bool:
+    text = "g (float[N, 6] x) => (float[N, 6] y) { a = Tanh(x)  unread = Neg(x)  b = Neg(a)  y = Sub(a, b) }"
+    with probing.saved(source := probing.model(text)) as (path, augmented):
+        calibrator = probing.upstream().create_calibrator(path, augmented_model_path=augmented)
+        # Not the calibrator's own graph: the order of its nodes follows Python's hashes.
+        session = sessions.open_session(path, calibrator.infer_session.get_session_options())
+    first, second = (session.run(None, probing.samples(source)[0])[0] for _ in range(2))
+    return bool((first != second).any())
+
+
+FIX = Fix(
+    name="memory-pattern",
+    fault="Where a node has an output that nothing reads, calibration can overwrite others and record wrong ranges.",
+    releases=">=1.18,<1.19",
+    probe=_probe,
+    steps=(Step(SESSION_OPTIONS, _without_pattern),),
+    needs=("custom-operators",),
+)
