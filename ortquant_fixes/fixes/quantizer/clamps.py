@@ -117,6 +117,8 @@ def _veto(plan: Plan, quantizer: Any, node: NodeProto) -> str | None:
         )
     if plan.key(node) not in clamps.pad_values:
         return None
+    if node.input[2] in quantizer.quantized_value_map and quantizer.model.get_initializer(node.input[2]) is None:
+        return "its value is computed, and already quantized for another node"
     pad = clamps.pad_values[plan.key(node)]
     if pad is None and node.input[2] in (quantizer.tensors_range or ()):
         pad = np.array(quantizer.tensors_range[node.input[2]].range_value)

@@ -158,3 +158,12 @@ def test_overrides_follow_their_tensors_through_the_marks():
     result = probing.static(source, extra_options={"TensorQuantOverrides": overrides})
     onnx.checker.check_model(result)
     assert next(numpy_helper.to_array(t) for t in result.graph.initializer if t.name == "x_scale_scale") == 0.25
+
+
+@pytest.mark.parametrize("first", ["Pad(h, pads, value)", "Add(h, value)"])
+def test_a_computed_pad_value_may_have_other_readers(first):
+    text = f"""g (float[2, 4] x) => (float[2, 4] y) <int64[4] pads = {{0, -1, 0, 1}}> {{
+        value = Constant<value = float {{0.5}}>()  h = MatMul(x, w)  t = {first}  y = Pad(t, pads, value) }}"""
+    source = probing.model(text, w=(4, 4))
+    with warns("Pad node that gives 'y'"):
+        assert_close(source, probing.operators(source))
