@@ -50,6 +50,14 @@ def options(level: Any = NONE) -> Any:
     return result
 
 
+def options_for_loading(level: Any = NONE) -> Any:
+    """For a session that never runs, and so need not read the weights to pack them."""
+    result = options(level)
+    result.add_session_config_entry("session.disable_prepacking", "1")
+    result.enable_mem_pattern = False  # Or unpacked weights get laid out in one block, in quadratic time.
+    return result
+
+
 def open_session(model: Path | str | bytes, settings: Any, providers: Sequence[Any] = ("CPUExecutionProvider",)) -> Any:
     source = model if isinstance(model, bytes) else os.fspath(model)
     return onnxruntime.InferenceSession(source, settings, providers=list(providers))

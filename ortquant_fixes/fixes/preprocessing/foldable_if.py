@@ -17,12 +17,10 @@ from ortquant_fixes.patching.fix import Fix, Step
 
 
 def _loads_optimized(model: ModelProto) -> bool:
-    settings = sessions.options(sessions.BASIC)
-    settings.add_session_config_entry("session.disable_prepacking", "1")
     with current_or_scratch() as weights:
         staged = weights.stage(model)
         try:
-            sessions.open_session(staged, settings)
+            sessions.open_session(staged, sessions.options_for_loading(sessions.BASIC))
         except Exception:
             return False
     return True

@@ -17,10 +17,8 @@ from ortquant_fixes.graph.weights import Weights, byte_size, is_external, point_
 
 def run_optimizer(staged: Path, weights: Weights, external: bool, level: Any = sessions.BASIC) -> ModelProto:
     """The graph as onnxruntime writes it after its optimizations."""
-    settings, target = sessions.options(level), weights.new_path()
+    settings, target = sessions.options_for_loading(level), weights.new_path()
     settings.optimized_model_filepath = str(target)
-    # This session never runs, so it need not read the weights to pack them.
-    settings.add_session_config_entry("session.disable_prepacking", "1")
     if external:
         settings.add_session_config_entry(
             "session.optimized_model_external_initializers_file_name", f"{target.name}.data"

@@ -23,10 +23,8 @@ def _first_unknown(model: ModelProto) -> NodeProto | None:
 
 def _loads(model: ModelProto, run: Run) -> bool:
     """Also true where only a library is missing, which says nothing against the model."""
-    settings = sessions.options()
-    settings.add_session_config_entry("session.disable_prepacking", "1")
     try:
-        sessions.open_session(run.weights.stage(model), settings)
+        sessions.open_session(run.weights.stage(model), sessions.options_for_loading())
     except Exception as error:
         return sessions.unregistered_node(model, error) is not None or "NOT_IMPLEMENTED" in str(error)
     return True
