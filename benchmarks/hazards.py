@@ -147,11 +147,6 @@ def unknown_sizes(chain, x):
     return chain.op("Add", chain.dense(x), rows)
 
 
-def merged_sizes(chain, x):
-    chain.options["preprocess"] = {"auto_merge": True}
-    return unknown_sizes(chain, x)
-
-
 def one_tensor_read_by_all(chain, x):
     chain.options["extra_options"] = {"DedicatedQDQPair": True}
     return chain.op("Add", x, chain.op("MatMul", "input", chain.weight(WIDTH, WIDTH)))
@@ -170,7 +165,7 @@ LAYERS = {
     for layer in (
         *(shared_bias, tied_weight, name_clashes, no_node_names, one_node_name, unsorted, constant_weights),
         *(gemm_factors, saturating_bias, clamps, masks, branches, functions, untyped_tensors, old_opset),
-        *(half_precision, computed_shapes, unknown_sizes, merged_sizes, one_tensor_read_by_all, listed_nodes),
+        *(half_precision, computed_shapes, unknown_sizes, one_tensor_read_by_all, listed_nodes),
     )
 }
 

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import sys
+import traceback
 import warnings
 from collections.abc import Sequence
+from itertools import takewhile
+
+_NOT_THE_USER = ("ortquant_fixes", "onnxruntime", "contextlib")
 
 
 def printable(text: str) -> str:
@@ -36,4 +41,7 @@ class OrtQuantWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(printable(message), OrtQuantWarning, stacklevel=2)
+    """The warning points at the user's line that called into onnxruntime or this package."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    ours = sum(1 for _ in takewhile(lambda name: name.partition(".")[0] in _NOT_THE_USER, modules))
+    warnings.warn(printable(message), OrtQuantWarning, stacklevel=ours + 1)

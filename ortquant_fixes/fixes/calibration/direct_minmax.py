@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from functools import partial
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto
+from onnx import ModelProto, ValueInfoProto
 
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.calibration.custom_operators import open_calibration_session
 from ortquant_fixes.fixes.calibration.folds import Extremes
-from ortquant_fixes.fixes.calibration.joined_outputs import JoinedSession
+from ortquant_fixes.fixes.calibration.joined_outputs import session_for
 from ortquant_fixes.fixes.calibration.minmax import SHORTCUT
 from ortquant_fixes.fixes.calibration.samples import Feed, Samples
 from ortquant_fixes.fixes.job import JOB
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
-from ortquant_fixes.graph.edit import copy_of
+from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.types import dims_of
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.patching.fix import Fix, Patch, Step
@@ -37,8 +37,12 @@ class _Direct:
         self.shapes = Counter((None,) if dims is None else tuple(dims) for dims in shapes)
         self.inputs = {value.name: dims_of(value.type) or () for value in calibrator.model.graph.input}
 
-    def open_session(self, calibrator: Any, model: ModelProto) -> Any:
-        return open_calibration_session(model, self.weights.stage(model), calibrator.execution_providers)
+    def session_for(self, calibrator: Any, values: Iterable[ValueInfoProto]) -> Any:
+        def open_session(model: ModelProto) -> Any:
+            return open_calibration_session(model, self.weights.stage(model), calibrator.execution_providers)
+
+        wanted = {value.name: value.type.tensor_type.elem_type for value in values}
+        return session_for(calibrator.model, calibrator.num_model_outputs, wanted, open_session)
 
     def fits(self, feed: Feed) -> bool:
         sizes: dict[Any, float] = {}
@@ -54,11 +58,8 @@ class _Direct:
 
     def extremes(self, calibrator: Any, samples: Samples, feed: Feed) -> Extremes:
         if self.session is None:
-            model = copy_of(calibrator.model)
-            for name in self.names:
-                if name not in calibrator.model_original_outputs:
-                    model.graph.output.add(name=name)
-            self.session = self.open_session(calibrator, model)
+            infos = walk.value_infos(calibrator.model.graph)
+            self.session = self.session_for(calibrator, (infos[name] for name in self.names))
         values = samples.run(self.session, self.names, feed)
         sizes = np.array([value.size for value in values], np.intp)
         low, high = np.full(len(values), np.inf, np.float32), np.full(len(values), -np.inf, np.float32)
@@ -90,8 +91,8 @@ def _shortcut(calibrator: Any, samples: Samples, feed: Feed) -> Extremes | None:
         return direct.extremes(calibrator, samples, feed)
     direct.session = calibrator._ortquant_direct = None
     calibrator.augment_graph()
-    open_session = partial(direct.open_session, calibrator)
-    calibrator.infer_session = JoinedSession(calibrator.model, calibrator.num_model_outputs, open_session)
+    results = calibrator.model.graph.output[calibrator.num_model_outputs :]
+    calibrator.infer_session = direct.session_for(calibrator, results)
     return None
 
 

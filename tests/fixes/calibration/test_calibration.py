@@ -2,6 +2,7 @@ import inspect
 import json
 import tempfile
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -15,6 +16,7 @@ from support import assert_close, assert_parity, dense, needs_quantizer, refuses
 
 import ortquant_fixes
 from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes.calibration import joined_outputs
 from ortquant_fixes.fixes.calibration.folds import Extremes, Mean
 from ortquant_fixes.fixes.release import release_is
 
@@ -65,17 +67,19 @@ HEADS = ["a = Identity(x)", "a = Compress<axis = 0>(x, keep)"]
     seeds,
     st.sampled_from([np.float32, np.float16]),
     st.sampled_from(HEADS),
+    st.sampled_from([0, 2048]),
     st.booleans(),
     st.booleans(),
     st.integers(1, 20) | st.sampled_from([64, 65, 128, 200]),
 )
-def test_minmax_gives_upstreams_bytes(seed, dtype, head, average, symmetric, count):
+def test_minmax_gives_upstreams_bytes(seed, dtype, head, few_outputs, average, symmetric, count):
     random, kind = np.random.default_rng(seed), "float" if dtype is np.float32 else "float16"
     text = f"g ({kind}[N, 4] x) => ({kind}[M, 4] y) {{ {head}  h = MatMul(a, w)  t = Tanh(h)  y = Add(t, h) }}"
     source = probing.model(text, 19, 9, w=random.standard_normal((4, 4)).astype(dtype), keep=np.array([True, True]))
     feeds = [{"x": draw(random, 2 + index % 7)["x"].astype(dtype)} for index in range(count)]
     extra = {"CalibMovingAverage": average, "CalibTensorRangeSymmetric": symmetric}
-    assert_parity(lambda: probing.static(source, feeds, extra_options=extra))
+    with mock.patch.object(joined_outputs, "_FEW_OUTPUTS", few_outputs):
+        assert_parity(lambda: probing.static(source, feeds, extra_options=extra))
 
 
 @pytest.mark.skipif(release_is("<1.19"), reason="per-channel calibrators came later")

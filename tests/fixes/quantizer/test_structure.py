@@ -167,3 +167,9 @@ def test_a_computed_pad_value_may_have_other_readers(first):
     source = probing.model(text, w=(4, 4))
     with warns("Pad node that gives 'y'"):
         assert_close(source, probing.operators(source))
+
+
+def test_a_warning_points_at_the_callers_line():
+    with warns("Matmul") as caught:
+        probing.dynamic(dense(), op_types_to_quantize=["Matmul", "Gemm", "MatMul"])
+    assert [each.filename for each in caught if "Matmul" in str(each.message)] == [__file__]
