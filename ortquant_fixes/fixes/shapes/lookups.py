@@ -7,6 +7,7 @@ from typing import Any
 from onnx import NodeProto, ValueInfoProto
 
 from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes.shapes.merging import ALWAYS_MERGED
 from ortquant_fixes.fixes.shapes.view import method
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of
@@ -42,8 +43,9 @@ def repeat_answer(inference: Any, node: NodeProto, answer: list[ValueInfoProto])
 def _infer_once(proceed: Any, inference: Any, node: NodeProto) -> None:
     """Networks repeat their layers, and onnx's answer depends only on the operator and its inputs' types."""
     known = inference.known_vi_
-    # Upstream hands Unsqueeze its constants, and checks sizes again on a second pass.
-    if node.op_type in ("Unsqueeze", "Constant") or walk.subgraphs(node) or node.output[0] in known:
+    # Upstream hands Unsqueeze its constants, and merges sizes on a second pass.
+    merges = node.op_type in ALWAYS_MERGED and node.output[0] in known
+    if merges or node.op_type in ("Unsqueeze", "Constant") or walk.subgraphs(node):
         proceed(inference, node)
         return
     key, answers = question(inference, node), vars(inference).setdefault("_ortquant_answers", {})

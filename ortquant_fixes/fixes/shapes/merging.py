@@ -12,9 +12,9 @@ from ortquant_fixes.graph.types import Dim
 
 _MATMULS = {"MatMul", "MatMulInteger", "MatMulInteger16"}
 # The two sets of operators at which upstream's auto_merge equates symbols: always, and when a size is missing.
-_ALWAYS_MERGED = {"Add", "Sub", "Mul", "Div", "Where", "Sum", *_MATMULS}
+ALWAYS_MERGED = {"Add", "Sub", "Mul", "Div", "Where", "Sum", *_MATMULS}
 _MERGED = {
-    *_ALWAYS_MERGED,
+    *ALWAYS_MERGED,
     "Concat",
     "Expand",
     "Equal",
@@ -82,7 +82,7 @@ def merge_and_restart(view: View, node: NodeProto) -> bool:
         return False
     inference, rank = view.inference, len(view.dims(node.output[0]) or ())
     with suppress(AssertionError, KeyError):  # Upstream's way to say that these sizes cannot be merged.
-        for axis in range(rank) if node.op_type in _ALWAYS_MERGED else ():
+        for axis in range(rank) if node.op_type in ALWAYS_MERGED else ():
             if len(sizes := _meeting(view, node, axis, rank) or []) > 1:
                 inference._check_merged_dims(sizes, allow_broadcast=True)
         missing = gaps(view, node.output[0])
