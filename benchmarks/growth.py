@@ -59,14 +59,13 @@ def with_nodes(plot_path, runs):
     plot_path.write_text(_plot(curves))
 
 
-def with_repairs(names, runs):
-    print_row("Every layer has", *FORMATS, is_header=True)
+def with_repairs(names, form, runs):
+    print_row("Every layer has", f"{SMALL:,} nodes", f"{LARGE:,} nodes", "Growth", is_header=True)
     for name in names or hazards.LAYERS:
-        jobs, cells = [hazards.build(name, size) for size in (SMALL, LARGE)], []
-        for form in FORMATS.values():
-            small, large = _seconds([(model, feeds, options | form) for model, feeds, options in jobs], "ours", runs)
-            cells.append(f"{large:.0f} s, {large / small:.1f}x")
-        print_row(name, *cells)
+        built = (hazards.build(name, size) for size in (SMALL, LARGE))
+        jobs = [(model, feeds, options | FORMATS[form]) for model, feeds, options in built]
+        small, large = _seconds(jobs, "ours", runs)
+        print_row(name, f"{small:.1f} s", f"{large:.1f} s", f"{large / small:.1f}x")
 
 
 def with_samples():

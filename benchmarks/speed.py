@@ -2,7 +2,7 @@
 
     python benchmarks/speed.py [--zoo FOLDER] [JOB ...]
     python benchmarks/speed.py --growth docs/growth.svg
-    python benchmarks/speed.py --repairs [NAME ...]
+    python benchmarks/speed.py --repairs [NAME ...] [--format FORMAT]
     python benchmarks/speed.py --samples
 
 Leave PyTorch out of the environment: onnxruntime's tools import it, which adds 180 MiB to every side.
@@ -17,7 +17,7 @@ import hazards
 import onnx
 import synthetic
 import zoo
-from measuring import Cost, measure, print_row
+from measuring import FORMATS, Cost, measure, print_row
 
 PERCENTILE, PER_CHANNEL = {"calibrate_method": "Percentile"}, {"per_channel": True}
 JOBS = {
@@ -53,12 +53,13 @@ def main():
     parser.add_argument("--runs", type=int, default=3, help="how many runs each median is of")
     parser.add_argument("--growth", type=Path, metavar="FILE.svg", help="plot time against the number of nodes")
     parser.add_argument("--repairs", nargs="*", choices=hazards.LAYERS, help="growth where every layer needs a repair")
+    parser.add_argument("--format", choices=FORMATS, default="QDQ", help="for --repairs")
     parser.add_argument("--samples", action="store_true", help="peak memory against the number of samples")
     arguments = parser.parse_args()
     if arguments.growth:
         return growth.with_nodes(arguments.growth, arguments.runs)
     if arguments.repairs is not None:
-        return growth.with_repairs(arguments.repairs, arguments.runs)
+        return growth.with_repairs(arguments.repairs, arguments.format, arguments.runs)
     if arguments.samples:
         return growth.with_samples()
     jobs = dict(JOBS)
