@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from ortquant_fixes.errors import OrtQuantError, OrtQuantWarning
 
 if TYPE_CHECKING:
-    from ortquant_fixes.accuracy.search import QuantizeResult, quantize_to_target
+    from ortquant_fixes.fixes.hosts.sessions import register_custom_ops_library
     from ortquant_fixes.fixes.quantizer.bias_copies import set_name_generator
-    from ortquant_fixes.fixes.sessions import register_custom_ops_library
     from ortquant_fixes.fixes.subclasses import QDQQuantizer, SymbolicShapeInference
     from ortquant_fixes.patching.gate import FixStatus
     from ortquant_fixes.patching.installer import Installer
+    from ortquant_fixes.search.search import QuantizeResult, quantize_to_target
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,10 +35,10 @@ __all__ = [
 _LAZY = {
     "FixStatus": "patching.gate",
     "QDQQuantizer": "fixes.subclasses",
-    "QuantizeResult": "accuracy.search",
+    "QuantizeResult": "search.search",
     "SymbolicShapeInference": "fixes.subclasses",
-    "quantize_to_target": "accuracy.search",
-    "register_custom_ops_library": "fixes.sessions",
+    "quantize_to_target": "search.search",
+    "register_custom_ops_library": "fixes.hosts.sessions",
     "set_name_generator": "fixes.quantizer.bias_copies",
 }
 

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ortquant_fixes.accuracy import comparison, report
+    from ortquant_fixes.measure import comparison, report
 
     findings.require_report_path(arguments.report, arguments.float, arguments.quantized, arguments.data)
     flags.start(arguments)

@@ -49,7 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ortquant_fixes.accuracy import report, search
+    from ortquant_fixes.measure import report
+    from ortquant_fixes.search import search
 
     findings.require_report_path(
         arguments.report, arguments.input, arguments.output, arguments.data, arguments.eval_data

@@ -15,7 +15,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import ModelProto, helper, numpy_helper
 
-from ortquant_fixes.fixes import sessions
+from ortquant_fixes.fixes.hosts import sessions
 from ortquant_fixes.graph import walk
 
 Feed = dict[str, NDArray[Any]]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from onnx import TypeProto
+from onnx import TensorProto, TypeProto
 
 Dim = int | str | None
+FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16)
 
 
 def dims_of(kind: TypeProto) -> list[Dim] | None:

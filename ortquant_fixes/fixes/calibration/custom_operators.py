@@ -7,7 +7,8 @@ from typing import Any
 from onnx import ModelProto, helper
 
 from ortquant_fixes.errors import OrtQuantError, one_line
-from ortquant_fixes.fixes import probing, seams, sessions
+from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes.hosts import sessions
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.patching.fix import Fix, Patch, Stage
 from ortquant_fixes.patching.selection import steps

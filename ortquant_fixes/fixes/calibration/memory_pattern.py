@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ortquant_fixes.fixes import probing, sessions
+from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.calibration.custom_operators import SESSION_OPTIONS
+from ortquant_fixes.fixes.hosts import sessions
 from ortquant_fixes.patching.fix import Fix, Step
 
 

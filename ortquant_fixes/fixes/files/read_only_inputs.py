@@ -11,8 +11,8 @@ from typing import Any
 from onnx import ModelProto, TensorProto
 
 from ortquant_fixes.fixes import probing, seams
-from ortquant_fixes.fixes.calibration import range_reuse
 from ortquant_fixes.fixes.files.opening import annotated, mark_as_reloaded, open_model, source_path
+from ortquant_fixes.fixes.hosts import range_reuse
 from ortquant_fixes.fixes.job import JOB, Job, bound
 from ortquant_fixes.fixes.quantizer.preparation import Request, prepare
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES

@@ -7,8 +7,9 @@ import functools
 from onnx import ModelProto, helper
 
 from ortquant_fixes.errors import OrtQuantError
-from ortquant_fixes.fixes import probing, release, sessions
+from ortquant_fixes.fixes import probing, release
 from ortquant_fixes.fixes.files.opening import ON_LOAD
+from ortquant_fixes.fixes.hosts import sessions
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.patching.fix import Fix, Step

@@ -6,7 +6,8 @@ import numpy as np
 import onnx
 from onnx import ModelProto, numpy_helper
 
-from ortquant_fixes.fixes import probing, sessions
+from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes.hosts import sessions
 from ortquant_fixes.fixes.preprocessing.pipeline import AFTER, RESCUE, Run
 from ortquant_fixes.fixes.quantizer.preparation import PREPARE, Request
 from ortquant_fixes.graph.branches import has_branch_constants, hoist_branch_constants

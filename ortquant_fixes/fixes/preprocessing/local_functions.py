@@ -7,7 +7,8 @@ from dataclasses import replace
 from onnx import ModelProto, NodeProto
 
 from ortquant_fixes.errors import OrtQuantError
-from ortquant_fixes.fixes import probing, sessions
+from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes.hosts import sessions
 from ortquant_fixes.fixes.preprocessing.pipeline import AFTER, RESCUE, Run, transform
 from ortquant_fixes.fixes.quantizer.preparation import PREPARE, Request, static_op_types
 from ortquant_fixes.graph import walk

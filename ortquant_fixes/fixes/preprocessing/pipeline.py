@@ -17,9 +17,10 @@ import onnx
 from onnx import ModelProto
 
 from ortquant_fixes.errors import OrtQuantError, one_line, warn
-from ortquant_fixes.fixes import probing, seams, sessions
+from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.files.opening import annotated, mark_as_reloaded, open_model, source_path
-from ortquant_fixes.fixes.preprocessing.optimizer import optimized
+from ortquant_fixes.fixes.hosts import sessions
+from ortquant_fixes.fixes.hosts.optimizer import optimized
 from ortquant_fixes.fixes.release import release_is
 from ortquant_fixes.fixes.shapes.loop import SET_ASIDE_VALUES, IncompleteInferenceError
 from ortquant_fixes.graph import saving, walk

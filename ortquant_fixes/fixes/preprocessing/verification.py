@@ -7,7 +7,8 @@ import warnings
 from onnx import ModelProto, NodeProto
 
 from ortquant_fixes.errors import OrtQuantError
-from ortquant_fixes.fixes import probing, sessions
+from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes.hosts import sessions
 from ortquant_fixes.fixes.preprocessing.pipeline import AFTER, Run
 from ortquant_fixes.fixes.shapes.loop import is_needed
 from ortquant_fixes.graph import verify, walk

@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.quantizer.plan import FLOAT_TYPES, Plan
+from ortquant_fixes.fixes.quantizer.plan import Plan
 from ortquant_fixes.fixes.quantizer.planning import PLAN
 from ortquant_fixes.fixes.quantizer.preparation import PREPARE, Mode, Request
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
@@ -13,6 +13,7 @@ from ortquant_fixes.graph import walk, weights
 from ortquant_fixes.graph.constants import constant_names, constant_tensor
 from ortquant_fixes.graph.edit import copy_of, remove_where
 from ortquant_fixes.graph.opsets import fit_ir_version
+from ortquant_fixes.graph.types import FLOAT_TYPES
 from ortquant_fixes.patching.fix import Fix, Step
 
 _DYNAMIC_SLOTS = {"MatMul": (1,), "Gemm": (1,), "Conv": (1,), "Attention": (1,), "LSTM": (1, 2), "Gather": (0,)}

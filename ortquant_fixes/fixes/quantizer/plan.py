@@ -14,8 +14,7 @@ from ortquant_fixes.graph import walk, weights
 from ortquant_fixes.graph.constants import constant_tensor
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.names import Names
-
-FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16)
+from ortquant_fixes.graph.types import FLOAT_TYPES
 
 
 class Plan:

@@ -14,7 +14,7 @@ from onnx import ModelProto
 
 from ortquant_fixes.errors import OrtQuantWarning, listing, warn
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.calibration.range_reuse import own_options
+from ortquant_fixes.fixes.hosts.range_reuse import own_options
 from ortquant_fixes.fixes.quantizer.plan import Plan
 from ortquant_fixes.fixes.quantizer.planning import FINISH, PLAN
 from ortquant_fixes.fixes.quantizer.preparation import PREPARE, Mode, Request, static_op_types

@@ -5,13 +5,12 @@ from __future__ import annotations
 from onnx import ModelProto, helper
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.quantizer.plan import FLOAT_TYPES
 from ortquant_fixes.fixes.quantizer.preparation import PREPARE, Mode, Request
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.fixes.shapes.loop import IncompleteInferenceError, infer
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import remove_where
-from ortquant_fixes.graph.types import is_typed
+from ortquant_fixes.graph.types import FLOAT_TYPES, is_typed
 from ortquant_fixes.patching.fix import Fix, Step
 from ortquant_fixes.patching.selection import current
 from ortquant_fixes.patching.subclass import fixed_subclass

@@ -7,7 +7,7 @@ import re
 import onnx
 from onnx import ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, helper, numpy_helper
 
-from ortquant_fixes.fixes import sessions
+from ortquant_fixes.fixes.hosts import sessions
 from ortquant_fixes.fixes.shapes.view import View
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of

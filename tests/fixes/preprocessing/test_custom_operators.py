@@ -7,7 +7,8 @@ from onnx import helper
 from support import needs_quantizer, op_types, refuses
 
 import ortquant_fixes
-from ortquant_fixes.fixes import probing, sessions
+from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes.hosts import sessions
 
 extensions = pytest.importorskip("onnxruntime_extensions")
 

@@ -7,15 +7,16 @@ import warnings
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ortquant_fixes.accuracy import metrics, sensitivity
-from ortquant_fixes.accuracy.building import Builder
-from ortquant_fixes.accuracy.progress import progress
-from ortquant_fixes.accuracy.quantized_tensors import activation_grids, heavy_nodes
-from ortquant_fixes.accuracy.recipes import Recipe
-from ortquant_fixes.accuracy.running import Runner, speedup
-from ortquant_fixes.accuracy.samples import Samples
 from ortquant_fixes.errors import OrtQuantError, OrtQuantWarning
 from ortquant_fixes.graph.loading import load
+from ortquant_fixes.measure import metrics
+from ortquant_fixes.measure.progress import progress
+from ortquant_fixes.measure.quantized_tensors import activation_grids, heavy_nodes
+from ortquant_fixes.measure.running import Runner, speedup
+from ortquant_fixes.measure.samples import Samples
+from ortquant_fixes.search import sensitivity
+from ortquant_fixes.search.building import Builder
+from ortquant_fixes.search.recipes import Recipe
 
 # Timings differ by this much from run to run, so a smaller gain is not worth any accuracy.
 _SAME_SPEED = 1.05

@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 from onnx import ModelProto
 
-from ortquant_fixes.fixes import sessions
+from ortquant_fixes.fixes.hosts import sessions
 from ortquant_fixes.fixes.release import release_is
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.saving import MOST_FILE_BYTES

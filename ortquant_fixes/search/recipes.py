@@ -11,7 +11,7 @@ from typing import Any
 from onnx import ModelProto
 from onnxruntime import quantization
 
-from ortquant_fixes.fixes.calibration.range_reuse import NUM_BINS_OPTION
+from ortquant_fixes.fixes.hosts.range_reuse import NUM_BINS_OPTION
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.types import dims_of
 

@@ -6,8 +6,8 @@ import pytest
 from support import dense, needs_quantizer, refuses
 
 from ortquant_fixes import quantize_to_target
-from ortquant_fixes.accuracy import comparison, metrics
 from ortquant_fixes.fixes import probing
+from ortquant_fixes.measure import comparison, metrics
 
 pytestmark = needs_quantizer
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from ortquant_fixes.accuracy.comparison import Comparison
-from ortquant_fixes.accuracy.plots import error_plot, text, tradeoff_plot
-from ortquant_fixes.accuracy.search import QuantizeResult
 from ortquant_fixes.errors import listing
 from ortquant_fixes.graph.transaction import whole_file
+from ortquant_fixes.measure.comparison import Comparison
+from ortquant_fixes.measure.plots import error_plot, text, tradeoff_plot
+from ortquant_fixes.search.search import QuantizeResult
 
 _STYLE = """
 :root { color-scheme: light dark; --faint: #8884; --good: #1a8c4a; --bad: #d1432b; --plain: #3b76c4 }

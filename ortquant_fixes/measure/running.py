@@ -9,12 +9,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ortquant_fixes.accuracy.conforming import Feed
-from ortquant_fixes.accuracy.metrics import Outputs
-from ortquant_fixes.accuracy.progress import progress
-from ortquant_fixes.accuracy.samples import Samples
 from ortquant_fixes.errors import OrtQuantError, one_line
-from ortquant_fixes.fixes import sessions
+from ortquant_fixes.fixes.hosts import sessions
+from ortquant_fixes.measure.conforming import Feed
+from ortquant_fixes.measure.metrics import Outputs
+from ortquant_fixes.measure.progress import progress
+from ortquant_fixes.measure.samples import Samples
 
 _TIMED_SAMPLES, _LEAST_PAIRS, _MOST_PAIRS, _TIMING_SECONDS = 4, 8, 2000, 1.5
 

@@ -10,13 +10,13 @@ from typing import Any
 from onnx import ModelProto
 from onnxruntime import quantization
 
-from ortquant_fixes.accuracy.progress import progress
-from ortquant_fixes.accuracy.recipes import Recipe
-from ortquant_fixes.accuracy.samples import Samples
-from ortquant_fixes.fixes.calibration.range_reuse import RangeStore, reusing
+from ortquant_fixes.fixes.hosts.range_reuse import RangeStore, reusing
 from ortquant_fixes.graph import saving
 from ortquant_fixes.graph.loading import load
 from ortquant_fixes.graph.weights import Weights
+from ortquant_fixes.measure.progress import progress
+from ortquant_fixes.measure.samples import Samples
+from ortquant_fixes.search.recipes import Recipe
 
 
 class _Reader:

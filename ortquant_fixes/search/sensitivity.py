@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from ortquant_fixes.accuracy.metrics import noise_share
-from ortquant_fixes.accuracy.progress import progress
-from ortquant_fixes.accuracy.quantized_tensors import Grid
-from ortquant_fixes.accuracy.running import Runner
-from ortquant_fixes.accuracy.samples import Samples
-from ortquant_fixes.fixes import sessions
+from ortquant_fixes.fixes.hosts import sessions
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of, set_nodes
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.opsets import fit_ir_version
 from ortquant_fixes.graph.weights import Weights
+from ortquant_fixes.measure.metrics import noise_share
+from ortquant_fixes.measure.progress import progress
+from ortquant_fixes.measure.quantized_tensors import Grid
+from ortquant_fixes.measure.running import Runner
+from ortquant_fixes.measure.samples import Samples
 
 _MOST_SAMPLES = 12
 # These hand their input's scale on, or are merged into their producer: a tensor's fate is shared across them.

@@ -5,9 +5,9 @@ import onnx
 import pytest
 from support import refuses
 
-from ortquant_fixes.accuracy.conforming import Inputs
-from ortquant_fixes.accuracy.samples import read_samples
 from ortquant_fixes.fixes import probing
+from ortquant_fixes.measure.conforming import Inputs
+from ortquant_fixes.measure.samples import read_samples
 
 MODEL = probing.model("g (float[N, 3] x, int64[N] i) => (float[N, 3] y) { y = Neg(x) }")
 X, IDS = np.arange(36, dtype="f").reshape(12, 1, 3), np.arange(12).reshape(12, 1)

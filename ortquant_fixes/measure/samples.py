@@ -18,9 +18,9 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from ortquant_fixes.accuracy.conforming import Feed, Inputs
 from ortquant_fixes.errors import MissingFileError, OrtQuantError, one_line
 from ortquant_fixes.graph.types import dims_of
+from ortquant_fixes.measure.conforming import Feed, Inputs
 
 _FORMATS = "a folder of .npz files, ONNX's test_data_set_* folders, or one .npz or .npy"
 

@@ -10,18 +10,19 @@ from pathlib import Path
 from typing import Any
 
 import ortquant_fixes
-from ortquant_fixes.accuracy import comparison, metrics, recipes
-from ortquant_fixes.accuracy.building import Builder
-from ortquant_fixes.accuracy.candidates import Candidate, Search, build
-from ortquant_fixes.accuracy.conforming import Inputs
-from ortquant_fixes.accuracy.quantized_tensors import heavy_nodes
-from ortquant_fixes.accuracy.running import Runner
-from ortquant_fixes.accuracy.samples import Samples, read_samples
 from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.fixes import release
 from ortquant_fixes.graph import saving
 from ortquant_fixes.graph.transaction import require_writable
 from ortquant_fixes.graph.weights import scratch
+from ortquant_fixes.measure import comparison, metrics
+from ortquant_fixes.measure.conforming import Inputs
+from ortquant_fixes.measure.quantized_tensors import heavy_nodes
+from ortquant_fixes.measure.running import Runner
+from ortquant_fixes.measure.samples import Samples, read_samples
+from ortquant_fixes.search import recipes
+from ortquant_fixes.search.building import Builder
+from ortquant_fixes.search.candidates import Candidate, Search, build
 
 _ENOUGH_CALIBRATION = 20
 OPTIONS = {field.name for field in fields(recipes.Recipe)} - {"kept_float", "inputs_only"}

@@ -11,19 +11,19 @@ import numpy as np
 import onnx
 from onnx import ModelProto
 
-from ortquant_fixes.accuracy import metrics, quantized_tensors
-from ortquant_fixes.accuracy.conforming import Inputs
-from ortquant_fixes.accuracy.progress import progress
-from ortquant_fixes.accuracy.running import Runner, speedup
-from ortquant_fixes.accuracy.samples import Samples, read_samples
 from ortquant_fixes.errors import OrtQuantError, listing
-from ortquant_fixes.fixes import sessions
-from ortquant_fixes.fixes.preprocessing.optimizer import run_optimizer
-from ortquant_fixes.fixes.quantizer.plan import FLOAT_TYPES
+from ortquant_fixes.fixes.hosts import sessions
+from ortquant_fixes.fixes.hosts.optimizer import run_optimizer
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.loading import label, load
+from ortquant_fixes.graph.types import FLOAT_TYPES
 from ortquant_fixes.graph.weights import Weights, byte_size, is_external, scratch
+from ortquant_fixes.measure import metrics, quantized_tensors
+from ortquant_fixes.measure.conforming import Inputs
+from ortquant_fixes.measure.progress import progress
+from ortquant_fixes.measure.running import Runner, speedup
+from ortquant_fixes.measure.samples import Samples, read_samples
 
 _TRACED_SAMPLES, _WORST = 4, 10
 # With a step this large all ordinary values round to zero; an additive mask of -10000 already gives 39.

@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from html import escape
 
-from ortquant_fixes.accuracy.comparison import TensorError
-from ortquant_fixes.accuracy.metrics import MOST_DECIBELS
 from ortquant_fixes.errors import printable
+from ortquant_fixes.measure.comparison import TensorError
+from ortquant_fixes.measure.metrics import MOST_DECIBELS
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 760, 300, 76, 20, 14, 44
 

@@ -1,0 +1,1 @@
+"""Samples, sessions and metrics: how a quantized model compares with its float model."""

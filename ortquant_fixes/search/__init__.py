@@ -1,0 +1,1 @@
+"""The opt-in search for a quantized model that meets a target."""
