@@ -1,4 +1,4 @@
-"""Prepare a model for quantization: shape inference and onnxruntime's basic optimizations."""
+"""Prepare a model for quantization: shape inference, basic optimizations and, with --data, equalization."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import argparse
 import importlib
 import time
 from pathlib import Path
+from typing import Any
 
 from ortquant_fixes.cli import flags
-from ortquant_fixes.errors import OrtQuantError, printable
+from ortquant_fixes.errors import OrtQuantError, printable, warn
 
 SWITCHES = {
     "skip_optimization": "do not run onnxruntime's optimizer",
@@ -30,6 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="*", metavar="PATH", help="IN and OUT: the float model, and the result")
     flags.add_flag(parser, "input", help="another way to give IN")
     flags.add_flag(parser, "output", help="another way to give OUT")
+    flags.add_flag(
+        parser, "data", metavar="PATH", help="samples, as for `quantize`: equalize, so that the model quantizes better"
+    )
     for name, text in SWITCHES.items():
         flags.add_flag(
             parser, name, type=flags.boolean, nargs="?", const=True, default=False, metavar="BOOL", help=text
@@ -40,7 +44,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_library_flag(parser)
 
 
+def _preprocess(source: str, output: str, options: dict[str, Any]) -> None:
+    importlib.import_module("onnxruntime.quantization.shape_inference").quant_pre_process(source, output, **options)
+
+
+def _preprocess_and_equalize(source: str, output: Path, data: str, options: dict[str, Any]) -> str:
+    """Nothing is written to `output` before the result is checked. Return what was done, in one line."""
+    from ortquant_fixes.graph import saving
+    from ortquant_fixes.graph.data_files import require_inside
+    from ortquant_fixes.graph.loading import load
+    from ortquant_fixes.graph.weights import outline, scratch
+    from ortquant_fixes.measure.conforming import Inputs
+    from ortquant_fixes.measure.samples import read_samples
+    from ortquant_fixes.passes.equalization import equalized
+
+    external, location = None, options["external_data_location"]
+    if options["save_as_external_data"]:
+        external = saving.External(
+            location, options["all_tensors_to_one_file"], options["external_data_size_threshold"]
+        )
+        if location and external.one_file:
+            require_inside(location, output)
+    with scratch() as weights:
+        # The samples come first, so that a slip in them shows before the long work.
+        inputs = Inputs(outline(load(source, weights)))
+        samples, prepared = read_samples(data, inputs, weights.folder), weights.new_path()
+        one_file = {"save_as_external_data": True, "all_tensors_to_one_file": True, "external_data_location": None}
+        _preprocess(source, str(prepared), options | one_file)
+        result, report = equalized(weights.set_aside(load(prepared, weights)), samples, weights)
+        saving.save(result, output, weights, external, Path(source))
+    for notice in inputs.notices:
+        warn(notice)
+    return report.summary
+
+
 def run(arguments: argparse.Namespace) -> int:
+    from ortquant_fixes.graph.overwrites import refuse_overwrites
     from ortquant_fixes.graph.summary import summarize
 
     paths = list(arguments.paths)
@@ -48,13 +87,14 @@ def run(arguments: argparse.Namespace) -> int:
     if not source or not output or paths:
         raise OrtQuantError("Give one input and one output: IN OUT, or --input IN --output OUT.")
     flags.start(arguments)
+    refuse_overwrites([Path(source)], [arguments.data], output=Path(output))
     options = {name: getattr(arguments, name) for name in (*SWITCHES, *_NUMBERS, "external_data_location")}
     start = time.perf_counter()
-    importlib.import_module("onnxruntime.quantization.shape_inference").quant_pre_process(source, output, **options)
+    if arguments.data is None:
+        _preprocess(source, output, options)
+    else:
+        print(_preprocess_and_equalize(source, Path(output), arguments.data, options))
     seconds = time.perf_counter() - start
-    print(
-        printable(
-            f"Wrote {output} in {seconds:.1f} s" + (f": {summarize(Path(output))}." if Path(output).is_file() else ".")
-        )
-    )
+    summary = f": {summarize(Path(output))}" if Path(output).is_file() else ""
+    print(printable(f"Wrote {output} in {seconds:.1f} s{summary}."))
     return 0

@@ -1,0 +1,124 @@
+"""Move the mean error that rounding a weight will cause into its layer's bias, with the opposite sign.
+
+This changes the float results, and is right only for the rounding that it imitates.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto
+
+from ortquant_fixes.errors import OrtQuantError
+from ortquant_fixes.graph.edit import copy_of
+from ortquant_fixes.graph.loading import ModelSource
+from ortquant_fixes.graph.weights import Weights
+from ortquant_fixes.measure.progress import progress
+from ortquant_fixes.measure.samples import Samples
+from ortquant_fixes.passes.dataflow import Array, Dataflow
+from ortquant_fixes.passes.editing import Editor
+from ortquant_fixes.passes.files import opened
+from ortquant_fixes.passes.layers import APPENDED, Layer, find_groups
+from ortquant_fixes.passes.running import Session
+
+# onnxruntime's integers for a weight, by its type and `reduce_range`. It rounds the signed type symmetrically.
+_INTEGERS = {
+    ("QInt8", False): (-127, 127),
+    ("QInt8", True): (-64, 64),
+    ("QUInt8", False): (0, 255),
+    ("QUInt8", True): (0, 127),
+}
+
+
+@dataclass(frozen=True)
+class WeightRounding:
+    """What the quantizer will be told. Without `op_types` it quantizes every operator; `exclude` names nodes."""
+
+    per_channel: bool = True
+    reduce_range: bool = True
+    weight_type: str = "QInt8"
+    op_types: Collection[str] = ()
+    exclude: Collection[str] = ()
+
+    def __post_init__(self) -> None:
+        if (self.weight_type, self.reduce_range) not in _INTEGERS:
+            raise OrtQuantError(f"Bias correction is for the weight types QInt8 and QUInt8, not {self.weight_type!r}.")
+
+    def applies_to(self, layer: Layer) -> bool:
+        node = layer.node.proto
+        return (not self.op_types or node.op_type in self.op_types) and node.name not in self.exclude
+
+    def error(self, filters: Array) -> Array:
+        """The rounded weight minus the weight. `filters` is laid out as in `Layer.filters`."""
+        least, most = _INTEGERS[self.weight_type, self.reduce_range]
+        axes = (2, 3) if self.per_channel else None
+        low, high = filters.min(axes, keepdims=True, initial=0), filters.max(axes, keepdims=True, initial=0)
+        if least < 0:
+            high = np.maximum(high, -low)
+            low = -high
+        step = np.where(high > low, (high - low) / np.float32(most - least), np.float32(1))
+        zero_point = np.rint(least - low / step)
+        error: Array = np.rint(filters / step)
+        np.clip(error, least - zero_point, most - zero_point, out=error)
+        error *= step
+        error -= filters
+        return error
+
+
+def _channel_means(model: ModelProto, watched: list[int], samples: Samples, weights: Weights) -> dict[int, Array]:
+    session = Session(model, weights, watched)
+    totals: dict[int, Array] = {}
+    counts = dict.fromkeys(watched, 0)
+    for number, feed in enumerate(progress(samples, "Collecting means")):
+        for index, rows in session.run(feed, number)[1]:
+            totals[index] = totals.get(index, 0) + rows.sum(axis=0, dtype=np.float64)
+            counts[index] += len(rows)
+    means = {index: (totals[index] / counts[index]).astype(np.float32) for index in watched if counts[index]}
+    return {index: mean for index, mean in means.items() if np.isfinite(mean).all()}
+
+
+def bias_corrected(
+    model: ModelProto, samples: Samples, weights: Weights, rounding: WeightRounding
+) -> tuple[ModelProto, int]:
+    """A new model, and how many layers were corrected. `model` has its large weights in `weights`, the current store.
+
+    A MatMul without a bias is left alone, as an Add after it would cost time and be rounded itself.
+    """
+    flow = Dataflow(copy_of(model))
+    layers = [
+        [layer for layer in group.layers if rounding.applies_to(layer) and layer.bias.slot != APPENDED]
+        for group in find_groups(flow)
+    ]
+    watched = [index for index, chosen in enumerate(layers) if chosen]
+    means = _channel_means(model, watched, samples, weights) if watched else {}
+    editor = Editor(flow, weights, "corrected")
+    for index, mean in means.items():
+        for layer in layers[index]:
+            editor.edit(layer.bias, "Sub", layer.bias.along_axis(layer.response(rounding.error(layer.filters()), mean)))
+    editor.finish()
+    return flow.model, sum(len(layers[index]) for index in means)
+
+
+def correct_bias(
+    source: ModelSource,
+    output: str | os.PathLike[str],
+    data: Any,
+    *,
+    per_channel: bool = True,
+    reduce_range: bool = True,
+    weight_type: str = "QInt8",
+    op_types: Collection[str] = (),
+    exclude: Collection[str] = (),
+    external_data: bool = False,
+) -> int:
+    """Write a float model that is only meant to be quantized, with the options given here. Return how many layers
+    were corrected."""
+    rounding = WeightRounding(per_channel, reduce_range, weight_type, op_types, exclude)
+    with opened(source, output, data) as job:
+        result, corrected = bias_corrected(job.model, job.samples, job.weights, rounding)
+        job.save(result, external_data)
+    return corrected

@@ -1,0 +1,133 @@
+"""Who writes and who reads each tensor, across subgraphs. Sibling branches may use one name for different tensors."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto
+
+from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.constants import constant_tensor
+from ortquant_fixes.graph.weights import to_array
+
+Array = NDArray[Any]
+# Before this version every initializer is listed as an input. From it on, one that is listed can be overridden.
+OVERRIDABLE_IR_VERSION = 4
+
+
+@dataclass(eq=False)
+class Scope:
+    """A graph. `owner` is the node that holds it, or None for the main graph."""
+
+    graph: GraphProto
+    owner: Node | None
+    nodes: list[Node] = field(default_factory=list)
+
+
+class Use(NamedTuple):
+    node: Node
+    slot: int
+
+
+@dataclass(eq=False)
+class Value:
+    name: str
+    scope: Scope
+    producer: Node | None = None
+    tensor: TensorProto | None = None  # If it is a constant.
+    annotation: TypeProto | None = None
+    uses: list[Use] = field(default_factory=list)
+    is_output: bool = False
+
+
+@dataclass(eq=False)
+class Node:
+    proto: NodeProto
+    scope: Scope
+    outputs: list[Value] = field(default_factory=list)
+    inputs: dict[int, Value] = field(default_factory=dict)  # By slot; optional inputs may be absent.
+    branches: list[Scope] = field(default_factory=list)
+
+    def is_op(self, *op_types: str) -> bool:
+        return walk.is_op(self.proto, *op_types)
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        return walk.attribute(self.proto, name, default)
+
+    def constant(self, slot: int) -> Constant | None:
+        return _constant(self.inputs[slot]) if slot in self.inputs else None
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A stored tensor as a node sees it: directly, or through Identity and Transpose nodes."""
+
+    stored: Value
+    tensor: TensorProto = field(compare=False)
+    axes: tuple[int, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.tensor.dims[axis] for axis in self.axes)
+
+    def read(self) -> Array:
+        return to_array(self.tensor).transpose(self.axes)
+
+
+def _constant(value: Value) -> Constant | None:
+    if value.tensor is not None:
+        return Constant(value, value.tensor, tuple(range(len(value.tensor.dims))))
+    node = value.producer
+    if node is None or not node.is_op("Identity", "Transpose"):
+        return None
+    source = node.constant(0)
+    if source is None or node.is_op("Identity"):
+        return source
+    order = node.attribute("perm", reversed(range(len(source.axes))))
+    return Constant(source.stored, source.tensor, tuple(source.axes[axis] for axis in order))
+
+
+class Dataflow:
+    """A view of `model`, whose nodes and graphs it shares."""
+
+    def __init__(self, model: ModelProto) -> None:
+        self.model = model
+        self.scopes: list[Scope] = []
+        self.main = self._add_scope(model.graph, None, ChainMap())
+
+    def _add_scope(self, graph: GraphProto, owner: Node | None, outer: ChainMap[str, Value]) -> Scope:
+        scope = Scope(graph, owner)
+        self.scopes.append(scope)
+        own = self._define_values(scope)
+        values = outer.new_child(own)
+        for name, info in walk.value_infos(graph).items():
+            if name in own:
+                own[name].annotation = info.type
+        for node in scope.nodes:
+            for slot, name in enumerate(node.proto.input[:]):
+                if name:
+                    node.inputs[slot] = values[name]
+                    values[name].uses.append(Use(node, slot))
+            node.branches = [self._add_scope(subgraph, node, values) for subgraph in walk.subgraphs(node.proto)]
+        for output in graph.output:
+            values[output.name].is_output = True
+        return scope
+
+    def _define_values(self, scope: Scope) -> dict[str, Value]:
+        values = {name: Value(name, scope) for name in walk.given_names(scope.graph)}
+        fed = {value.name for value in scope.graph.input} if self.model.ir_version >= OVERRIDABLE_IR_VERSION else set()
+        for tensor in scope.graph.initializer:
+            if tensor.name not in fed:
+                values[tensor.name].tensor = tensor
+        for proto in scope.graph.node:
+            node = Node(proto, scope)
+            node.outputs = [Value(name, scope, node) for name in proto.output[:]]
+            if node.is_op("Constant"):
+                first = proto.attribute[0]
+                node.outputs[0].tensor = first.t if first.name == "value" else constant_tensor(proto)
+            values.update((value.name, value) for value in node.outputs)
+            scope.nodes.append(node)
+        return values

@@ -1,0 +1,181 @@
+"""Change constants, names and nodes of a model, without disturbing whoever else reads them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+from ortquant_fixes.graph.edit import remove_where, set_nodes
+from ortquant_fixes.graph.names import Names
+from ortquant_fixes.graph.weights import LARGE_BYTES, Weights
+from ortquant_fixes.passes.dataflow import OVERRIDABLE_IR_VERSION, Array, Constant, Dataflow, Node, Scope, Use, Value
+from ortquant_fixes.passes.layers import APPENDED, WEIGHT, Operand
+
+
+class Step(NamedTuple):
+    """An elementwise operator and its second input."""
+
+    op_type: str
+    operand: Array
+
+
+_UFUNCS = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
+
+
+def _computed(start: Array, steps: Sequence[Step]) -> Array:
+    result = start
+    for step in steps:
+        result = _UFUNCS[step.op_type](result, step.operand, dtype=np.float32, order="C")
+    return result
+
+
+class Editor:
+    """Collects edits to the model of `flow`, which is whole again after `finish`.
+
+    A constant that others read too is copied. Readers that make the same edits to one constant share the result.
+    """
+
+    def __init__(self, flow: Dataflow, weights: Weights, suffix: str) -> None:
+        self.flow, self.weights, self.suffix = flow, weights, suffix
+        self.added_nodes = 0
+        self._value_names, self._node_names = Names.of_values(flow.model.graph), Names.of_nodes(flow.model.graph)
+        self._edits: dict[Use, list[Step]] = defaultdict(list)
+        self._before: dict[Node, list[NodeProto]] = defaultdict(list)
+        self._after: dict[Node, list[NodeProto]] = defaultdict(list)
+        self._gone: dict[Scope, set[str]] = defaultdict(set)
+
+    def edit(self, operand: Operand, op_type: str, array: Array) -> None:
+        """Edits to one operand apply in the order of the calls. A bias that is absent counts as zeros."""
+        self._edits[Use(operand.node, operand.slot)].append(Step(op_type, array))
+
+    def rename(self, value: Value, uses: Iterable[Use]) -> None:
+        """Give a node's result a new name, under which `uses` read it. Its old name is free for `restore`."""
+        assert value.producer
+        outputs = value.producer.proto.output
+        if outputs[0] == value.name:
+            outputs[0] = self._new_value(value, value.scope)
+            self._gone[value.scope].add(value.name)
+        for node, slot in uses:
+            node.proto.input[slot] = outputs[0]
+
+    def restore(self, value: Value, steps: Sequence[Step], data_type: int) -> None:
+        """Compute a renamed value under its old name again."""
+        assert value.producer
+        nodes = self._chain(value.producer.proto.output[0], steps, data_type, value, value.scope)
+        self._gone[value.scope].add(nodes[-1].output[0])
+        self._gone[value.scope].remove(value.name)
+        nodes[-1].output[0] = value.name
+        self._after[value.producer] += nodes
+
+    def insert(self, readers: Sequence[Node], steps: Sequence[Step], data_type: int) -> None:
+        """Put `steps` before the first input of `readers`, which are in one graph and in its order."""
+        first = readers[0]
+        nodes = self._chain(first.proto.input[0], steps, data_type, first.inputs[0], first.scope)
+        self._before[first] += nodes
+        for reader in readers:
+            reader.proto.input[0] = nodes[-1].output[0]
+
+    def finish(self) -> None:
+        variants: dict[Hashable, tuple[Constant, list[Step], list[Use]]] = {}
+        for use, steps in self._edits.items():
+            if constant := use.node.constant(use.slot):
+                key = constant, *((step.op_type, step.operand.shape, step.operand.tobytes()) for step in steps)
+                variants.setdefault(key, (constant, steps, []))[2].append(use)
+                self._release(use)
+            elif any(step.op_type in ("Add", "Sub") for step in steps):
+                self._add_bias(use, _computed(np.zeros((), np.float32), steps))
+        # All are computed before any is stored, as several may start from one tensor.
+        tensors = [
+            self._tensor(_computed(constant.read(), steps), constant.tensor.data_type)
+            for constant, steps, _ in variants.values()
+        ]
+        for tensor, (constant, _, uses) in zip(tensors, variants.values(), strict=True):
+            name = self._replace(constant.stored, tensor)
+            for node, slot in uses:
+                node.proto.input[slot] = name
+        for scope in reversed(self.flow.scopes):  # Inner graphs first: rebuilding a graph copies its nodes.
+            self._rebuild(scope)
+
+    def _new_value(self, like: Value, scope: Scope) -> str:
+        name = self._value_names.fresh(f"{like.name}_{self.suffix}")
+        if like.annotation is not None:  # The quantizer leaves a tensor without a type in float.
+            scope.graph.value_info.append(helper.make_value_info(name, like.annotation))
+        return name
+
+    def _new_node(self, op_type: str, source: str, operand: TensorProto, result: str) -> NodeProto:
+        self.added_nodes += 1
+        inputs = [source, self._new_initializer(operand, f"{result}_{op_type}_operand")]
+        return helper.make_node(op_type, inputs, [result], self._node_names.fresh(f"{result}_{op_type}"))
+
+    def _chain(self, source: str, steps: Sequence[Step], data_type: int, like: Value, scope: Scope) -> list[NodeProto]:
+        nodes = []
+        for step in steps:
+            result = self._new_value(like, scope)
+            nodes.append(self._new_node(step.op_type, source, self._tensor(step.operand, data_type), result))
+            source = result
+        return nodes
+
+    def _tensor(self, array: Array, data_type: int) -> TensorProto:
+        with np.errstate(over="ignore"):  # The check of the results finds a float16 that overflows.
+            array = np.ascontiguousarray(array, helper.tensor_dtype_to_np_dtype(data_type))
+        if array.nbytes < LARGE_BYTES:
+            return numpy_helper.from_array(array)
+        tensor = TensorProto(data_type=data_type, dims=array.shape)
+        self.weights.spill(tensor, array.data.cast("B"))  # type: ignore[arg-type]  # A view, to save a copy.
+        return tensor
+
+    def _new_initializer(self, tensor: TensorProto, wanted: str) -> str:
+        graph = self.flow.main.graph
+        tensor.name = self._value_names.fresh(wanted)
+        graph.initializer.append(tensor)
+        if self.flow.model.ir_version < OVERRIDABLE_IR_VERSION:
+            graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+        return tensor.name
+
+    def _replace(self, stored: Value, tensor: TensorProto) -> str:
+        """An initializer that nothing else needs keeps its name, by which users give it quantization options."""
+        assert stored.tensor is not None
+        gone = self._gone[self.flow.main]
+        is_free = stored.scope is self.flow.main and stored.producer is None and stored.name in gone
+        if not is_free or stored.tensor.dims != tensor.dims:
+            return self._new_initializer(tensor, f"{stored.name}_{self.suffix}")
+        gone.remove(stored.name)
+        tensor.name = stored.name
+        stored.tensor.CopyFrom(tensor)
+        return stored.name
+
+    def _add_bias(self, use: Use, bias: Array) -> None:
+        node, result = use.node, use.node.outputs[0]
+        weight = node.constant(WEIGHT)
+        assert weight
+        tensor = self._tensor(bias, weight.tensor.data_type)
+        if use.slot == APPENDED:
+            unbiased = self._new_value(result, node.scope)
+            self._after[node].insert(0, self._new_node("Add", unbiased, tensor, node.proto.output[0]))
+            node.proto.output[0] = unbiased
+        else:
+            del node.proto.input[use.slot :]  # It may be there as an empty name.
+            node.proto.input.append(self._new_initializer(tensor, f"{result.name}_bias"))
+
+    def _release(self, use: Use) -> None:
+        """Drop a constant that has lost its last reader, and the nodes that led to it."""
+        value = use.node.inputs[use.slot]
+        value.uses.remove(use)
+        if not value.uses and not value.is_output:
+            self._gone[value.scope].add(value.name)
+            if value.producer and value.producer.inputs:
+                self._release(Use(value.producer, 0))
+
+    def _rebuild(self, scope: Scope) -> None:
+        graph, gone = scope.graph, self._gone[scope]
+        for field in (graph.initializer, graph.input, graph.value_info):
+            remove_where(field, lambda item: item.name in gone)
+        nodes = []
+        for node in scope.nodes:
+            if gone.isdisjoint(node.proto.output[:]):
+                nodes += [*self._before.get(node, []), node.proto, *self._after.get(node, [])]
+        set_nodes(graph, nodes)

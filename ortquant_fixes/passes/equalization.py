@@ -1,0 +1,151 @@
+"""Even out the channels of the tensors that layers read, so that 8 bits serve all of them. Float results stay."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+from onnx import ModelProto, TensorProto
+
+from ortquant_fixes.errors import OrtQuantError, listing, warn
+from ortquant_fixes.graph.loading import ModelSource
+from ortquant_fixes.graph.weights import Weights
+from ortquant_fixes.measure.progress import progress
+from ortquant_fixes.measure.samples import Samples
+from ortquant_fixes.passes.checking import FLOAT16_TOLERANCE, FLOAT32_TOLERANCE, Reference, sound_subset
+from ortquant_fixes.passes.choosing import Choice, choose
+from ortquant_fixes.passes.dataflow import Dataflow
+from ortquant_fixes.passes.files import opened
+from ortquant_fixes.passes.folding import find_fold
+from ortquant_fixes.passes.layers import Group, find_groups
+from ortquant_fixes.passes.rewriting import nodes_needed, rewritten
+from ortquant_fixes.passes.running import Session
+from ortquant_fixes.passes.statistics import Statistics
+from ortquant_fixes.passes.trials import Trial, WeightSample
+
+
+@dataclass(frozen=True)
+class Equalization:
+    """What `equalize` did. Tensors that share their weights count as one.
+
+    `gain_db` is the median, over the changed tensors, of how much less their layers err when quantized.
+    `undone` names the tensors whose rewrite changed the float results, and was taken back.
+    """
+
+    examined: int
+    changed: int = 0
+    added_nodes: int = 0
+    gain_db: float = 0.0
+    undone: tuple[str, ...] = ()
+
+    @property
+    def summary(self) -> str:
+        if not self.examined:
+            return "Equalized nothing: no MatMul, Gemm or Conv with a constant float weight lends itself to it."
+        if not self.changed:
+            return f"Equalized 0 of {self.examined} tensors: none showed a gain on the samples."
+        return (
+            f"Equalized {self.changed} of {self.examined} tensors, adding {self.added_nodes} nodes: on held-out "
+            f"samples the rounding error of their layers falls by a median of {self.gain_db:.1f} dB."
+        )
+
+
+def _name(group: Group) -> str:
+    return group.activations[0].value.name
+
+
+def _is_eligible(group: Group) -> bool:
+    """The input of a Conv is scaled only by folding: between integer Convs, an added node would come too late."""
+    return not group.layers[0].is_conv or all(map(find_fold, group.activations))
+
+
+def _observe(
+    model: ModelProto, watched: list[int], samples: Samples, weights: Weights, reference: Reference
+) -> dict[int, Statistics]:
+    session, statistics = Session(model, weights, watched), {index: Statistics() for index in watched}
+
+    def observe(feed: Any, number: int) -> None:  # A function, so that one sample's tensors go before the next come.
+        outputs, activations = session.run(feed, number)
+        reference.add(outputs)
+        for index, rows in activations:
+            statistics[index].add(rows)
+
+    for number, feed in enumerate(progress(samples, "Collecting statistics")):
+        observe(feed, number)
+    return statistics
+
+
+def _best_transform(group: Group, statistics: Statistics) -> Choice | None:
+    if statistics.moments is None or not statistics.held_out:
+        return None
+    layers = group.distinct_layers
+    trial = Trial([WeightSample.of(layer, len(layers)) for layer in layers], statistics.held_out, statistics.moments)
+    shift_nodes, scale_nodes = max(nodes_needed(find_fold(activation)) for activation in group.activations)
+    return choose(trial, layers[0].is_conv, shift_nodes, scale_nodes)
+
+
+def _choose_all(groups: list[Group], statistics: dict[int, Statistics]) -> dict[int, Choice]:
+    if broken := [repr(_name(groups[index])) for index, each in statistics.items() if not each.is_finite]:
+        warn(f"Not equalized, as the samples give them NaN or infinite values: {listing(broken)}. Check the data.")
+    choices = {}
+    for index, each in progress(list(statistics.items()), "Trying shifts and scales"):
+        if each.is_finite and (choice := _best_transform(groups[index], each)):
+            choices[index] = choice
+    return choices
+
+
+def equalized(model: ModelProto, samples: Samples, weights: Weights) -> tuple[ModelProto, Equalization]:
+    """`model` has its large weights in `weights`, the current store. It is not edited, and may be what comes back."""
+    groups = find_groups(Dataflow(model))
+    watched = [index for index, group in enumerate(groups) if _is_eligible(group)]
+    if not watched:
+        return model, Equalization(0)
+    if len(samples) < 2:
+        warn("Nothing was equalized: one sample cannot both suggest a scale and test it. Give more, such as 64.")
+        return model, Equalization(len(watched))
+    is_half = any(group.layers[0].weight.tensor.data_type == TensorProto.FLOAT16 for group in groups)
+    reference = Reference(weights.new_path(".npy"), FLOAT16_TOLERANCE if is_half else FLOAT32_TOLERANCE)
+    choices = _choose_all(groups, _observe(model, watched, samples, weights, reference))
+    if not choices:
+        return model, Equalization(len(watched))
+
+    def rewrite(indexes: list[int]) -> tuple[ModelProto, int]:
+        return rewritten(model, {index: choices[index].transform for index in indexes}, weights)
+
+    def keeps_results(candidate: ModelProto) -> bool:
+        try:
+            session = Session(candidate, weights)
+            feeds = enumerate(progress(samples, "Checking the results"))
+            return reference.matches(session.run(feed, number)[0] for number, feed in feeds)
+        except OrtQuantError:  # The original did load and run.
+            return False
+
+    kept = list(choices)
+    result, added_nodes = rewrite(kept)
+    if not keeps_results(result):
+        if not keeps_results(model):
+            warn("Nothing was equalized: the model's own results differ from run to run, so no change can be checked.")
+            return model, Equalization(len(watched))
+        kept = sound_subset(kept, lambda indexes: keeps_results(rewrite(indexes)[0]))
+        result, added_nodes = rewrite(kept)
+    undone = tuple(_name(groups[index]) for index in sorted(choices.keys() - set(kept)))
+    if undone:
+        names = listing([repr(name) for name in undone])
+        warn(f"Equalizing {names} changed the float results beyond rounding, and was undone.")
+    gain_db = median(choices[index].gain_db for index in kept) if kept else 0.0
+    return result, Equalization(len(watched), len(kept), added_nodes, gain_db, undone)
+
+
+def equalize(
+    source: ModelSource, output: str | os.PathLike[str], data: Any, *, external_data: bool = False
+) -> Equalization:
+    """Write a float model with the same inputs, outputs and results, which quantizes more accurately.
+
+    `source` is a path or a ModelProto, best after `quant_pre_process`. `data` is what `quantize_to_target` takes.
+    """
+    with opened(source, output, data) as job:
+        result, report = equalized(job.model, job.samples, job.weights)
+        job.save(result, external_data)
+    return report

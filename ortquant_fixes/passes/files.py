@@ -1,0 +1,46 @@
+"""Open the model and the samples of a pass that goes from file to file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnx import ModelProto
+
+from ortquant_fixes.errors import warn
+from ortquant_fixes.graph import saving
+from ortquant_fixes.graph.loading import ModelSource, load
+from ortquant_fixes.graph.overwrites import refuse_overwrites
+from ortquant_fixes.graph.weights import Weights, scratch
+from ortquant_fixes.measure.conforming import Inputs
+from ortquant_fixes.measure.samples import Samples, read_samples
+
+
+@dataclass(frozen=True)
+class Job:
+    """`model` has its large weights on disk."""
+
+    model: ModelProto
+    samples: Samples
+    weights: Weights
+    source: Path | None
+    output: Path
+
+    def save(self, result: ModelProto, external_data: bool) -> None:
+        saving.save(result, self.output, self.weights, saving.External() if external_data else None, self.source)
+
+
+@contextmanager
+def opened(source: ModelSource, output: str | os.PathLike[str], data: Any) -> Iterator[Job]:
+    path = None if isinstance(source, ModelProto) else Path(source)
+    refuse_overwrites([path] if path else [], [data], output=Path(output))
+    with scratch() as weights:
+        model = weights.set_aside(load(source, weights))
+        inputs = Inputs(model)
+        yield Job(model, read_samples(data, inputs, weights.folder), weights, path, Path(output))
+    for notice in inputs.notices:
+        warn(notice)

@@ -1,0 +1,172 @@
+"""Find the MatMul, Gemm and Conv nodes with constant weights, and group those that must be rewritten together."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from ortquant_fixes.graph.types import FLOAT_TYPES
+from ortquant_fixes.passes.dataflow import Array, Constant, Dataflow, Node, Scope, Value
+
+WEIGHT, BIAS = 1, 2
+APPENDED = -1  # The slot of a bias that an Add after the node would hold.
+
+
+class Operand(NamedTuple):
+    """A node's constant input, or a bias that it does not have yet. `axis` counts from the end."""
+
+    node: Node
+    slot: int
+    axis: int = -1
+
+    def along_axis(self, vector: Array) -> Array:
+        return vector.reshape(-1, *[1] * (-1 - self.axis))
+
+
+@dataclass(frozen=True)
+class Layer:
+    """`output_axis` is the weight's axis of output channels. `groups` is a Conv's, and otherwise 1."""
+
+    node: Node
+    weight: Constant
+    output_axis: int
+    groups: int = 1
+
+    @property
+    def is_conv(self) -> bool:
+        return self.node.is_op("Conv")
+
+    @property
+    def channel_axis(self) -> int:
+        """Of the node's input and output, counted from the end."""
+        return 1 - len(self.weight.shape)
+
+    @property
+    def input_channels(self) -> int:
+        return self.weight.shape[1 - self.output_axis] * self.groups
+
+    @property
+    def output_channels(self) -> int:
+        return self.weight.shape[self.output_axis]
+
+    def filters(self) -> Array:
+        """The weight as float32, with the axes: group, its output channel, its input channel, kernel position."""
+        weight = self.weight.read().astype(np.float32, copy=False).swapaxes(0, self.output_axis)
+        return weight.reshape(self.groups, self.output_channels // self.groups, weight.shape[1], -1)
+
+    def response(self, filters: Array, vector: Array) -> Array:
+        """What the node would give with `filters` and no bias, if its input were `vector` at every position."""
+        summed = filters.sum(axis=3) if self.is_conv else filters[..., 0]
+        product: Array = summed @ vector.reshape(self.groups, -1, 1)
+        return product.ravel() * np.float32(self.node.attribute("alpha", 1))
+
+    def along_inputs(self, vector: Array) -> Array:
+        """A value per input channel, in a shape that broadcasts against the weight."""
+        if not self.is_conv:
+            return np.expand_dims(vector, self.output_axis)
+        rows = vector.reshape(self.groups, -1)
+        if self.groups > 1:
+            rows = rows.repeat(self.output_channels // self.groups, axis=0)
+        return rows.reshape(*rows.shape, *[1] * (len(self.weight.shape) - 2))
+
+    @property
+    def bias(self) -> Operand:
+        """Where a value per output channel can be added, without a new node if possible."""
+        node, result = self.node, self.node.outputs[0]
+        has_plain_bias = BIAS not in node.inputs or node.constant(BIAS) is not None
+        if not node.is_op("MatMul") and has_plain_bias and node.attribute("beta", 1) == 1:
+            return Operand(node, BIAS)
+        if len(result.uses) == 1 and not result.is_output:
+            reader, slot = result.uses[0]
+            if reader.is_op("Add") and reader.constant(1 - slot):
+                return Operand(reader, 1 - slot, self.channel_axis)
+        return Operand(node, APPENDED, self.channel_axis)
+
+
+def as_layer(node: Node) -> Layer | None:
+    weight = node.constant(WEIGHT) if node.is_op("MatMul", "Gemm", "Conv") else None
+    if weight is None or weight.tensor.data_type not in FLOAT_TYPES or 0 in weight.shape:
+        return None
+    if node.is_op("Conv"):
+        return Layer(node, weight, 0, node.attribute("group", 1))
+    if len(weight.shape) != 2 or node.attribute("transA"):
+        return None
+    return Layer(node, weight, 0 if node.attribute("transB") else 1)
+
+
+@dataclass(eq=False)
+class Activation:
+    """A tensor, with the layers that read it along one axis."""
+
+    value: Value
+    axis: int
+    layers: list[Layer] = field(default_factory=list)
+
+    def first_readers(self) -> list[Layer]:
+        """One for each graph in which it is read."""
+        first: dict[Scope, Layer] = {}
+        for layer in self.layers:
+            first.setdefault(layer.node.scope, layer)
+        return list(first.values())
+
+
+@dataclass(eq=False)
+class Group:
+    """Activations that meet the same weights, as in the two branches of a merged decoder.
+
+    They are treated alike, so that their weights stay shared.
+    """
+
+    activations: list[Activation]
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [layer for activation in self.activations for layer in activation.layers]
+
+    @property
+    def distinct_layers(self) -> list[Layer]:
+        return list({_weight_key(layer): layer for layer in self.layers}.values())
+
+
+def _weight_key(layer: Layer) -> Hashable:
+    return layer.weight.stored, layer.weight.axes[layer.output_axis], layer.groups
+
+
+def _layers(scope: Scope) -> Iterator[Layer]:
+    """Those of Loop and Scan bodies are left out: their inputs cannot be fetched."""
+    for node in scope.nodes:
+        layer = as_layer(node)
+        if layer and not node.constant(0):
+            yield layer
+        if node.is_op("If"):
+            for branch in node.branches:
+                yield from _layers(branch)
+
+
+def find_groups(flow: Dataflow) -> list[Group]:
+    """In the order of the model's nodes, so that a position in the list means the same in a copy of the model."""
+    activations: dict[tuple[Value, int], Activation] = {}
+    readers: dict[Hashable, list[Activation]] = {}
+    for layer in _layers(flow.main):
+        key = layer.node.inputs[0], layer.channel_axis
+        activation = activations.setdefault(key, Activation(*key))
+        activation.layers.append(layer)
+        readers.setdefault(_weight_key(layer), []).append(activation)
+
+    groups, seen = [], set()
+    for first in activations.values():
+        if first in seen:
+            continue
+        members = [first]
+        seen.add(first)
+        for member in members:  # Grows while it is walked.
+            for layer in member.layers:
+                for other in readers.pop(_weight_key(layer), []):
+                    if other not in seen:
+                        seen.add(other)
+                        members.append(other)
+        groups.append(Group(members))
+    return groups

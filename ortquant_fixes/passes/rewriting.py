@@ -1,0 +1,99 @@
+"""Rewrite X W as ((X - shift) / scale) (scale W) + shift W.
+
+The nodes that are added to activations are Sub and Div, never Add or Mul: the static quantizer rounds the inputs of
+those two, which would be before the scale has acted.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from onnx import ModelProto
+
+from ortquant_fixes.graph.edit import copy_of
+from ortquant_fixes.graph.weights import Weights
+from ortquant_fixes.passes.dataflow import Array, Dataflow, Value
+from ortquant_fixes.passes.editing import Editor, Step
+from ortquant_fixes.passes.folding import Fold, find_fold
+from ortquant_fixes.passes.layers import WEIGHT, Activation, Layer, Operand, find_groups
+
+
+@dataclass(frozen=True, eq=False)
+class Transform:
+    """A value per channel for each. None stands for 0 and for 1."""
+
+    shift: Array | None = None
+    scale: Array | None = None
+
+
+def nodes_needed(fold: Fold | None) -> tuple[int, int]:
+    """How many nodes it takes to shift, and to scale, an activation with this fold."""
+    if fold is None or fold.restored:
+        return 1, 1
+    return int(fold.shifted is None), 0
+
+
+def _compensate(editor: Editor, layer: Layer, transform: Transform) -> None:
+    if transform.shift is not None:
+        bias, result = layer.bias, layer.node.outputs[0]
+        editor.edit(bias, "Add", bias.along_axis(layer.response(layer.filters(), transform.shift)))
+        if bias.node is not layer.node:
+            editor.rename(result, result.uses)
+    if transform.scale is not None:
+        editor.edit(Operand(layer.node, WEIGHT), "Mul", layer.along_inputs(transform.scale))
+
+
+def _fold(editor: Editor, fold: Fold, transform: Transform, data_type: int) -> Transform:
+    """Return what is left for nodes to do."""
+    shift, scale, undoing = transform.shift, transform.scale, []
+    if scale is not None:
+        undoing.append(Step("Div", 1 / scale))
+    if shift is not None and fold.shifted:
+        editor.edit(fold.shifted, "Sub", fold.shifted.along_axis(shift))
+        undoing.append(Step("Sub", -shift))
+        shift = None
+    if scale is not None:
+        for op_type, operands in (("Div", fold.divided), ("Mul", fold.multiplied)):
+            for operand in operands:
+                editor.edit(operand, op_type, operand.along_axis(scale))
+        shift = None if shift is None else shift / scale
+    if undoing:
+        # Changed tensors get new names, so that nobody compares them with the old ones.
+        for value, uses in fold.changed.items():
+            editor.rename(value, uses)
+        if fold.restored:
+            value, axis = fold.restored
+            steps = [Step(op_type, vector.reshape(-1, *[1] * (-1 - axis))) for op_type, vector in undoing]
+            editor.restore(value, steps, data_type)
+    return Transform(shift)
+
+
+def _add_nodes(editor: Editor, activation: Activation, transform: Transform) -> None:
+    pairs = (("Sub", transform.shift), ("Div", transform.scale))
+    for first in activation.first_readers():
+        place = Operand(first.node, 0, activation.axis)
+        steps = [Step(op_type, place.along_axis(vector)) for op_type, vector in pairs if vector is not None]
+        if steps:
+            readers = [layer.node for layer in activation.layers if layer.node.scope is first.node.scope]
+            editor.insert(readers, steps, first.weight.tensor.data_type)
+
+
+def rewritten(model: ModelProto, transforms: Mapping[int, Transform], weights: Weights) -> tuple[ModelProto, int]:
+    """A new model, and the number of nodes that were added. `transforms` is keyed by position in `find_groups`."""
+    flow = Dataflow(copy_of(model))
+    editor, groups = Editor(flow, weights, "equalized"), find_groups(flow)
+    pending = {each: transforms[index] for index in sorted(transforms) for each in groups[index].activations}
+    # A layer makes up for its input before a fold changes its output, as the fold must scale the new bias too.
+    for activation, transform in pending.items():
+        for layer in activation.layers:
+            _compensate(editor, layer, transform)
+    taken: set[Value] = set()
+    for activation, transform in pending.items():
+        if fold := find_fold(activation, taken):
+            taken.update(fold.changed)
+            pending[activation] = _fold(editor, fold, transform, activation.layers[0].weight.tensor.data_type)
+    for activation, transform in pending.items():
+        _add_nodes(editor, activation, transform)
+    editor.finish()
+    return flow.model, editor.added_nodes
