@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +12,13 @@ import numpy as np
 from ortquant_fixes.passes.dataflow import Array
 from ortquant_fixes.passes.rewriting import Transform
 from ortquant_fixes.passes.statistics import Moments
-from ortquant_fixes.passes.trials import Scheme, Trial, WeightSample
+from ortquant_fixes.passes.trials import Error, Scheme, Trial, WeightSample
 
 # A transform must gain this much, and more for each node that it adds, as those take time.
 LEAST_GAIN_DB, GAIN_PER_NODE_DB = 0.5, 0.75
+LEVELING_GAIN_PER_NODE_DB = 6  # Higher, as it serves only those who round weights per tensor.
+# An error that all rows share adds up over tokens and layers, where noise averages out.
+_BIAS_WEIGHT = 3
 DYNAMIC, STATIC = Scheme(True, True, 64), Scheme(False, True, 64)
 PER_TENSOR = Scheme(True, False, 127)  # What `quantize_dynamic` does by default.
 _DEAD, _FLOOR = 1e-6, 1e-3  # Of the largest channel.
@@ -23,6 +27,19 @@ _DEAD, _FLOOR = 1e-6, 1e-3  # Of the largest channel.
 class Choice(NamedTuple):
     transform: Transform
     gain_db: float
+
+
+class Costs(NamedTuple):
+    """How many nodes each part of a transform would add. `leveling` is None where it cannot be done."""
+
+    shift: int
+    scale: int
+    leveling: int | None
+
+    def of(self, transform: Transform) -> int:
+        nodes = 0 if transform.shift is None else self.shift
+        nodes += 0 if transform.scale is None else self.scale
+        return nodes + (self.leveling if self.leveling and transform.levels_outputs else 0)
 
 
 def _floored(sizes: Array) -> Array:
@@ -66,37 +83,51 @@ def _decibels(before: float, after: float) -> float:
     return 10 * math.log10(max(before, 1e-30) / max(after, 1e-30))
 
 
-def choose(trial: Trial, is_conv: bool, shift_nodes: int, scale_nodes: int) -> Choice | None:
-    """The last two arguments say how many nodes a shift and a scale would add.
+def _transforms(trial: Trial, is_conv: bool) -> Iterator[Transform]:
+    """A Conv gets no shift: it pads with zeros, which a shift would not move."""
+    shifts = [None] if is_conv else [None, trial.moments.mean]
+    for shift in shifts:
+        if shift is not None:
+            yield Transform(shift)
+        for scale in candidate_scales(trial.moments, shift, trial.samples):
+            yield Transform(shift, scale)
 
-    The winner under the usual scheme for its kind of layer must not lose under the others.
-    """
-    usual, others = (STATIC, (DYNAMIC, PER_TENSOR)) if is_conv else (DYNAMIC, (STATIC, PER_TENSOR))
-    plain = trial.error(Transform(), usual)
 
-    def measured(transform: Transform) -> Choice:
-        return Choice(transform, _decibels(plain, trial.error(transform, usual)))
+def _harm(error: Error) -> float:
+    return error.total + _BIAS_WEIGHT * error.bias
 
-    def worth(choice: Choice) -> float:
-        shift, scale = choice.transform.shift, choice.transform.scale
-        nodes = shift_nodes * (shift is not None) + scale_nodes * (scale is not None)
-        return choice.gain_db - nodes * GAIN_PER_NODE_DB
 
-    moments = trial.moments
-    shifts = [None] if is_conv else [None, moments.mean]  # A Conv pads with zeros, which a shift would not move.
-    choices = [
-        measured(Transform(shift, scale))
-        for shift in shifts
-        for scale in candidate_scales(moments, shift, trial.samples)
-    ]
+def choose(trial: Trial, is_conv: bool, costs: Costs) -> Choice | None:
+    """The best transform under the usual scheme for its kind of layer, among those that lose under no scheme."""
+    usual = STATIC if is_conv else DYNAMIC
+    plain = {scheme: trial.error(Transform(), scheme) for scheme in (DYNAMIC, STATIC, PER_TENSOR)}
+    errors = {transform: trial.error(transform, usual) for transform in _transforms(trial, is_conv)}
+
+    def worth(transform: Transform) -> float:
+        return _decibels(_harm(plain[usual]), _harm(errors[transform])) - costs.of(transform) * GAIN_PER_NODE_DB
+
+    def does_no_harm(transform: Transform) -> bool:
+        others = (scheme for scheme in (PER_TENSOR, STATIC, DYNAMIC) if scheme != usual)
+        return errors[transform].total < plain[usual].total and all(
+            trial.error(transform, scheme).total <= plain[scheme].total for scheme in others
+        )
+
     if not is_conv:
-        best_scale = max(choices, key=worth).transform.scale
-        choices.append(measured(Transform(moments.mean)))
-        choices.append(measured(Transform((moments.low + moments.high) / 2, best_scale)))
+        centered = Transform((trial.moments.low + trial.moments.high) / 2, max(errors, key=worth).scale)
+        errors[centered] = trial.error(centered, usual)
+    if costs.leveling is not None:  # It changes nothing for weights that are rounded per channel.
+        errors |= {replace(transform, levels_outputs=True): error for transform, error in errors.items()}
 
-    worthwhile = sorted((choice for choice in choices if worth(choice) >= LEAST_GAIN_DB), key=worth, reverse=True)
-    limits = {scheme: trial.error(Transform(), scheme) for scheme in others} if worthwhile else {}
-    for choice in worthwhile:
-        if all(trial.error(choice.transform, scheme) <= limit for scheme, limit in limits.items()):
-            return choice
-    return None
+    worthwhile = (each for each in sorted(errors, key=worth, reverse=True) if worth(each) >= LEAST_GAIN_DB)
+    best = next(filter(does_no_harm, worthwhile), None)
+    if best is None:
+        return None
+    return Choice(_leveled_if_it_pays(trial, best, costs), _decibels(plain[usual].total, errors[best].total))
+
+
+def _leveled_if_it_pays(trial: Trial, transform: Transform, costs: Costs) -> Transform:
+    if costs.leveling is None or transform.levels_outputs:
+        return transform
+    leveled = replace(transform, levels_outputs=True)
+    gain_db = _decibels(trial.error(transform, PER_TENSOR).total, trial.error(leveled, PER_TENSOR).total)
+    return leveled if gain_db >= costs.leveling * LEVELING_GAIN_PER_NODE_DB else transform

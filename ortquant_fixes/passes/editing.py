@@ -71,6 +71,10 @@ class Editor:
         nodes[-1].output[0] = value.name
         self._after[value.producer] += nodes
 
+    def append(self, node: Node, step: Step, data_type: int) -> None:
+        """Put `step` right after a node, whose result becomes that of `step`."""
+        self._append(node, step.op_type, self._tensor(step.operand, data_type))
+
     def insert(self, readers: Sequence[Node], steps: Sequence[Step], data_type: int) -> None:
         """Put `steps` before the first input of `readers`, which are in one graph and in its order."""
         first = readers[0]
@@ -148,15 +152,18 @@ class Editor:
         stored.tensor.CopyFrom(tensor)
         return stored.name
 
+    def _append(self, node: Node, op_type: str, operand: TensorProto) -> None:
+        source = self._new_value(node.outputs[0], node.scope)
+        self._after[node].insert(0, self._new_node(op_type, source, operand, node.proto.output[0]))
+        node.proto.output[0] = source
+
     def _add_bias(self, use: Use, bias: Array) -> None:
         node, result = use.node, use.node.outputs[0]
         weight = node.constant(WEIGHT)
         assert weight
         tensor = self._tensor(bias, weight.tensor.data_type)
         if use.slot == APPENDED:
-            unbiased = self._new_value(result, node.scope)
-            self._after[node].insert(0, self._new_node("Add", unbiased, tensor, node.proto.output[0]))
-            node.proto.output[0] = unbiased
+            self._append(node, "Add", tensor)
         else:
             del node.proto.input[use.slot :]  # It may be there as an empty name.
             node.proto.input.append(self._new_initializer(tensor, f"{result.name}_bias"))

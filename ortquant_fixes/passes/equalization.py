@@ -15,7 +15,7 @@ from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.measure.progress import progress
 from ortquant_fixes.measure.samples import Samples
 from ortquant_fixes.passes.checking import FLOAT16_TOLERANCE, FLOAT32_TOLERANCE, Reference, sound_subset
-from ortquant_fixes.passes.choosing import Choice, choose
+from ortquant_fixes.passes.choosing import Choice, Costs, choose
 from ortquant_fixes.passes.dataflow import Dataflow
 from ortquant_fixes.passes.files import opened
 from ortquant_fixes.passes.folding import find_fold
@@ -83,7 +83,8 @@ def _best_transform(group: Group, statistics: Statistics) -> Choice | None:
     layers = group.distinct_layers
     trial = Trial([WeightSample.of(layer, len(layers)) for layer in layers], statistics.held_out, statistics.moments)
     shift_nodes, scale_nodes = max(nodes_needed(find_fold(activation)) for activation in group.activations)
-    return choose(trial, layers[0].is_conv, shift_nodes, scale_nodes)
+    can_level = not any(layer.is_conv or layer.has_computed_bias for layer in group.layers)
+    return choose(trial, layers[0].is_conv, Costs(shift_nodes, scale_nodes, len(layers) if can_level else None))
 
 
 def _choose_all(groups: list[Group], statistics: dict[int, Statistics]) -> dict[int, Choice]:

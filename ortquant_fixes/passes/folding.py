@@ -6,7 +6,7 @@ from collections.abc import Container
 from dataclasses import dataclass, field, replace
 
 from ortquant_fixes.passes.dataflow import Node, Use, Value
-from ortquant_fixes.passes.layers import APPENDED, BIAS, WEIGHT, Activation, Operand, as_layer
+from ortquant_fixes.passes.layers import BIAS, WEIGHT, Activation, Operand, as_layer
 
 # Further than this no exporter puts a normalization or a weight, and the search may branch at each Mul.
 _MOST_NODES = 8
@@ -78,11 +78,9 @@ class _Finder:
 
     def _into(self, node: Node, axis: int, depth: int) -> Fold | None:
         if layer := as_layer(node):
-            has_computed_bias = BIAS in node.inputs and not node.constant(BIAS)
-            if (layer.channel_axis, layer.output_channels) != (axis, self.channels) or has_computed_bias:
+            if (layer.channel_axis, layer.output_channels) != (axis, self.channels) or layer.has_computed_bias:
                 return None
-            weight = Operand(node, WEIGHT, layer.output_axis - len(layer.weight.shape))
-            return Fold((weight, Operand(node, BIAS), Operand(node, APPENDED, axis)), shifted=layer.bias)
+            return Fold(layer.output_operands, shifted=layer.bias)
         if node.is_op("LayerNormalization", *_RMS_NORMS):
             return self._into_affine(node, axis, has_bias=node.is_op("LayerNormalization"))
         if node.is_op("BatchNormalization", "InstanceNormalization"):

@@ -73,17 +73,31 @@ class Layer:
         return rows.reshape(*rows.shape, *[1] * (len(self.weight.shape) - 2))
 
     @property
+    def output_operands(self) -> tuple[Operand, Operand, Operand]:
+        """What scales the node's output channels: its weight, and the two places that it has for a bias."""
+        weight = Operand(self.node, WEIGHT, self.output_axis - len(self.weight.shape))
+        return weight, Operand(self.node, BIAS), Operand(self.node, APPENDED, self.channel_axis)
+
+    @property
+    def has_computed_bias(self) -> bool:
+        return BIAS in self.node.inputs and not self.node.constant(BIAS)
+
+    @property
     def bias(self) -> Operand:
         """Where a value per output channel can be added, without a new node if possible."""
         node, result = self.node, self.node.outputs[0]
-        has_plain_bias = BIAS not in node.inputs or node.constant(BIAS) is not None
-        if not node.is_op("MatMul") and has_plain_bias and node.attribute("beta", 1) == 1:
+        if not node.is_op("MatMul") and not self.has_computed_bias and node.attribute("beta", 1) == 1:
             return Operand(node, BIAS)
         if len(result.uses) == 1 and not result.is_output:
             reader, slot = result.uses[0]
             if reader.is_op("Add") and reader.constant(1 - slot):
                 return Operand(reader, 1 - slot, self.channel_axis)
         return Operand(node, APPENDED, self.channel_axis)
+
+
+def largest_magnitudes(filters: Array, axes: tuple[int, int]) -> Array:
+    """Per output channel for the axes (2, 3), per input channel for (1, 3). np.abs would copy the weight."""
+    return np.maximum(filters.max(axis=axes), -filters.min(axis=axes)).ravel()  # type: ignore[no-any-return]
 
 
 def as_layer(node: Node) -> Layer | None:

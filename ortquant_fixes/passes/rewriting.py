@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
 from onnx import ModelProto
 
 from ortquant_fixes.graph.edit import copy_of
@@ -16,15 +17,28 @@ from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.passes.dataflow import Array, Dataflow, Value
 from ortquant_fixes.passes.editing import Editor, Step
 from ortquant_fixes.passes.folding import Fold, find_fold
-from ortquant_fixes.passes.layers import WEIGHT, Activation, Layer, Operand, find_groups
+from ortquant_fixes.passes.layers import WEIGHT, Activation, Layer, Operand, find_groups, largest_magnitudes
+
+_USUAL_SHARE = 0.9
 
 
 @dataclass(frozen=True, eq=False)
 class Transform:
-    """A value per channel for each. None stands for 0 and for 1."""
+    """`shift` and `scale` have a value per channel. None stands for 0 and for 1.
+
+    A scale can make a few weights huge, which hurts a quantizer that has one range for the whole weight. With
+    `levels_outputs`, the output channels that hold them are shrunk in the weight, and a node grows them again.
+    """
 
     shift: Array | None = None
     scale: Array | None = None
+    levels_outputs: bool = False
+
+
+def usual_peak(peaks: Array, counts: Array) -> Array:
+    """What the largest weight of most output channels stays below. Each of `peaks` stands for `counts` channels."""
+    order = np.argsort(peaks, kind="stable")
+    return peaks[order[np.searchsorted(np.cumsum(counts[order]), _USUAL_SHARE * counts.sum())]]  # type: ignore[no-any-return]
 
 
 def nodes_needed(fold: Fold | None) -> tuple[int, int]:
@@ -69,6 +83,19 @@ def _fold(editor: Editor, fold: Fold, transform: Transform, data_type: int) -> T
     return Transform(shift)
 
 
+def _level_outputs(editor: Editor, layer: Layer, scale: Array | None) -> None:
+    filters = layer.filters() if scale is None else layer.filters() * scale[:, None]
+    peaks = largest_magnitudes(filters, (2, 3))
+    usual = usual_peak(peaks, np.ones_like(peaks))
+    if usual > 0:
+        shrink, bias = usual / np.maximum(peaks, usual), layer.bias
+        for operand in dict.fromkeys([*layer.output_operands, bias]):
+            editor.edit(operand, "Mul", operand.along_axis(shrink))
+        if bias.node is not layer.node:
+            editor.rename(layer.node.outputs[0], layer.node.outputs[0].uses)
+        editor.append(bias.node, Step("Div", shrink), layer.weight.tensor.data_type)
+
+
 def _add_nodes(editor: Editor, activation: Activation, transform: Transform) -> None:
     pairs = (("Sub", transform.shift), ("Div", transform.scale))
     for first in activation.first_readers():
@@ -89,11 +116,15 @@ def rewritten(model: ModelProto, transforms: Mapping[int, Transform], weights: W
         for layer in activation.layers:
             _compensate(editor, layer, transform)
     taken: set[Value] = set()
+    left = dict(pending)
     for activation, transform in pending.items():
         if fold := find_fold(activation, taken):
             taken.update(fold.changed)
-            pending[activation] = _fold(editor, fold, transform, activation.layers[0].weight.tensor.data_type)
+            left[activation] = _fold(editor, fold, transform, activation.layers[0].weight.tensor.data_type)
     for activation, transform in pending.items():
-        _add_nodes(editor, activation, transform)
+        _add_nodes(editor, activation, left[activation])
+        if transform.levels_outputs:
+            for layer in activation.layers:
+                _level_outputs(editor, layer, transform.scale)
     editor.finish()
     return flow.model, editor.added_nodes

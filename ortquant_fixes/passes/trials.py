@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ortquant_fixes.passes.dataflow import Array
-from ortquant_fixes.passes.layers import Layer
-from ortquant_fixes.passes.rewriting import Transform
+from ortquant_fixes.passes.layers import Layer, largest_magnitudes
+from ortquant_fixes.passes.rewriting import Transform, usual_peak
 from ortquant_fixes.passes.statistics import HeldOut, Moments
 
 _COLUMNS, _LEAST_COLUMNS_PER_WEIGHT = 96, 32
@@ -27,6 +27,23 @@ class Scheme(NamedTuple):
     largest_weight: int
 
 
+class Error(NamedTuple):
+    """Sums of squares: of the whole error, and of the part of it that all rows share."""
+
+    total: float
+    bias: float
+
+
+def _chosen_columns(peaks: Array, wanted: int) -> tuple[Array, Array]:
+    """Those with the largest weights, which err most, and a random few that stand for the rest; and for how many."""
+    ranked, largest = np.argsort(-peaks, kind="stable"), wanted // 4
+    rest = np.random.default_rng(0).permutation(ranked[largest:])
+    chosen = np.concatenate([ranked[:largest], rest[: wanted - largest]])
+    counts = np.ones(len(chosen), np.float32)
+    counts[largest:] = max(1, len(rest) / (wanted - largest))
+    return chosen, counts
+
+
 @dataclass(frozen=True)
 class WeightSample:
     """Some output channels of a weight, as columns with a row per input channel, and figures of the whole weight.
@@ -36,6 +53,7 @@ class WeightSample:
 
     columns: Array
     column_peaks: Array  # For a Conv, `columns` holds one kernel position, and this the largest over all of them.
+    column_counts: Array
     channel_peaks: Array
     channel_squares: Array
 
@@ -44,18 +62,21 @@ class WeightSample:
         filters = layer.filters()
         groups, outputs, inputs, _ = filters.shape
         wanted = _GROUPED_COLUMNS if groups > 1 else max(_COLUMNS // weights_in_group, _LEAST_COLUMNS_PER_WEIGHT)
-        chosen = np.sort(np.random.default_rng(0).permutation(layer.output_channels)[:wanted])
+        chosen, counts = _chosen_columns(largest_magnitudes(filters, (2, 3)), wanted)
+        squares = np.einsum("goik,goik->gi", filters, filters).ravel()
+        norm = np.sqrt(squares.sum()) + _TINY
         group, column = chosen // outputs, np.arange(len(chosen))
-        kernels = filters[group, chosen % outputs]
+        kernels = filters[group, chosen % outputs] / norm
         strongest = np.square(kernels).sum(axis=1).argmax(axis=1)
         columns, peaks = np.zeros((2, groups, inputs, len(chosen)), np.float32)
         columns[group, :, column] = kernels[column, :, strongest]
         peaks[group, :, column] = np.abs(kernels).max(axis=2)
-        channel_peaks = np.maximum(filters.max(axis=(1, 3)), -filters.min(axis=(1, 3))).ravel()
-        squares = np.einsum("goik,goik->gi", filters, filters).ravel()
-        norm, shape = np.sqrt(squares.sum()) + _TINY, (groups * inputs, len(chosen))
         return cls(
-            columns.reshape(shape) / norm, peaks.reshape(shape) / norm, channel_peaks / norm, squares / norm / norm
+            columns.reshape(-1, len(chosen)),
+            peaks.reshape(-1, len(chosen)),
+            counts,
+            largest_magnitudes(filters, (1, 3)) / norm,
+            squares / norm / norm,
         )
 
 
@@ -74,7 +95,7 @@ class Trial:
     def __init__(self, samples: list[WeightSample], held_out: list[HeldOut], moments: Moments) -> None:
         self.samples, self.moments = samples, moments
         self._columns = np.hstack([sample.columns for sample in samples])
-        self._column_peaks = np.hstack([sample.column_peaks for sample in samples])
+        self._column_counts = np.concatenate([sample.column_counts for sample in samples])
         self._rows = np.vstack([each.rows for each in held_out])
         self._counts = np.concatenate([each.counts for each in held_out])
         self._sample_of_row = np.repeat(np.arange(len(held_out)), [len(each.rows) for each in held_out])
@@ -83,15 +104,16 @@ class Trial:
         self._highs = np.vstack([*(each.moments.high for each in held_out), moments.high])
         self._exact = self._rows @ self._columns
 
-    def error(self, transform: Transform, scheme: Scheme) -> float:
-        """The sum of squares."""
+    def error(self, transform: Transform, scheme: Scheme) -> Error:
         channels = len(self._columns)
         shift = np.zeros(channels, np.float32) if transform.shift is None else transform.shift
         scale = np.ones(channels, np.float32) if transform.scale is None else transform.scale
         rows = _rounded((self._rows - shift) / scale, self._activation_step(shift, scale, scheme))
-        columns = _rounded(self._columns * scale[:, None], self._weight_step(scale, scheme))
-        errors = rows @ columns + shift @ self._columns - self._exact
-        return float(np.square(errors, dtype=np.float64).sum(axis=1) @ self._counts)
+        columns = _rounded(self._columns * scale[:, None], self._weight_step(scale, scheme, transform.levels_outputs))
+        errors = (rows @ columns + shift @ self._columns - self._exact).astype(np.float64)
+        squares = self._counts @ np.square(errors)
+        bias = np.square(self._counts @ errors) / self._counts.sum()
+        return Error(float(squares @ self._column_counts), float(bias @ self._column_counts))
 
     def _activation_step(self, shift: Array, scale: Array, scheme: Scheme) -> Array:
         """A range always includes 0."""
@@ -100,10 +122,14 @@ class Trial:
         width: Array = (high - low)[self._sample_of_row, None] if scheme.is_dynamic else high.max() - low.min()
         return width / np.float32(_ACTIVATION_STEPS)
 
-    def _weight_step(self, scale: Array, scheme: Scheme) -> Array:
-        if scheme.is_per_channel:
-            peaks: Array = (self._column_peaks * scale[:, None]).max(axis=0)
-        else:
-            per_weight = [(sample.channel_peaks * scale).max() for sample in self.samples]
-            peaks = np.repeat(per_weight, [sample.columns.shape[1] for sample in self.samples])
-        return peaks / np.float32(scheme.largest_weight)
+    def _weight_step(self, scale: Array, scheme: Scheme, levels_outputs: bool) -> Array:
+        peaks = []
+        for sample in self.samples:
+            own = (sample.column_peaks * scale[:, None]).max(axis=0)
+            if scheme.is_per_channel:
+                peaks.append(own)
+            elif levels_outputs:
+                peaks.append(np.maximum(own, usual_peak(own, sample.column_counts)))
+            else:
+                peaks.append(np.full_like(own, (sample.channel_peaks * scale).max()))
+        return np.concatenate(peaks) / np.float32(scheme.largest_weight)
