@@ -132,4 +132,5 @@ class Trial:
                 peaks.append(np.maximum(own, usual_peak(own, sample.column_counts)))
             else:
                 peaks.append(np.full_like(own, (sample.channel_peaks * scale).max()))
-        return np.concatenate(peaks) / np.float32(scheme.largest_weight)
+        steps: Array = np.concatenate(peaks) / np.float32(scheme.largest_weight)
+        return steps
