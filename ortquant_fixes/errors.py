@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import traceback
 import warnings
@@ -34,6 +35,21 @@ class OrtQuantError(ValueError):
 
 class MissingFileError(OrtQuantError, FileNotFoundError):
     """Also a FileNotFoundError, which is what callers of onnxruntime catch."""
+
+
+def explained(cause: Exception, message: str) -> OrtQuantError:
+    """Our words for an error of onnxruntime's. It has that error's class too, so a caller's `except` still works."""
+    is_onnxruntimes = type(cause).__module__.startswith("onnxruntime") or type(cause) is RuntimeError
+    kind: type = type(cause)
+    return _also(kind)(message) if is_onnxruntimes else OrtQuantError(message)
+
+
+@functools.cache
+def _also(kind: type) -> type[OrtQuantError]:
+    def as_plain_error(error: OrtQuantError) -> tuple[type, tuple[object, ...]]:
+        return OrtQuantError, error.args  # Pickle cannot find a class that is made here.
+
+    return type("OrtQuantError", (OrtQuantError, kind), {"__reduce__": as_plain_error})
 
 
 class OrtQuantWarning(UserWarning):

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
+import io
+import logging
+import math
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +26,7 @@ from ortquant_fixes.graph import walk
 Feed = dict[str, NDArray[Any]]
 
 
+@functools.cache
 def upstream(module: str = "quantization") -> Any:
     return importlib.import_module(f"onnxruntime.{module}")
 
@@ -114,14 +120,19 @@ def lacks(result: ModelProto, op_type: str) -> bool:
     return all(node.op_type != op_type for node in walk.nodes(result.graph))
 
 
-def calls(action: Callable[[], object], name: str) -> int:
-    """How often an action calls a function of that name. Speed probes count work, as a clock would be noisy."""
+def calls(action: Callable[[], object], name: str, most: float = math.inf) -> int:
+    """How often an action calls a function of that name. Speed probes count work, as a clock would be noisy.
+
+    Past `most` calls the action is cut short with a TimeoutError.
+    """
     found = 0
 
     def count(frame: Any, event: str, argument: Any) -> None:
         nonlocal found
         called = frame.f_code.co_name if event == "call" else argument.__name__ if event == "c_call" else None
         found += called == name
+        if found > most:
+            raise TimeoutError(f"more than {most} calls of {name}")
 
     before = sys.getprofile()
     sys.setprofile(count)
@@ -130,3 +141,22 @@ def calls(action: Callable[[], object], name: str) -> int:
     finally:
         sys.setprofile(before)
     return found
+
+
+def complains(action: Callable[[], object], word: str) -> bool:
+    """Whether an action raises, warns or logs a warning, in words that contain `word`."""
+    log, disabled = io.StringIO(), logging.root.manager.disable
+    handler = logging.StreamHandler(log)
+    handler.setLevel(logging.WARNING)
+    handlers, logging.root.handlers = logging.root.handlers, [handler]
+    logging.disable(logging.NOTSET)
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            action()
+    except Exception as error:
+        return word in str(error)
+    finally:
+        logging.disable(disabled)
+        logging.root.handlers = handlers
+    return word in log.getvalue() or any(word in str(each.message) for each in caught)

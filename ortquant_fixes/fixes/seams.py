@@ -1,14 +1,37 @@
-"""Names for the places in onnxruntime.quantization at which fixes meet."""
+"""Names for the places in onnxruntime at which fixes meet, and for the parts of it that they rely on."""
 
 from __future__ import annotations
 
-from ortquant_fixes.patching.fix import Target
+import importlib
+import pkgutil
+
+from ortquant_fixes.patching.fix import Code, Target
 
 _PACKAGE = "onnxruntime.quantization"
 
 
-def seam(module: str, path: str, parameters: str = "") -> Target:
-    return Target(f"{_PACKAGE}.{module}", path, parameters)
+def _code(*modules: str) -> Code:
+    return Code(tuple(f"{_PACKAGE}.{module}" for module in modules))
+
+
+_OPERATORS = pkgutil.iter_modules(importlib.import_module(f"{_PACKAGE}.operators").__path__)
+SHAPES = Code(("onnxruntime.tools.symbolic_shape_infer",))
+PREPROCESSING = _code("shape_inference")
+CALIBRATION = _code("calibrate")
+QUANTIZER = _code(
+    *("quantize", "base_quantizer", "qdq_quantizer", "onnx_quantizer", "onnx_model", "quant_utils"),
+    *("tensor_quant_overrides", "registry", *(f"operators.{module.name}" for module in _OPERATORS)),
+)
+EVERYTHING = (SHAPES, PREPROCESSING, CALIBRATION, QUANTIZER)
+
+
+def seam(module: str, path: str, parameters: str = "", is_helper: bool = False) -> Target:
+    return Target(f"{_PACKAGE}.{module}", path, parameters, is_helper)
+
+
+def base(name: str, parameters: str = "") -> Target:
+    """BaseQuantizer, from which both quantizers inherit."""
+    return seam("base_quantizer", f"BaseQuantizer.{name}", parameters)
 
 
 def qdq(name: str, parameters: str = "") -> Target:
@@ -30,9 +53,17 @@ def onnx_model(name: str, parameters: str = "") -> Target:
 
 CALIBRATOR_INIT = seam("calibrate", "CalibraterBase.__init__", "model_path")
 CALIBRATOR_SESSION = seam("calibrate", "CalibraterBase.create_inference_session")
+CREATE_CALIBRATOR = seam("calibrate", "create_calibrator", "model op_types_to_calibrate")
+MINMAX_COLLECT = seam("calibrate", "MinMaxCalibrater.collect_data", "data_reader")
+HISTOGRAM_COLLECT = seam("calibrate", "HistogramCalibrater.collect_data", "data_reader")
+QUANTIZE_MODEL = quantizers("quantize_model")
+SHOULD_QUANTIZE = base("should_quantize_node", "node")
+ADJUST_RANGES = base("adjust_tensor_ranges")
+LOAD = seam("quant_utils", "load_model_with_shape_infer", "model_path")
+RELOAD = seam("quant_utils", "save_and_reload_model_with_shape_infer", "model")
 MINMAX_AUGMENT = seam("calibrate", "MinMaxCalibrater.augment_graph")
 SCALE = seam("quant_utils", "compute_scale_zp", "rmin rmax qmin qmax symmetric min_real_range")
-WEIGHT_VALUES = seam("quant_utils", "tensor_proto_to_array", "initializer")
+WEIGHT_VALUES = seam("quant_utils", "tensor_proto_to_array", "initializer", is_helper=True)
 GEMM_LOWERING = onnx_model("replace_gemm_with_matmul")
 SAVE = onnx_model("save_model_to_file", "output_path use_external_data_format")
 BIAS_CHECK = ("_adjust_weight_scale_for_int32_bias", "input_scale weight_scale weight_name bias_tp is_per_channel")

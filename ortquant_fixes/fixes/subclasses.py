@@ -9,14 +9,15 @@ from onnx import ModelProto
 from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.fixes import probing, release
 from ortquant_fixes.fixes.catalogue import INSTALLER
+from ortquant_fixes.fixes.hosts.shape_loop import infer
 from ortquant_fixes.fixes.quantizer.bias_copies import NameGenerator
-from ortquant_fixes.fixes.shapes.loop import infer
+from ortquant_fixes.patching.selection import entering
 from ortquant_fixes.patching.subclass import fixed_subclass
 
-_SELECTION = INSTALLER.applicable()
-_Inference: Any = fixed_subclass(probing.upstream("tools.symbolic_shape_infer").SymbolicShapeInference, _SELECTION)
-_Quantizer: Any = fixed_subclass(probing.upstream().QDQQuantizer, _SELECTION)
-_Model: Any = fixed_subclass(probing.upstream("quantization.onnx_model").ONNXModel, _SELECTION)
+_SEAMS = INSTALLER.targets(), INSTALLER.for_subclasses
+_Inference: Any = fixed_subclass(probing.upstream("tools.symbolic_shape_infer").SymbolicShapeInference, *_SEAMS)
+_Quantizer: Any = fixed_subclass(probing.upstream().QDQQuantizer, *_SEAMS)
+_Model: Any = fixed_subclass(probing.upstream("quantization.onnx_model").ONNXModel, *_SEAMS)
 
 
 class SymbolicShapeInference(_Inference):  # type: ignore[misc]
@@ -25,7 +26,8 @@ class SymbolicShapeInference(_Inference):  # type: ignore[misc]
     @classmethod
     def infer_shapes(cls, in_mp: ModelProto, *args: Any, **kwargs: Any) -> ModelProto:
         """Return an annotated copy. The other arguments are upstream's."""
-        return infer(cls, in_mp, *args, **kwargs)
+        with entering(selection=INSTALLER.for_subclasses()):
+            return infer(cls, in_mp, *args, **kwargs)
 
 
 class QDQQuantizer(_Quantizer):  # type: ignore[misc]

@@ -52,20 +52,21 @@ def _referenced_bytes(model: ModelProto) -> Counter[str]:
     return sizes
 
 
-def own_files(output: Path, inputs: Collection[Path]) -> set[str]:
+def own_files(output: Path, inputs: Collection[Path], wanted: str | None = None) -> set[str]:
     """The data files that an earlier run wrote for this output and that nothing else is known to need.
 
-    The model at `output` must come from these tools and account for every byte of the file.
+    The model at `output` must account for every byte of the file. It must also come from these tools, unless the file
+    has the very name that is now `wanted` for its successor's data.
     """
     earlier = _parse(output)
     marks = {earlier.producer_name, *(entry.key for entry in earlier.metadata_props)}
-    if not marks & {"onnx.quantize", "onnx.quant.pre_process"}:
-        return set()
+    is_ours = bool(marks & {"onnx.quantize", "onnx.quant.pre_process"})
     folder = output.parent.resolve()
     own = {
         location
         for location, size in _referenced_bytes(earlier).items()
-        if (file := (folder / location).resolve()) == folder / location
+        if (is_ours or location == wanted)
+        and (file := (folder / location).resolve()) == folder / location
         and ".." not in Path(location).parts
         and not Path(location).is_absolute()
         and file.is_file()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Collection, Sequence
-from itertools import chain
 
 from onnx import GraphProto, NodeProto
 
@@ -47,26 +46,6 @@ def sweeps(nodes: Sequence[NodeProto]) -> list[list[NodeProto]]:
     if stuck is not None:
         raise OrtQuantError(f"The graph has a cycle, on which the {walk.describe(stuck)} depends. Export it again.")
     return result
-
-
-def breadth_first(graph: GraphProto) -> list[NodeProto]:
-    """The nodes in the order in which their inputs become ready, starting from the given values by name.
-
-    Those that never become ready are left out. What subgraphs read does not count.
-    """
-    nodes, waiting, readers = list(graph.node), [], dict[str, list[int]]()
-    for index, node in enumerate(nodes):
-        inputs = [name for name in node.input[:] if name]
-        waiting.append(len(inputs))
-        for name in inputs:
-            readers.setdefault(name, []).append(index)
-    order = [node for node, count in zip(nodes, waiting, strict=True) if not count]
-    for name in chain(sorted(walk.given_names(graph)), (name for node in order for name in node.output[:])):
-        for index in readers.get(name, ()):
-            waiting[index] -= 1
-            if not waiting[index]:
-                order.append(nodes[index])
-    return order
 
 
 def sort_nodes(graph: GraphProto) -> bool:

@@ -71,7 +71,8 @@ def save(
         external = External(attributes=True)
         warn(f"'{path}' would exceed the 2 GB that one ONNX file holds, so its weights go to external data beside it.")
     in_place = source is not None and path.exists() and source.exists() and path.samefile(source)
-    own = own_files(path, () if in_place else weights.source_files)
+    shared = (external.location or f"{path.name}.data") if external and external.one_file else None
+    own = own_files(path, () if in_place else weights.source_files, shared)
     try:
         kept: Collection[str] = ()
         if external:
@@ -84,6 +85,16 @@ def save(
     for location in own.difference(kept):
         with suppress(OSError):
             (path.parent / location).unlink()
+
+
+def save_scratch(model: ModelProto, weights: Weights) -> Path:
+    """A file in the scratch folder for other code to load: with its weights inline, unless they do not fit."""
+    inline = InlineModel(model, weights)
+    if inline.size > MOST_FILE_BYTES:
+        return weights.stage(model)
+    with open(path := weights.new_path(), "wb") as file:
+        inline.write(file)
+    return path
 
 
 class _ExternalWriter:
@@ -100,7 +111,7 @@ class _ExternalWriter:
     def write(self) -> Collection[str]:
         """Return the names of the data files."""
         self._write_data()
-        target, folder = self.path.resolve(), self.path.parent
+        target, folder = self.path, self.path.parent
         final = self._write_model({})
         clashes = self.own.intersection(self.drafts)
         # A model and its data cannot be swapped in one step. So the new model first goes in with a second copy of
@@ -111,14 +122,14 @@ class _ExternalWriter:
         self.files.litter += new_files
         try:
             for name in self.drafts.keys() - clashes:
-                self.files.commit(self.drafts[name], folder / name)
+                self.files.replace(self.drafts[name], folder / name)
             self.files.commit(first, target)
         finally:
             if not first.exists():  # The model is in place, so its data is no litter, whatever happens next.
                 self.files.litter = list(set(self.files.litter).difference(new_files))
         if spares:
             for name in clashes:
-                self.files.commit(self.drafts[name], folder / name)
+                self.files.replace(self.drafts[name], folder / name)
             self.files.commit(final, target)
             self.files.litter += [folder / spare for spare in spares.values()]
         return self.drafts
@@ -165,6 +176,6 @@ class _ExternalWriter:
             tensor.external_data[0].value = renamed.get(name, name)
         if self.light.ByteSize() > MOST_FILE_BYTES:
             raise OrtQuantError(f"'{self.path}' would exceed 2 GB. Lower external_data_size_threshold.")
-        draft = self.files.draft(self.path.resolve())
+        draft = self.files.draft(self.path)
         onnx.save_model(self.light, draft)
         return draft

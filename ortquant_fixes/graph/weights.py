@@ -216,13 +216,21 @@ class Weights:
 @contextmanager
 def scratch() -> Iterator[Weights]:
     """A new store for the length of one job. Code that upstream calls finds it through `current`."""
-    with tempfile.TemporaryDirectory(prefix="ortquant-", ignore_cleanup_errors=True) as folder:
-        weights = Weights(Path(folder))
-        token = _current.set(weights)
-        try:
-            yield weights
-        finally:
-            _current.reset(token)
+    with (
+        tempfile.TemporaryDirectory(prefix="ortquant-", ignore_cleanup_errors=True) as folder,
+        using(weights := Weights(Path(folder))),
+    ):
+        yield weights
+
+
+@contextmanager
+def using(weights: Weights | None) -> Iterator[None]:
+    """With None, new tensors stay inline: for code that knows nothing of our store."""
+    token = _current.set(weights)
+    try:
+        yield
+    finally:
+        _current.reset(token)
 
 
 def current() -> Weights | None:

@@ -1,1 +1,1 @@
-"""The Fix record, the version gate, install and undo. Nothing here knows ONNX."""
+"""The Fix record, the version gate, stepping aside, install and undo. Nothing here knows ONNX."""

@@ -1,54 +1,104 @@
-"""What a fix is made of."""
+"""What a fix is made of, and the hosts that it plugs into."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from enum import Enum
+from typing import Any, Generic, NamedTuple, TypeVar
+
+Signature = TypeVar("Signature", bound=Callable[..., Any])
 
 
 class Target(NamedTuple):
-    """A seam: a function (`name`) or a method (`Class.name`), with the parameters that we rely on."""
+    """A seam: an upstream function (`name`) or method (`Class.name`), with the parameters that we rely on.
+
+    A helper is a small function that other programs call in their own loops. It is patched only inside our calls.
+    """
 
     module: str
     path: str
     parameters: str = ""
+    is_helper: bool = False
+
+
+class Code(NamedTuple):
+    """A part of upstream: these modules, or only the functions and methods in them that have one of these names."""
+
+    modules: tuple[str, ...]
+    names: tuple[str, ...] = ()
+
+    def only(self, *names: str) -> Code:
+        return Code(self.modules, names)
 
 
 @dataclass(frozen=True)
 class Patch:
     """Code that runs around a target, as `around(proceed, *args, **kwargs)`.
 
-    `releases` narrows the fix's own range, for a target that only some releases have.
+    `releases` narrows the fix's own range, for a target that only some releases have. A patch that `replaces` may do
+    the target's work itself. It is placed inside all those that only wrap, so that it never cuts one off.
     """
 
     target: Target
     around: Callable[..., Any]
     releases: str = ""
+    replaces: bool = False
 
 
-class Stage:
-    """A point of the work at which fixes add steps. Its patches are what runs those steps."""
-
-    def __init__(self, *patches: Patch) -> None:
-        self.patches = patches
-
-
-@dataclass(frozen=True)
-class Step:
-    stage: Stage
-    run: Callable[..., Any]
-
-
-@dataclass(frozen=True)
-class Fix:
-    """One fault and its cure. `probe` shows the fault by returning True or by raising."""
+@dataclass(frozen=True, eq=False)
+class Host:
+    """Machinery that several fixes share. Its patches are in place while an active fix uses it."""
 
     name: str
+    patches: tuple[Patch, ...]
+
+
+class Stage(Generic[Signature]):
+    """A point in the work of one or more hosts, at which fixes add steps of one signature."""
+
+    def __init__(self, name: str, *hosts: Host) -> None:
+        self.name, self.hosts = name, hosts
+
+
+@dataclass(frozen=True)
+class Step(Generic[Signature]):
+    stage: Stage[Signature]
+    run: Signature
+
+
+Part = Patch | Step[Any] | Host
+
+
+class Kind(Enum):
+    CORRECTNESS = "correctness"  # Upstream crashes, writes a wrong model or harms a file.
+    DIAGNOSIS = "diagnosis"  # Upstream does not say what is wrong.
+    SPEED = "speed"  # Upstream wastes time or memory. The bytes stay the same.
+
+
+@dataclass(frozen=True, eq=False)
+class Fix:
+    """One fault and its cure. `probe` shows the fault by returning True or by raising.
+
+    `relies_on` is the upstream code that the cure bypasses or mirrors. The fix steps aside when some of that, or a
+    function that it replaces, is not what it was written for. A speed fix is then off. Any other runs its `fallback`,
+    which only wraps, and stays as it is if it has none.
+
+    `split_from` has the released names of fixes that this one was a part of. `only=` and `skip=` still take those.
+    """
+
+    name: str
+    kind: Kind
     fault: str
     releases: str
     probe: Callable[[], bool]
-    patches: tuple[Patch, ...] = ()
-    steps: tuple[Step, ...] = ()
+    cure: tuple[Part, ...]
+    relies_on: tuple[Code, ...] = ()
+    fallback: tuple[Part, ...] | None = None
     needs: tuple[str, ...] = ()
+    split_from: tuple[str, ...] = ()
     report: str = ""
+
+    @property
+    def can_step_aside(self) -> bool:
+        return self.kind is Kind.SPEED or self.fallback is not None

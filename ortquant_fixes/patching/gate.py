@@ -1,28 +1,34 @@
-"""Decide which fixes are on for a release, and why."""
+"""Decide which fixes a release needs and can take."""
 
 from __future__ import annotations
 
 import functools
 import importlib
 import inspect
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from ortquant_fixes.patching.fix import Fix, Patch, Target
+from ortquant_fixes.patching.fix import Fix, Host, Part, Patch, Step, Target
+from ortquant_fixes.patching.originals import own_function
 
 
 @dataclass(frozen=True)
 class FixStatus:
-    """Whether one fix is on, and the reason."""
+    """Whether one fix is on, and the reason.
+
+    `differs` names the upstream functions that the fix relies on, and that a later release or another program changed.
+    """
 
     name: str
     fault: str
     releases: str
     active: bool
     reason: str
+    kind: str = ""
+    differs: tuple[str, ...] = ()
 
 
 @functools.cache
@@ -31,38 +37,49 @@ def covers(releases: str, version: str) -> bool:
     return Version(version).base_version in SpecifierSet(releases)
 
 
+def hosts_of(parts: Iterable[Part]) -> list[Host]:
+    hosts: list[Host] = []
+    for part in parts:
+        if isinstance(part, Step):
+            hosts += part.stage.hosts
+        elif isinstance(part, Host):
+            hosts.append(part)
+    return hosts
+
+
+def patches_in(parts: Iterable[Part], version: str) -> list[Patch]:
+    return [part for part in parts if isinstance(part, Patch) and covers(part.releases, version)]
+
+
 def patches_of(fix: Fix, version: str) -> list[Patch]:
-    patches = [*(patch for step in fix.steps for patch in step.stage.patches), *fix.patches]
-    return [patch for patch in patches if covers(patch.releases, version)]
+    """All that a fix may need on a release: those of its cure, of its fallback and of their hosts."""
+    parts = [*fix.cure, *(fix.fallback or ())]
+    return patches_in([*(patch for host in hosts_of(parts) for patch in host.patches), *parts], version)
 
 
 def mismatch(target: Target) -> str | None:
-    """Say how a target differs from what its patches were written for."""
+    """Say how upstream's function differs from what its patches were written for."""
     try:
-        found: object = importlib.import_module(target.module)
-        for name in target.path.split("."):
-            found = getattr(found, name)
+        function = own_function(importlib.import_module(target.module), target.path)
     except (ImportError, AttributeError):
         return f"{target.path} is gone"
-    if not inspect.isfunction(found):
+    if function is None:
+        return None  # Another patcher has put its own in that place, and so ours never runs.
+    if function.__closure__:
         return f"{target.path} is no longer a plain function"
-    parameters = [p for p in inspect.signature(found).parameters.values() if p.name != "self"]
-    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    if any(p.kind is p.VAR_POSITIONAL for p in parameters):
-        return None  # Another patcher's wrapper, which forwards everything.
+    parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    names = [p.name for p in parameters]
     expected = target.parameters.split()
-    same_start = [p.name for p in named[: len(expected)]] == expected
-    rest_optional = all(p.default is not p.empty for p in named[len(expected) :])
-    return None if same_start and rest_optional else f"{target.path} has another signature"
+    return None if names[: len(expected)] == expected else f"{target.path} has another signature"
 
 
-def judge(catalogue: Sequence[Fix], version: str, refused: dict[str, str]) -> tuple[list[FixStatus], Collection[str]]:
-    """Return each fix's status, and the names of those whose target has changed.
+def judge(catalogue: Sequence[Fix], version: str, refused: dict[str, str]) -> tuple[list[FixStatus], set[str]]:
+    """Return each fix's status, and the names of those whose target does not fit.
 
     `refused` maps the fixes that the user does not want to the reason. A fix follows those that it needs.
     """
     statuses: dict[str, FixStatus] = {}
-    broken, mismatch_once = [], functools.cache(mismatch)
+    broken, mismatch_once = set(), functools.cache(mismatch)
     for fix in catalogue:
         off = refused.get(fix.name)
         if not covers(fix.releases, version):
@@ -70,7 +87,8 @@ def judge(catalogue: Sequence[Fix], version: str, refused: dict[str, str]) -> tu
         off = off or next((f"needs {name}, which is off" for name in fix.needs if not statuses[name].active), None)
         if not off:
             off = next(filter(None, (mismatch_once(patch.target) for patch in patches_of(fix, version))), None)
-            broken += [fix.name] if off else []
+            if off:
+                broken.add(fix.name)
         reason = off or f"onnxruntime {version} is within {fix.releases}"
-        statuses[fix.name] = FixStatus(fix.name, fix.fault, fix.releases, not off, reason)
+        statuses[fix.name] = FixStatus(fix.name, fix.fault, fix.releases, not off, reason, fix.kind.value)
     return list(statuses.values()), broken

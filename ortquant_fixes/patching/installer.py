@@ -5,17 +5,18 @@ from __future__ import annotations
 import importlib
 import os
 import sys
-import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from types import ModuleType
 
-from ortquant_fixes.errors import OrtQuantError, warn
+from ortquant_fixes.errors import OrtQuantError, listing, warn
 from ortquant_fixes.patching import gate
+from ortquant_fixes.patching.fingerprints import Fingerprints
 from ortquant_fixes.patching.fix import Fix, Target
 from ortquant_fixes.patching.late_import import AfterImport
-from ortquant_fixes.patching.selection import Selection, set_installed
-from ortquant_fixes.patching.shims import AttributeShim, FunctionShim, shim
+from ortquant_fixes.patching.originals import own_function
+from ortquant_fixes.patching.selection import IN_FORCE, Entry, Selection
+from ortquant_fixes.patching.shims import Shim
 
 SKIP_VARIABLE = "ORTQUANT_FIXES_SKIP"
 Names = Iterable[str] | str | None
@@ -24,70 +25,98 @@ Names = Iterable[str] | str | None
 class Installer:
     """`twins` maps a module to the other name under which the same file also gets imported."""
 
-    def __init__(self, catalogue: Sequence[Fix], version: Callable[[], str], twins: Mapping[str, str]) -> None:
-        self.catalogue, self.version, self.twins = catalogue, version, twins
-        self._lock = threading.RLock()
-        self._shims: dict[tuple[ModuleType, Target], AttributeShim | FunctionShim] = {}
+    def __init__(
+        self, catalogue: Sequence[Fix], version: Callable[[], str], fingerprints: Fingerprints, twins: Mapping[str, str]
+    ) -> None:
+        self.catalogue, self.version, self.fingerprints, self.twins = catalogue, version, fingerprints, twins
+        self._shims: dict[tuple[ModuleType, Target], Shim] = {}
         self._statuses: list[gate.FixStatus] | None = None
-        self._selection = Selection()
+        self._skipped: dict[str, str] = {}
+        self._for_subclasses: dict[object, Selection] = {}
+        self._warned = ""
         self._watcher = AfterImport(list(twins.values()), self._place_shims)
 
     def install(self, only: Names = None, skip: Names = None) -> None:
-        with self._lock:
-            statuses, broken = self._judge(only, skip)
-            if broken and statuses != self._statuses:
-                reasons = "; ".join(f"{s.name} ({s.reason})" for s in statuses if s.name in broken)
-                warn(f"Fixes left out on onnxruntime {self.version()}: {reasons}. Upgrade ortquant-fixes.")
-            self._statuses, self._selection = statuses, self._select(statuses)
-            set_installed(self._selection)
+        with IN_FORCE.lock:
+            skipped = dict.fromkeys(self._resolve(skip, "skip="), "skipped by skip=")
+            refused = {**self._outside(only), **skipped, **self._skipped_by_environment()}
+            statuses, broken = gate.judge(self.catalogue, self.version(), refused)
+            selection = self._select(statuses)
+            self._warn_of_changes(selection, [status for status in statuses if status.name in broken])
+            self._statuses, self._skipped, IN_FORCE.installed = statuses, skipped, selection
             self._place_shims()
             if self._watcher not in sys.meta_path:
                 sys.meta_path.insert(0, self._watcher)
 
     def uninstall(self) -> None:
-        with self._lock:
-            self._statuses, self._selection = None, Selection()
-            set_installed(self._selection)
+        with IN_FORCE.lock:
+            self._statuses, self._skipped, self._warned, IN_FORCE.installed = None, {}, "", Selection()
             self._place_shims()
             if self._watcher in sys.meta_path:
                 sys.meta_path.remove(self._watcher)
 
     def status(self) -> list[gate.FixStatus]:
-        with self._lock:
-            if self._statuses is not None:
-                return list(self._statuses)
-            statuses, _ = self._judge(None, None)
-            return [replace(s, active=False, reason="not installed") if s.active else s for s in statuses]
+        """As a call that starts now would find it."""
+        with IN_FORCE.lock:
+            if self._statuses is None:
+                statuses, _ = gate.judge(self.catalogue, self.version(), self._skipped_by_environment())
+                return [replace(s, active=False, reason="not installed") if s.active else s for s in statuses]
+            entry = Entry(IN_FORCE.installed)
+            return [_in_a_call(status, entry) if status.active else status for status in self._statuses]
 
-    def applicable(self) -> Selection:
-        """What a plain `install()` would put in force."""
-        with self._lock:
-            return self._select(self._judge(None, None)[0])
+    def for_subclasses(self) -> Selection:
+        """Every fix for this release that the user has not skipped, installed or not."""
+        with IN_FORCE.lock:
+            refused = {**self._skipped, **self._skipped_by_environment()}
+            key = self.version(), frozenset(refused)
+            if key not in self._for_subclasses:
+                self._for_subclasses[key] = self._select(gate.judge(self.catalogue, self.version(), refused)[0])
+            return self._for_subclasses[key]
+
+    def targets(self) -> list[Target]:
+        """The seams of every fix for this release."""
+        return list(self._select(gate.judge(self.catalogue, self.version(), {})[0]).patches)
 
     def _select(self, statuses: Sequence[gate.FixStatus]) -> Selection:
-        active = {status.name for status in statuses if status.active}
-        return Selection([fix for fix in self.catalogue if fix.name in active], self.version())
+        active, version = {status.name for status in statuses if status.active}, self.version()
+        fingerprints = self.fingerprints if self.fingerprints.apply_to(version) else None
+        return Selection([fix for fix in self.catalogue if fix.name in active], version, fingerprints)
 
-    def _known(self, names: Names, source: str) -> set[str]:
+    def _warn_of_changes(self, selection: Selection, broken: Sequence[gate.FixStatus]) -> None:
+        staying = [fix.cure for fix in selection.fixes.values() if not fix.can_step_aside]
+        staying += [host.patches for host in selection.hosts]
+        replaced = [path for parts in staying for path in selection.changed_replacements(parts)]
+        news = []
+        if broken:
+            news.append("These fixes are left out: " + "; ".join(f"{s.name} ({s.reason})" for s in broken) + ".")
+        if replaced:
+            news.append(
+                f"These functions have changed, and our versions still run in their place: {', '.join(replaced)}."
+            )
+        message = " ".join(news)
+        if message and message != self._warned:
+            warn(f"onnxruntime {self.version()} differs from the tested releases. {message} Upgrade ortquant-fixes.")
+        self._warned = message
+
+    def _resolve(self, names: Names, source: str) -> set[str]:
+        """The fixes that these names stand for."""
         chosen = {name.strip() for name in (names.split(",") if isinstance(names, str) else names or ())} - {""}
         known = [fix.name for fix in self.catalogue]
-        if unknown := sorted(chosen.difference(known)):
+        if unknown := sorted(chosen.difference(known, *(fix.split_from for fix in self.catalogue))):
             raise OrtQuantError(f"Unknown fix {unknown[0]!r} in {source}. The fixes are: {', '.join(known)}.")
-        return chosen
+        return {fix.name for fix in self.catalogue if not chosen.isdisjoint([fix.name, *fix.split_from])}
 
-    def _judge(self, only: Names, skip: Names) -> tuple[list[gate.FixStatus], set[str]]:
-        refused = {}
-        if only is not None:
-            wanted = self._known(only, "only=")
-            for fix in reversed(self.catalogue):
-                if fix.name in wanted:
-                    wanted.update(fix.needs)
-                else:
-                    refused[fix.name] = "not in only="
-        for names, source in ((skip, "skip="), (os.environ.get(SKIP_VARIABLE), SKIP_VARIABLE)):
-            refused.update(dict.fromkeys(self._known(names, source), f"skipped by {source}"))
-        statuses, broken = gate.judge(self.catalogue, self.version(), refused)
-        return statuses, set(broken)
+    def _skipped_by_environment(self) -> dict[str, str]:
+        return dict.fromkeys(self._resolve(os.environ.get(SKIP_VARIABLE), SKIP_VARIABLE), f"skipped by {SKIP_VARIABLE}")
+
+    def _outside(self, only: Names) -> dict[str, str]:
+        if only is None:
+            return {}
+        wanted = self._resolve(only, "only=")
+        for fix in reversed(self.catalogue):
+            if fix.name in wanted:
+                wanted.update(fix.needs)
+        return {fix.name: "not in only=" for fix in self.catalogue if fix.name not in wanted}
 
     def _modules(self, name: str) -> list[ModuleType]:
         module = importlib.import_module(name)
@@ -96,12 +125,25 @@ class Installer:
         return [module, twin] if twin is not None and same_file else [module]
 
     def _place_shims(self) -> None:
-        with self._lock:
-            wanted = [(module, target) for target in self._selection.arounds for module in self._modules(target.module)]
-            for place in set(self._shims).difference(wanted):
-                # A shim that someone wrapped stays, idle, and serves again after the next install.
-                if self._shims[place].undo():
-                    del self._shims[place]
-            for place in wanted:
-                if place not in self._shims:
-                    self._shims[place] = shim(*place)
+        with IN_FORCE.lock:
+            targets = IN_FORCE.installed.patches
+            wanted = [(module, target) for target in targets for module in self._modules(target.module)]
+            for module, target in wanted:
+                if (module, target) not in self._shims and (function := own_function(module, target.path)):
+                    self._shims[module, target] = Shim(function, target)
+            # A running call keeps the selection that it started with, so its shims stay until it returns.
+            IN_FORCE.when_idle = self._place_shims if IN_FORCE.running else None
+            if not IN_FORCE.running:
+                for place in set(self._shims).difference(wanted):
+                    if self._shims[place].undo():
+                        del self._shims[place]
+
+
+def _in_a_call(status: gate.FixStatus, entry: Entry) -> gate.FixStatus:
+    fix = entry.selection.fixes[status.name]
+    differs, parts = tuple(entry.differences_for(fix)), entry.parts_of(fix)
+    if parts is fix.cure and not differs:
+        return status
+    cause = f"{listing(differs)} changed" if differs else f"{' or '.join(fix.needs)} steps aside"
+    effect = "stays on, though" if parts is fix.cure else "only wraps, as" if parts else "steps aside, as"
+    return replace(status, active=bool(parts), reason=f"{effect} {cause}", differs=differs)

@@ -1,60 +1,190 @@
-"""The fixes in force, and the order in which their patches and steps run."""
+"""The fixes in force for one call into upstream, and the order in which their patches and steps run.
+
+A `Selection` is what the user installed. Each call into upstream from outside starts an `Entry`, which keeps that
+selection until the call returns, and leaves out what must step aside for other people's code or a later release.
+"""
 
 from __future__ import annotations
 
+import inspect
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from ortquant_fixes.patching.fix import Fix, Stage, Target
-from ortquant_fixes.patching.gate import patches_of
+from ortquant_fixes.patching import foreign
+from ortquant_fixes.patching.fingerprints import Fingerprints
+from ortquant_fixes.patching.fix import Code, Fix, Part, Patch, Signature, Stage, Step, Target
+from ortquant_fixes.patching.foreign import Difference
+from ortquant_fixes.patching.gate import hosts_of, patches_in
 
 
 class Selection:
-    """An immutable set of fixes. At a seam, stages' patches run outermost, then the others in catalogue order."""
+    """An immutable set of fixes. `fingerprints` are given on a release later than those tested."""
 
-    def __init__(self, fixes: Sequence[Fix] = (), version: str = "0") -> None:
-        self.steps: dict[Stage, list[Callable[..., Any]]] = {}
-        self.arounds: dict[Target, list[Callable[..., Any]]] = {}
-        for step in (step for fix in fixes for step in fix.steps):
-            self.steps.setdefault(step.stage, []).append(step.run)
-        of_stages = {patch for stage in self.steps for patch in stage.patches}
-        patches = dict.fromkeys(patch for fix in fixes for patch in patches_of(fix, version))
-        for patch in sorted(patches, key=lambda patch: patch not in of_stages):
-            self.arounds.setdefault(patch.target, []).append(patch.around)
+    def __init__(self, fixes: Sequence[Fix] = (), version: str = "0", fingerprints: Fingerprints | None = None) -> None:
+        self.fixes, self.version, self.fingerprints = {fix.name: fix for fix in fixes}, version, fingerprints
+        owned = [(fix, part) for fix in fixes for part in (*fix.cure, *(fix.fallback or ()))]
+        self.hosts = list(dict.fromkeys(hosts_of(part for _, part in owned)))
+        self.steps: dict[Stage[Any], list[tuple[Fix, Step[Any]]]] = {}
+        for fix, part in dict.fromkeys(owned):
+            if isinstance(part, Step):
+                self.steps.setdefault(part.stage, []).append((fix, part))
+        patches: list[tuple[Fix | None, Patch]] = [
+            *((None, patch) for host in self.hosts for patch in patches_in(host.patches, version)),
+            *((fix, patch) for fix, part in dict.fromkeys(owned) for patch in patches_in([part], version)),
+        ]
+        # From the outside in: the hosts' patches, those of the fixes in catalogue order, and last the replacements.
+        self.patches: dict[Target, list[tuple[Fix | None, Patch]]] = {}
+        for owner, patch in sorted(patches, key=lambda pair: pair[1].replaces):
+            self.patches.setdefault(patch.target, []).append((owner, patch))
+
+    def changed_in(self, module: str) -> list[Difference]:
+        paths = self.fingerprints.changed_in(module) if self.fingerprints else []
+        return [Difference(module, path) for path in paths]
+
+    def has_changed(self, target: Target) -> bool:
+        return Difference(target.module, target.path) in self.changed_in(target.module)
+
+    def changed_replacements(self, parts: Sequence[Part]) -> list[str]:
+        replaced = (patch.target for patch in patches_in(parts, self.version) if patch.replaces)
+        return [target.path for target in replaced if self.has_changed(target)]
 
 
-_installed = Selection()
-_local: ContextVar[Selection | None] = ContextVar("ortquant_fixes.selection", default=None)
+def _within(code: Code, differences: Sequence[Difference]) -> list[str]:
+    inside = (each.path for each in differences if each.module in code.modules)
+    return [path for path in inside if not code.names or path.rpartition(".")[2] in code.names]
 
 
-def set_installed(selection: Selection) -> None:
-    global _installed
-    _installed = selection
+class Entry:
+    """One call into upstream. `subject` is the object whose method was called. Each answer holds once it is given."""
+
+    def __init__(self, selection: Selection, subject: object = None, outer: Entry | None = None) -> None:
+        self.selection, self.subject, self._outer = selection, subject, outer
+        self._in_modules: dict[str, list[Difference]] = outer._in_modules if outer else {}
+        self._in_objects: list[Difference] | None = None
+        self._parts: dict[Fix, tuple[Part, ...]] = {}
+        self._steps: dict[Stage[Any], list[Any]] = {}
+        self._arounds: dict[Target, list[Callable[..., Any]]] = {}
+
+    def _overrides(self) -> list[Difference]:
+        if self._in_objects is None:
+            self._in_objects = [*(self._outer._overrides() if self._outer else ()), *foreign.in_object(self.subject)]
+        return self._in_objects
+
+    def foreign_in(self, code: Code) -> list[str]:
+        """The places in this code that a subclass, a patcher or a registered class has taken over."""
+        for module in code.modules:
+            if module not in self._in_modules:
+                self._in_modules[module] = foreign.in_module(module)
+        in_modules = (each for module in code.modules for each in self._in_modules[module])
+        return _within(code, [*in_modules, *self._overrides()])
+
+    def differences_in(self, code: Code) -> list[str]:
+        """The one question behind stepping aside: what in this code is not upstream's own, as we have tested it?"""
+        changed = [each for module in code.modules for each in self.selection.changed_in(module)]
+        return [*self.foreign_in(code), *_within(code, changed)]
+
+    def differences_for(self, fix: Fix) -> list[str]:
+        relied_on = (path for code in fix.relies_on for path in self.differences_in(code))
+        return list(dict.fromkeys([*self.selection.changed_replacements(fix.cure), *relied_on]))
+
+    def parts_of(self, fix: Fix) -> tuple[Part, ...]:
+        """What runs of a fix in this call."""
+        if fix not in self._parts:
+            needed = (self.selection.fixes[name] for name in fix.needs)
+            steps_aside = fix.can_step_aside and (
+                self.differences_for(fix) or any(self.parts_of(other) is not other.cure for other in needed)
+            )
+            self._parts[fix] = (fix.fallback or ()) if steps_aside else fix.cure
+        return self._parts[fix]
+
+    def steps(self, stage: Stage[Signature]) -> list[Signature]:
+        if stage not in self._steps:
+            owned = self.selection.steps.get(stage, ())
+            self._steps[stage] = [step.run for fix, step in owned if step in self.parts_of(fix)]
+        return self._steps[stage]
+
+    def arounds(self, target: Target) -> list[Callable[..., Any]]:
+        """From the inside out."""
+        if target not in self._arounds:
+            owned = reversed(self.selection.patches.get(target, ()))
+            arounds = [patch.around for fix, patch in owned if fix is None or patch in self.parts_of(fix)]
+            if self.selection.has_changed(target):
+                arounds = [partial(_if_arguments_are_known, around) for around in arounds]
+            self._arounds[target] = arounds
+        return self._arounds[target]
+
+
+def _if_arguments_are_known(around: Callable[..., Any], proceed: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A call with an argument that a later release added goes past the patch, to upstream."""
+    try:
+        inspect.signature(around).bind(proceed, *args, **kwargs)
+    except TypeError:
+        return proceed(*args, **kwargs)
+    return around(proceed, *args, **kwargs)
+
+
+class InForce:
+    """The installed selection, and the count of running calls, which need their shims until they return."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.installed = Selection()
+        self.running = 0
+        self.when_idle: Callable[[], None] | None = None
+
+
+IN_FORCE = InForce()
+_entry: ContextVar[Entry | None] = ContextVar("ortquant_fixes.entry", default=None)
 
 
 @contextmanager
-def using(selection: Selection) -> Iterator[None]:
-    """Put a selection in force for this thread or task alone."""
-    token = _local.set(selection)
+def entering(subject: object = None, selection: Selection | None = None) -> Iterator[Entry]:
+    """Start a call on this thread. Inside another call, it keeps that one's selection."""
+    outer = _entry.get()
+    with IN_FORCE.lock:
+        IN_FORCE.running += 1
+        entry = Entry(selection or (outer.selection if outer else IN_FORCE.installed), subject, outer)
+    token = _entry.set(entry)
     try:
-        yield
+        yield entry
     finally:
-        _local.reset(token)
+        _entry.reset(token)
+        with IN_FORCE.lock:
+            IN_FORCE.running -= 1
+            if IN_FORCE.when_idle and not IN_FORCE.running:
+                IN_FORCE.when_idle()
 
 
-def current() -> Selection:
-    return _local.get() or _installed
+def current() -> Entry:
+    return _entry.get() or Entry(IN_FORCE.installed)
 
 
-def steps(stage: Stage) -> Sequence[Callable[..., Any]]:
-    return current().steps.get(stage, ())
+def steps(stage: Stage[Signature]) -> Sequence[Signature]:
+    return current().steps(stage)
 
 
 def call(target: Target, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The one wrapper of every seam."""
-    for around in reversed(current().arounds.get(target, ())):
+    entry = _entry.get()
+    subject = args[0] if args and "." in target.path else None
+    if entry is None and target.is_helper:
+        return original(*args, **kwargs)
+    if entry is None or (subject is not None and subject is not entry.subject):
+        with entering(subject):
+            return call(target, original, *args, **kwargs)
+    for around in entry.arounds(target):
         original = partial(around, original)
     return original(*args, **kwargs)
+
+
+def bind(proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> inspect.BoundArguments:
+    """The arguments of a call by name, with the defaults of the upstream function that `proceed` leads to."""
+    while isinstance(proceed, partial):
+        proceed = proceed.args[-1]
+    arguments = inspect.signature(proceed).bind(*args, **kwargs)
+    arguments.apply_defaults()
+    return arguments

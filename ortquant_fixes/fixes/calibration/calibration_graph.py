@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,9 @@ from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import set_nodes
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.opsets import fit_ir_version
-from ortquant_fixes.patching.fix import Fix, Patch
+from ortquant_fixes.patching.fix import Fix, Kind, Patch
+
+_GENERATED = re.compile(r"(.*)_Reduce(?:Min|Max)(?:_Reshape)?", re.DOTALL)
 
 
 def _augment(_proceed: Any, calibrator: Any) -> None:
@@ -68,6 +71,15 @@ def _augment(_proceed: Any, calibrator: Any) -> None:
     onnx.save(model, calibrator.augmented_model_path, save_as_external_data=calibrator.use_external_data_format)
 
 
+def _augment_if_names_clash(proceed: Any, calibrator: Any, *args: Any, **kwargs: Any) -> Any:
+    graph = calibrator.model.graph
+    values = Names.of_values(graph).taken
+    generated = (_GENERATED.fullmatch(name) for name in values | Names.of_nodes(graph).taken)
+    if any(match and match[1] in values for match in generated):
+        return _augment(proceed, calibrator)
+    return proceed(calibrator, *args, **kwargs)
+
+
 def _probe() -> bool:
     text = "g (float[2, 4] x) => (float[2, 4] y) { x_ReduceMin = MatMul(x, w)  y = Tanh(x_ReduceMin) }"
     with probing.saved(probing.model(text, w=(4, 4))) as (source, augmented):
@@ -77,8 +89,11 @@ def _probe() -> bool:
 
 FIX = Fix(
     name="calibration-graph",
-    fault="The nodes that MinMax calibration adds clash with the model's names, and adding them takes quadratic time.",
+    kind=Kind.CORRECTNESS,
+    fault="The nodes that MinMax calibration adds clash with the model's names.",
     releases=QUANTIZER_RELEASES,
     probe=_probe,
-    patches=(Patch(seams.MINMAX_AUGMENT, _augment),),
+    cure=(Patch(seams.MINMAX_AUGMENT, _augment, replaces=True),),
+    relies_on=(seams.CALIBRATION,),
+    fallback=(Patch(seams.MINMAX_AUGMENT, _augment_if_names_clash, replaces=True),),
 )

@@ -10,7 +10,7 @@ import numpy as np
 
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.release import release_is
-from ortquant_fixes.patching.fix import Fix, Patch
+from ortquant_fixes.patching.fix import Fix, Kind, Patch
 
 
 def _with_arrays(entry: Any) -> Any:
@@ -49,8 +49,9 @@ def _probe() -> bool:
 
 FIX = Fix(
     name="calibration-table",
+    kind=Kind.CORRECTNESS,
     fault="`write_calibration_table` raises TypeError on the ranges that a calibrator returns.",
     releases=">=1.18,<1.27",
     probe=_probe,
-    patches=(Patch(seams.seam("quant_utils", "write_calibration_table", "calibration_cache"), _write),),
+    cure=(Patch(seams.seam("quant_utils", "write_calibration_table", "calibration_cache"), _write),),
 )

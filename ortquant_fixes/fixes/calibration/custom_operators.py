@@ -1,55 +1,40 @@
-"""Calibration sessions load the registered custom operator libraries, and a missing one is named."""
+"""Calibration sessions load the registered custom operator libraries."""
 
 from __future__ import annotations
 
-from typing import Any
+import inspect
+import re
 
-from onnx import ModelProto, helper
-
-from ortquant_fixes.errors import OrtQuantError, one_line
-from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts import sessions
+from ortquant_fixes.fixes.hosts.calibration import SESSION_OPTIONS
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
-from ortquant_fixes.patching.fix import Fix, Patch, Stage
-from ortquant_fixes.patching.selection import steps
-
-# Steps are `(SessionOptions)`, which they edit.
-SESSION_OPTIONS = Stage()
-
-
-def open_calibration_session(model: ModelProto, path: Any, providers: Any) -> Any:
-    settings = sessions.options()
-    for adjust in steps(SESSION_OPTIONS):
-        adjust(settings)
-    try:
-        return sessions.open_session(path, settings, providers)
-    except (OSError, MemoryError):
-        raise
-    except Exception as error:
-        node = sessions.unregistered_node(model, error)
-        reason = f"onnxruntime cannot load it: {one_line(error)}" if node is None else sessions.library_advice(node)
-        raise OrtQuantError(f"The model cannot be calibrated. {reason}") from error
-
-
-def _create_session(_proceed: Any, calibrator: Any) -> None:
-    path, providers = calibrator.augmented_model_path, calibrator.execution_providers
-    calibrator.infer_session = open_calibration_session(calibrator.model, path, providers)
+from ortquant_fixes.patching.fix import Fix, Kind, Step
 
 
 def _probe() -> bool:
-    source = probing.model("g (float[2] x) => (float[2] y) { y = example.Mystery(x) }")
-    source.opset_import.append(helper.make_opsetid("example", 1))
-    try:
-        probing.static(source)
-    except Exception as error:
-        return "register_custom_ops_library" not in str(error)
-    return True
+    """The fault is gone if `quantize_static` has a parameter for a library, or calibration opens a registered one."""
+    if re.search(
+        "custom_op|sess(ion)?_opt", " ".join(inspect.signature(probing.upstream().quantize_static).parameters)
+    ):
+        return False
+    from unittest import mock  # Slow to import, and only needed here.
+
+    source = probing.model("g (float[2, 4] x) => (float[2, 4] y) { y = MatMul(x, w) }", w=(4, 4))
+    with (
+        mock.patch.object(sessions, "registered_libraries", lambda: ["absent-library"]),
+        probing.saved(source) as (path, augmented),
+    ):
+        return not probing.complains(
+            lambda: probing.upstream().create_calibrator(path, augmented_model_path=augmented), "absent-library"
+        )
 
 
 FIX = Fix(
     name="custom-operators",
+    kind=Kind.CORRECTNESS,
     fault="Calibration cannot load a library of custom operators.",
     releases=QUANTIZER_RELEASES,
     probe=_probe,
-    patches=(Patch(seams.CALIBRATOR_SESSION, _create_session),),
+    cure=(Step(SESSION_OPTIONS, sessions.load_libraries),),
 )

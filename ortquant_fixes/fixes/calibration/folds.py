@@ -3,23 +3,16 @@
 from __future__ import annotations
 
 import warnings
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ortquant_fixes.fixes.hosts.calibration import Extremes
 from ortquant_fixes.fixes.release import release_is
 
 Range = tuple[NDArray[Any], NDArray[Any]]
 _SAMPLES_PER_PAGE = 64
-
-
-class Extremes(NamedTuple):
-    """One sample's lowest and highest values, for all tensors in a row. An empty tensor has +inf and -inf."""
-
-    widths: dict[str, int]  # More than 1 for a calibrator that works per channel.
-    low: NDArray[np.float32]
-    high: NDArray[np.float32]
 
 
 class Widest:

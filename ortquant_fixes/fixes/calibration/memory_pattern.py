@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.calibration.custom_operators import SESSION_OPTIONS
 from ortquant_fixes.fixes.hosts import sessions
-from ortquant_fixes.patching.fix import Fix, Step
+from ortquant_fixes.fixes.hosts.calibration import SESSION_OPTIONS
+from ortquant_fixes.patching.fix import Fix, Kind, Step
 
 
-def _without_pattern(settings: Any) -> None:
+def _without_pattern(settings: Any) -> bool:
     settings.enable_mem_pattern = False
+    return True
 
 
 def _probe() -> bool:
@@ -26,9 +27,9 @@ def _probe() -> bool:
 
 FIX = Fix(
     name="memory-pattern",
+    kind=Kind.CORRECTNESS,
     fault="Where a node has an output that nothing reads, calibration can overwrite others and record wrong ranges.",
     releases=">=1.18,<1.19",
     probe=_probe,
-    steps=(Step(SESSION_OPTIONS, _without_pattern),),
-    needs=("custom-operators",),
+    cure=(Step(SESSION_OPTIONS, _without_pattern),),
 )

@@ -1,18 +1,20 @@
-"""A model that is newer than the installed onnxruntime is refused at once, by name."""
+"""A model that is newer than the installed onnxruntime is named at once, and refused if the job cannot go on."""
 
 from __future__ import annotations
 
 import functools
 
+import onnx
 from onnx import ModelProto, helper
 
-from ortquant_fixes.errors import OrtQuantError
+from ortquant_fixes.errors import OrtQuantError, warn
 from ortquant_fixes.fixes import probing, release
-from ortquant_fixes.fixes.files.opening import ON_LOAD
 from ortquant_fixes.fixes.hosts import sessions
+from ortquant_fixes.fixes.hosts.job import ON_LOAD
+from ortquant_fixes.fixes.hosts.pipeline import BEFORE, Run
+from ortquant_fixes.fixes.release import release_is
 from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.weights import Weights
-from ortquant_fixes.patching.fix import Fix, Step
+from ortquant_fixes.patching.fix import Fix, Kind, Step
 
 _OLD_IR_VERSION, _OLD_OPSET = 7, 13
 _IDENTITY = "g (float[1] x) => (float[1] y) { y = Identity(x) }"
@@ -32,7 +34,7 @@ def _loads(ir_version: int, domain: str, opset: int) -> bool:
     return True
 
 
-def _check(model: ModelProto, label: str, _weights: Weights) -> ModelProto:
+def _check(model: ModelProto, label: str, needs_session: bool) -> None:
     too_new = []
     if model.ir_version > _OLD_IR_VERSION and not _loads(model.ir_version, "", _OLD_OPSET):
         too_new.append(f"IR version {model.ir_version}")
@@ -43,27 +45,38 @@ def _check(model: ModelProto, label: str, _weights: Weights) -> ModelProto:
             continue
         if not domain or any(node.domain == domain for node in walk.nodes(model.graph)):
             too_new.append(f"opset {entry.version} {domain}".strip())
-    if too_new:
-        raise OrtQuantError(
-            f"{label} has {' and '.join(too_new)}, newer than onnxruntime {release.version()} supports. "
-            "Upgrade onnxruntime, or export the model for an older version."
-        )
-    return model
+    if not too_new:
+        return
+    message = (
+        f"{label} has {' and '.join(too_new)}, newer than onnxruntime {release.version()} supports. "
+        "Upgrade onnxruntime, or export the model for an older version."
+    )
+    is_known_to_onnx = (
+        model.ir_version <= onnx.IR_VERSION and (walk.default_opset(model) or 0) <= onnx.defs.onnx_opset_version()
+    )
+    if needs_session or not is_known_to_onnx:
+        raise OrtQuantError(message)
+    warn(message)  # The result may be meant for a later runtime.
+
+
+def _check_before_preprocessing(model: ModelProto, run: Run) -> None:
+    # Later releases go on without the optimizer.
+    _check(model, run.label, not run.options["skip_optimization"] and release_is("<1.31"))
 
 
 def _probe() -> bool:
-    try:
-        probing.preprocessed(probing.model(_IDENTITY, ir_version=99))
-    except Exception as error:
-        return "in.onnx" not in str(error)
-    return True
+    source = probing.model(_IDENTITY, ir_version=99)
+    return not probing.complains(lambda: probing.preprocessed(source, skip_optimization=True), "99")
 
 
 FIX = Fix(
     name="release-check",
+    kind=Kind.DIAGNOSIS,
     fault="A model that is too new for the installed onnxruntime fails late, under a temporary name, or not at all.",
     releases=">=1.16",
     probe=_probe,
-    steps=(Step(ON_LOAD, _check),),
-    needs=("preprocess-files",),
+    cure=(
+        Step(ON_LOAD, _check),
+        Step(BEFORE, _check_before_preprocessing),
+    ),
 )

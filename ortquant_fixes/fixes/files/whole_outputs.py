@@ -3,35 +3,65 @@
 from __future__ import annotations
 
 import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from onnx import ModelProto
+
 from ortquant_fixes.fixes import probing, seams
-from ortquant_fixes.fixes.job import JOB
+from ortquant_fixes.fixes.hosts.job import RUNNING_JOB
+from ortquant_fixes.fixes.hosts.opening import is_path
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
-from ortquant_fixes.graph import saving
-from ortquant_fixes.graph.weights import current_or_scratch
-from ortquant_fixes.patching.fix import Fix, Patch, Stage
-from ortquant_fixes.patching.selection import steps
-
-BEFORE_SAVE = Stage()  # (ONNXModel), sorted and about to be written
+from ortquant_fixes.graph import saving, weights
+from ortquant_fixes.graph.loading import load
+from ortquant_fixes.graph.weights import Weights
+from ortquant_fixes.patching.fix import Fix, Kind, Patch
 
 
-def _save(proceed: Any, wrapper: Any, output_path: Any, use_external_data_format: bool = False) -> None:
-    job = JOB.get()
-    with current_or_scratch() as weights:
-        foreign = job is None and saving.has_unloaded_data(wrapper.model)
-        if foreign or not isinstance(output_path, (str, os.PathLike)):
-            # A stream, or references that the caller manages: there is no file of ours to protect.
-            if job:
-                weights.bring_all_in(wrapper.model)
-            proceed(wrapper, output_path, use_external_data_format)
-            return
-        wrapper.topological_sort()
-        for check in steps(BEFORE_SAVE):
-            check(wrapper)
-        external = saving.External(attributes=True) if use_external_data_format else None
-        saving.save(wrapper.model, Path(output_path), weights, external, job.source if job else None)
+def _is_left_to_upstream(wrapper: Any, output_path: Any) -> bool:
+    """A stream, or references that the caller manages: there is no file of ours to protect."""
+    if is_path(output_path):
+        return not weights.current() and saving.has_unloaded_data(wrapper.model)
+    if store := weights.current():
+        store.bring_all_in(wrapper.model)
+    return True
+
+
+def _write(model: ModelProto, output_path: Any, store: Weights, is_external: bool) -> None:
+    job, external = RUNNING_JOB.get(), saving.External(attributes=True) if is_external else None
+    saving.save(model, Path(os.fsdecode(output_path)), store, external, job.source if job else None)
+
+
+@contextmanager
+def _store() -> Iterator[Weights]:
+    """The job's own, which knows the files that must not be replaced."""
+    if job := RUNNING_JOB.get():
+        yield job.weights
+    else:
+        with weights.current_or_scratch() as store:
+            yield store
+
+
+def _save(proceed: Any, wrapper: Any, output_path: Any, use_external_data_format: bool = False) -> Any:
+    if _is_left_to_upstream(wrapper, output_path):
+        return proceed(wrapper, output_path, use_external_data_format)
+    wrapper.topological_sort()
+    with _store() as store:
+        return _write(wrapper.model, output_path, store, use_external_data_format)
+
+
+def _save_by_way_of_scratch(
+    proceed: Any, wrapper: Any, output_path: Any, use_external_data_format: bool = False
+) -> Any:
+    if _is_left_to_upstream(wrapper, output_path):
+        return proceed(wrapper, output_path, use_external_data_format)
+    with _store() as store:
+        draft = Path(tempfile.mkdtemp(dir=store.folder), Path(os.fsdecode(output_path)).name)
+        proceed(wrapper, str(draft), use_external_data_format)
+        return _write(load(draft, store), output_path, store, use_external_data_format)
 
 
 def _probe() -> bool:
@@ -44,8 +74,11 @@ def _probe() -> bool:
 
 FIX = Fix(
     name="whole-outputs",
-    fault="A failed write destroys the file that was there, a rerun doubles the external data, and 2 GB is a limit.",
+    kind=Kind.CORRECTNESS,
+    fault="Quantization writes straight into its output files, so a failure spoils them and a rerun doubles the data.",
     releases=QUANTIZER_RELEASES,
     probe=_probe,
-    patches=(Patch(seams.SAVE, _save),),
+    cure=(Patch(seams.SAVE, _save, replaces=True),),
+    relies_on=(seams.QUANTIZER.only("_check_init"),),
+    fallback=(Patch(seams.SAVE, _save_by_way_of_scratch),),
 )

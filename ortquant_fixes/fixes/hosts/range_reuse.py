@@ -1,4 +1,4 @@
-"""For the accuracy search: `quantize_static` calibrates once for many calls, and Entropy can be given more bins.
+"""For the accuracy search: `quantize_static` calibrates once for many calls.
 
 The search goes through `quantize_static` itself, so that the call which it prints writes the same bytes.
 """
@@ -11,10 +11,11 @@ from contextvars import ContextVar
 from typing import Any
 
 from ortquant_fixes.fixes import seams
-from ortquant_fixes.fixes.job import JOB, bound
-from ortquant_fixes.fixes.quantizer.preparation import static_op_types
-from ortquant_fixes.patching.fix import Patch
-from ortquant_fixes.patching.selection import current
+from ortquant_fixes.fixes.hosts.context import bound
+from ortquant_fixes.fixes.hosts.job import RUNNING_JOB
+from ortquant_fixes.fixes.hosts.request import static_op_types
+from ortquant_fixes.graph import walk
+from ortquant_fixes.patching.fix import Host, Patch
 
 NUM_BINS_OPTION = "CalibNumBins"
 
@@ -50,20 +51,13 @@ class _Replay:
 
 
 def _create_calibrator(proceed: Any, model: Any, op_types_to_calibrate: Any = None, *args: Any, **kwargs: Any) -> Any:
-    job, store = JOB.get(), _STORE.get()
-    if job and NUM_BINS_OPTION in job.options:
-        kwargs["extra_options"] = {**kwargs.get("extra_options", {}), "num_bins": job.options[NUM_BINS_OPTION]}
+    job, store = RUNNING_JOB.get(), _STORE.get()
     if job is None or store is None:
         return proceed(model, op_types_to_calibrate, *args, **kwargs)
-    nodes = [node for node in job.model.graph.node if node.op_type in op_types_to_calibrate]
+    nodes = [node for node in walk.nodes(job.model.graph) if node.op_type in op_types_to_calibrate]
     selected = {name for node in nodes for name in (*node.input, *node.output)}
     everything = [*static_op_types(), *op_types_to_calibrate]
     return _Replay(store, None if store.ranges else proceed(model, everything, *args, **kwargs), selected)
 
 
-PATCH = Patch(seams.seam("calibrate", "create_calibrator", "model op_types_to_calibrate"), _create_calibrator, ">=1.18")
-
-
-def own_options() -> set[str]:
-    """The extra options that are read here, if this patch is in force."""
-    return {NUM_BINS_OPTION} if PATCH.around in current().arounds.get(PATCH.target, ()) else set()
+RANGE_REUSE = Host("range reuse", (Patch(seams.CREATE_CALIBRATOR, _create_calibrator),))

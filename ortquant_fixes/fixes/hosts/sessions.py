@@ -41,12 +41,22 @@ def registered_libraries() -> list[str]:
     return list(_libraries)
 
 
-def options(level: Any = NONE) -> Any:
+def bare_options(level: Any = NONE) -> Any:
     result = onnxruntime.SessionOptions()
     result.graph_optimization_level = level
     result.log_severity_level = _FATAL_ONLY  # Failures arrive as exceptions, and we word them.
+    return result
+
+
+def load_libraries(settings: Any) -> bool:
+    """Return whether any is registered."""
     for library in registered_libraries():
-        result.register_custom_ops_library(library)
+        settings.register_custom_ops_library(library)
+    return bool(registered_libraries())
+
+
+def options(level: Any = NONE) -> Any:
+    load_libraries(result := bare_options(level))
     return result
 
 
@@ -58,9 +68,11 @@ def options_for_loading(level: Any = NONE) -> Any:
     return result
 
 
-def open_session(model: Path | str | bytes, settings: Any, providers: Sequence[Any] = ("CPUExecutionProvider",)) -> Any:
+def open_session(
+    model: Path | str | bytes, settings: Any, providers: Sequence[Any] | None = ("CPUExecutionProvider",)
+) -> Any:
     source = model if isinstance(model, bytes) else os.fspath(model)
-    return onnxruntime.InferenceSession(source, settings, providers=list(providers))
+    return onnxruntime.InferenceSession(source, sess_options=settings, providers=providers and list(providers))
 
 
 def unregistered_node(model: ModelProto, error: BaseException) -> NodeProto | None:

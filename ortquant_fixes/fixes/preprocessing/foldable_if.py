@@ -8,13 +8,14 @@ from onnx import ModelProto, numpy_helper
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts import sessions
-from ortquant_fixes.fixes.preprocessing.pipeline import AFTER, RESCUE, Run
-from ortquant_fixes.fixes.quantizer.preparation import PREPARE, Request
+from ortquant_fixes.fixes.hosts.job import REWRITE
+from ortquant_fixes.fixes.hosts.pipeline import AFTER, RESCUE, Run
+from ortquant_fixes.fixes.hosts.request import Request
 from ortquant_fixes.graph.branches import has_branch_constants, hoist_branch_constants
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.opsets import fit_ir_version
 from ortquant_fixes.graph.weights import current_or_scratch
-from ortquant_fixes.patching.fix import Fix, Step
+from ortquant_fixes.patching.fix import Fix, Kind, Step
 
 
 def _loads_optimized(model: ModelProto) -> bool:
@@ -56,9 +57,14 @@ def _probe() -> bool:
 
 FIX = Fix(
     name="foldable-if",
+    kind=Kind.CORRECTNESS,
     fault="A session fails with `HasExternalDataInMemory` when it inlines an If branch that holds a large constant.",
     releases=">=1.24,<1.28",
     probe=_probe,
-    steps=(Step(RESCUE, _hoist_if_it_helps), Step(AFTER, _hoist_in_unoptimized), Step(PREPARE, _hoist_if_it_helps)),
+    cure=(
+        Step(RESCUE, _hoist_if_it_helps),
+        Step(AFTER, _hoist_in_unoptimized),
+        Step(REWRITE, _hoist_if_it_helps),
+    ),
     report="microsoft/onnxruntime#29071",
 )

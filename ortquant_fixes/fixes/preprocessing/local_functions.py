@@ -9,14 +9,15 @@ from onnx import ModelProto, NodeProto
 from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts import sessions
-from ortquant_fixes.fixes.preprocessing.pipeline import AFTER, RESCUE, Run, transform
-from ortquant_fixes.fixes.quantizer.preparation import PREPARE, Request, static_op_types
+from ortquant_fixes.fixes.hosts.job import REWRITE
+from ortquant_fixes.fixes.hosts.pipeline import AFTER, RESCUE, Run, transform
+from ortquant_fixes.fixes.hosts.request import Request, static_op_types
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.functions import called_key, called_nodes, inline_functions, local_functions
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.types import is_typed
-from ortquant_fixes.patching.fix import Fix, Step
+from ortquant_fixes.patching.fix import Fix, Kind, Step
 
 # The domain of onnxruntime-extensions: a library for it is known to exist.
 _EXTENSIONS = "ai.onnx.contrib"
@@ -90,13 +91,14 @@ def _probe() -> bool:
 
 FIX = Fix(
     name="local-functions",
+    kind=Kind.CORRECTNESS,
     fault="Operators inside local functions stay float without a word, and a function around a custom one has no type.",
     releases=">=1.16",
     probe=_probe,
-    steps=(
+    cure=(
         Step(RESCUE, _inline_for_optimizer),
         Step(RESCUE, _require_library),
         Step(AFTER, _inline_what_is_left),
-        Step(PREPARE, _inline_for_quantizer),
+        Step(REWRITE, _inline_for_quantizer),
     ),
 )

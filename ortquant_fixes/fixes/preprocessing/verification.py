@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import warnings
-
 from onnx import ModelProto, NodeProto
 
 from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts import sessions
-from ortquant_fixes.fixes.preprocessing.pipeline import AFTER, Run
-from ortquant_fixes.fixes.shapes.loop import is_needed
+from ortquant_fixes.fixes.hosts.pipeline import AFTER, Run
+from ortquant_fixes.fixes.hosts.shape_loop import is_needed
 from ortquant_fixes.graph import verify, walk
 from ortquant_fixes.graph.types import is_ranked
-from ortquant_fixes.patching.fix import Fix, Step
+from ortquant_fixes.patching.fix import Fix, Kind, Step
 
 
 def _first_unknown(model: ModelProto) -> NodeProto | None:
@@ -23,11 +21,12 @@ def _first_unknown(model: ModelProto) -> NodeProto | None:
 
 
 def _loads(model: ModelProto, run: Run) -> bool:
-    """Also true where only a library is missing, which says nothing against the model."""
+    """Also true where only a library or a plugin is missing, which says nothing against the model."""
     try:
         sessions.open_session(run.weights.stage(model), sessions.options_for_loading())
     except Exception as error:
-        return sessions.unregistered_node(model, error) is not None or "NOT_IMPLEMENTED" in str(error)
+        is_unknown = sessions.unregistered_node(model, error) is not None or "No Op registered" in str(error)
+        return is_unknown or "NOT_IMPLEMENTED" in str(error)
     return True
 
 
@@ -43,7 +42,7 @@ def _verify(model: ModelProto, run: Run) -> ModelProto:
         # onnx's checker is stricter than onnxruntime, which runs some models that it rejects.
         if not _loads(model, run):
             raise OrtQuantError(f"{run.label} fails verification, so nothing was written: {fault} Mend that node.")
-        run.notes.append(f"The model fails onnx's verification, though onnxruntime accepts it: {fault}")
+        run.notes.append(f"The model fails onnx's verification, though a runtime may accept it: {fault}")
     if not run.options["skip_symbolic_shape"] and (node := _first_unknown(model)) is not None:
         run.notes.append(f"The shape or type from the {walk.describe(node)} is unknown; what follows may stay float.")
     return model
@@ -51,19 +50,16 @@ def _verify(model: ModelProto, run: Run) -> ModelProto:
 
 def _probe() -> bool:
     source = probing.model("g (float[2] x, int64[2] i) => (float[2] y) { y = Add(x, i) }")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        try:
-            probing.preprocessed(source, skip_optimization=True, skip_symbolic_shape=True)
-        except OrtQuantError:
-            return False
-    return True
+    return not probing.complains(
+        lambda: probing.preprocessed(source, skip_optimization=True, skip_symbolic_shape=True), "Add"
+    )
 
 
 FIX = Fix(
     name="verification",
+    kind=Kind.DIAGNOSIS,
     fault="A model with wrong types or an invalid node is passed on in silence.",
     releases=">=1.16",
     probe=_probe,
-    steps=(Step(AFTER, _verify),),
+    cure=(Step(AFTER, _verify),),
 )

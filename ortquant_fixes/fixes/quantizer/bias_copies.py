@@ -5,21 +5,21 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from onnx import TensorProto
 
 from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.fixes import probing, seams
-from ortquant_fixes.fixes.quantizer.plan import Plan
-from ortquant_fixes.fixes.quantizer.planning import PLAN
-from ortquant_fixes.fixes.quantizer.preparation import Mode
-from ortquant_fixes.fixes.quantizer.roles import Kind
-from ortquant_fixes.fixes.quantizer.uses import Use, Uses, shared_initializers
+from ortquant_fixes.fixes.hosts.plan import Plan
+from ortquant_fixes.fixes.hosts.planner import PLAN
+from ortquant_fixes.fixes.hosts.request import Mode
+from ortquant_fixes.fixes.hosts.roles import Form
+from ortquant_fixes.fixes.hosts.shared_weights import Use, Uses, shared_initializers
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES, release_is
-from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.names import Names
-from ortquant_fixes.patching.fix import Fix, Patch, Step
+from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
 
 NameGenerator = Callable[[str, Container[str]], str]
 _COPIES_BY_ITSELF = ">=1.20.1"
@@ -68,10 +68,10 @@ def _namer(quantizer: Any, names: Names) -> Callable[[str], str]:
 
 
 def _groups_to_copy(plan: Plan, name: str, uses: Uses) -> list[list[Use]]:
-    biases = [use for use in uses.quantized if use.role.kind is Kind.BIAS]
+    biases = [use for use in uses.quantized if use.role.form is Form.BIAS]
     has_other_role = len(biases) < len(uses.quantized)
     is_qdq = plan.mode is Mode.QDQ
-    if is_qdq and name in plan.quantizer.tensor_quant_overrides.overrides:
+    if is_qdq and name in plan.overrides:
         return []  # Upstream quantizes it as a weight, once for all.
     # In QDQ a bias with another role is quantized for that role alone, which serves every reader.
     becomes_int32 = not is_qdq or (plan.quantizer.quantize_bias and not has_other_role)
@@ -83,8 +83,18 @@ def _groups_to_copy(plan: Plan, name: str, uses: Uses) -> list[list[Use]]:
     return list(groups.values())[0 if original_is_needed else 1 :]
 
 
-def _copy_biases(plan: Plan) -> None:
-    groups = [group for name, uses in shared_initializers(plan).items() for group in _groups_to_copy(plan, name, uses)]
+def _upstream_copies_well(plan: Plan, uses: Uses) -> bool:
+    """It rewires each user by its node's name."""
+    are_named_biases = all(use.role.form is Form.BIAS and use.node.name for use in uses.quantized)
+    return plan.mode is Mode.QDQ and release_is(_COPIES_BY_ITSELF) and are_named_biases and not uses.is_read_as_float
+
+
+def _copy_biases(plan: Plan, leaves_upstream_its_share: bool = False) -> None:
+    """Upstream's own copies take quadratic time, but other people's code may count on seeing them made."""
+    groups = []
+    for name, uses in shared_initializers(plan).items():
+        if not (leaves_upstream_its_share and _upstream_copies_well(plan, uses)):
+            groups += _groups_to_copy(plan, name, uses)
     name_copy = _namer(plan.quantizer, plan.names) if groups else str
     for group in sorted(groups, key=lambda group: group[0].position):
         source = group[0].node.input[group[0].slot]
@@ -93,10 +103,11 @@ def _copy_biases(plan: Plan) -> None:
             use.node.input[use.slot] = copy
 
 
-def _dup_initializer(_proceed: Any, quantizer: Any, initializer: TensorProto) -> TensorProto:
-    copy = copy_of(initializer)
-    copy.name = _namer(quantizer, Names.of_values(quantizer.model.graph()))(initializer.name)
-    quantizer.model.add_initializer(copy)
+def _name_copy(proceed: Any, quantizer: Any, initializer: TensorProto) -> Any:
+    name = _namer(quantizer, Names.of_values(quantizer.model.graph()))(initializer.name)
+    copy = proceed(quantizer, initializer)
+    if copy.name != name:
+        copy.name = quantizer.model.initializer()[-1].name = name
     return copy
 
 
@@ -107,13 +118,19 @@ def _probe() -> bool:
     return probing.differs(source, result) or len({n.input[2] for n in result.graph.node if n.op_type == "Gemm"}) < 2
 
 
+_NAME_COPY = Patch(seams.qdq("_dup_initializer", "initializer"), _name_copy, _COPIES_BY_ITSELF)
 FIX = Fix(
     name="bias-copies",
+    kind=Kind.CORRECTNESS,
     fault="The users of a shared bias get one scale, or a copy whose name the model already has.",
     releases=QUANTIZER_RELEASES,
     probe=_probe,
-    steps=(Step(PLAN, _copy_biases),),
-    patches=(Patch(seams.qdq("_dup_initializer", "initializer"), _dup_initializer, _COPIES_BY_ITSELF),),
+    cure=(
+        Step(PLAN, _copy_biases),
+        _NAME_COPY,
+    ),
+    relies_on=(seams.QUANTIZER,),
+    fallback=(Step(PLAN, partial(_copy_biases, leaves_upstream_its_share=True)), _NAME_COPY),
     report='microsoft/onnxruntime: "Initializer duplication method in QDQQuantizer ignores existing value_info '
     'tensor with same name"',
 )

@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 from onnx import GraphProto, TensorProto, numpy_helper
 
 from ortquant_fixes.fixes import probing, seams
-from ortquant_fixes.fixes.quantizer import planning
-from ortquant_fixes.fixes.quantizer.preparation import Mode
+from ortquant_fixes.fixes.hosts import planner
+from ortquant_fixes.fixes.hosts.planner import PLANNER
+from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES, release_is
 from ortquant_fixes.graph import walk, weights
-from ortquant_fixes.patching.fix import Fix, Patch
+from ortquant_fixes.patching.fix import Fix, Kind, Patch
 
 _INT32_MAX = 2**31 - 1
 # Half of int32, as the kernel adds the products to the bias in the same accumulator.
@@ -76,7 +77,7 @@ class _Repair:
         ):
             return False
         old = self.read(use.weight_scale)
-        needed = np.where(saturates, np.maximum(bias / _ROOM, np.finfo(old.dtype).smallest_subnormal), 0)
+        needed = np.where(saturates, np.maximum(bias / _ROOM, np.nextafter(*np.array([0, 1], old.dtype))), 0)
         needed = needed.reshape(-1, old.size).max(axis=0).reshape(old.shape) / self.read(use.input_scale).item()
         self.write(use.weight_scale, np.maximum(old, needed))
         if stored is not None:
@@ -103,7 +104,7 @@ class _Repair:
 
 
 def _fit_biases(proceed: Any, quantizer: Any) -> Any:
-    plan = planning.root_plan(quantizer)
+    plan = planner.root_plan(quantizer)
     if (
         plan is None
         or plan.mode is Mode.DYNAMIC
@@ -122,11 +123,13 @@ def _fit_biases(proceed: Any, quantizer: Any) -> Any:
     return result
 
 
-def _let_upstream_widen(proceed: Any, quantizer: Any, input_scale: Any, weight_scale: Any, *args: Any) -> Any:
+def _let_upstream_widen(
+    proceed: Any, quantizer: Any, input_scale: Any, weight_scale: Any, *args: Any, **kwargs: Any
+) -> Any:
     if weight_scale.size > 1 and release_is("<1.27"):
         return False, weight_scale  # These releases then quantize the weight again without its axis.
     # It writes into this array, which is read-only once it has widened it before.
-    return proceed(quantizer, input_scale, weight_scale.copy(), *args)
+    return proceed(quantizer, input_scale, weight_scale.copy(), *args, **kwargs)
 
 
 def _probe() -> bool:
@@ -137,12 +140,13 @@ def _probe() -> bool:
 
 FIX = Fix(
     name="bias-saturation",
+    kind=Kind.CORRECTNESS,
     fault="With tiny weights a bias overflows int32, and the layer loses it.",
     releases=QUANTIZER_RELEASES,
     probe=_probe,
-    patches=(
-        *planning.PATCHES,
-        *(Patch(target, _fit_biases) for target in planning.QUANTIZE_MODEL),
+    cure=(
+        PLANNER,
+        *(Patch(target, _fit_biases) for target in seams.QUANTIZE_MODEL),
         Patch(seams.operators(*seams.BIAS_CHECK), _let_upstream_widen, ">=1.23"),
     ),
 )

@@ -7,12 +7,12 @@ from typing import Any
 from onnx import NodeProto
 
 from ortquant_fixes.fixes import probing, seams
-from ortquant_fixes.fixes.quantizer.plan import Plan
-from ortquant_fixes.fixes.quantizer.planning import PLAN, plan_of
-from ortquant_fixes.fixes.quantizer.preparation import Mode
-from ortquant_fixes.fixes.quantizer.roles import Kind, Role, roles
+from ortquant_fixes.fixes.hosts.plan import Plan
+from ortquant_fixes.fixes.hosts.planner import PLAN, plan_of
+from ortquant_fixes.fixes.hosts.request import Mode
+from ortquant_fixes.fixes.hosts.roles import Form, Role, roles
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES, release_is
-from ortquant_fixes.patching.fix import Fix, Patch, Step
+from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
 
 
 def _obstacle(plan: Plan, node: NodeProto, index: int, found: dict[int, Role]) -> str | None:
@@ -35,7 +35,7 @@ def _choose(plan: Plan) -> None:
     for node in plan.wanted if plan.quantizer.per_channel else ():
         found = roles(plan, node)
         for index, role in found.items():
-            if role.kind is Kind.CHANNELS and (reason := _obstacle(plan, node, index, found)):
+            if role.form is Form.CHANNELS and (reason := _obstacle(plan, node, index, found)):
                 plan.per_tensor_slots.add((plan.key(node), index))
                 plan.state.setdefault(FIX.name, []).append((node, index))
                 plan.note(f"Quantized per tensor, not per channel, as {reason}", f"weight {node.input[index]!r}")
@@ -69,11 +69,12 @@ def _probe() -> bool:
 
 FIX = Fix(
     name="channel-axes",
+    kind=Kind.CORRECTNESS,
     fault="A batched MatMul or a grouped ConvTranspose gets per-channel scales that its kernel or bias cannot take.",
     releases=QUANTIZER_RELEASES,
     probe=_probe,
-    steps=(Step(PLAN, _choose),),
-    patches=(
+    cure=(
+        Step(PLAN, _choose),
         Patch(seams.qdq("is_tensor_per_channel", "tensor_name default_axis"), _qdq_axis),
         Patch(
             seams.operators("quantize_weight_per_channel", "weight_name weight_qType channel_axis"), _operator_weight

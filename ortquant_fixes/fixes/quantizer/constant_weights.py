@@ -5,16 +5,17 @@ from __future__ import annotations
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.quantizer.plan import Plan
-from ortquant_fixes.fixes.quantizer.planning import PLAN
-from ortquant_fixes.fixes.quantizer.preparation import PREPARE, Mode, Request
+from ortquant_fixes.fixes.hosts.job import REWRITE
+from ortquant_fixes.fixes.hosts.plan import Plan
+from ortquant_fixes.fixes.hosts.planner import PLAN
+from ortquant_fixes.fixes.hosts.request import Mode, Request
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.graph import walk, weights
 from ortquant_fixes.graph.constants import constant_names, constant_tensor
 from ortquant_fixes.graph.edit import copy_of, remove_where
 from ortquant_fixes.graph.opsets import fit_ir_version
 from ortquant_fixes.graph.types import FLOAT_TYPES
-from ortquant_fixes.patching.fix import Fix, Step
+from ortquant_fixes.patching.fix import Fix, Kind, Step
 
 _DYNAMIC_SLOTS = {"MatMul": (1,), "Gemm": (1,), "Conv": (1,), "Attention": (1,), "LSTM": (1, 2), "Gather": (0,)}
 
@@ -96,8 +97,12 @@ def _probe() -> bool:
 
 FIX = Fix(
     name="constant-weights",
+    kind=Kind.CORRECTNESS,
     fault="A weight or bias from a Constant, Identity or Cast node is skipped in silence, or crashes the quantizer.",
     releases=QUANTIZER_RELEASES,
     probe=_probe,
-    steps=(Step(PREPARE, _lift), Step(PLAN, _name_computed_weights)),
+    cure=(
+        Step(REWRITE, _lift),
+        Step(PLAN, _name_computed_weights),
+    ),
 )

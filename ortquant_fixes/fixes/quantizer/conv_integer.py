@@ -5,20 +5,19 @@ from __future__ import annotations
 from onnx import TensorProto
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.quantizer.plan import Plan
-from ortquant_fixes.fixes.quantizer.planning import PLAN
-from ortquant_fixes.fixes.quantizer.preparation import Mode
-from ortquant_fixes.patching.fix import Fix, Step
+from ortquant_fixes.fixes.hosts.plan import Plan
+from ortquant_fixes.fixes.hosts.planner import PLAN
+from ortquant_fixes.fixes.hosts.request import Mode
+from ortquant_fixes.patching.fix import Fix, Kind, Step
 
 
 def _use_uint8(plan: Plan) -> None:
     if plan.mode is not Mode.DYNAMIC or plan.quantizer.weight_qType != TensorProto.INT8:
         return
-    overrides = plan.quantizer.tensor_quant_overrides.overrides
     for node in list(plan.wanted):
-        if node.op_type == "Conv" and plan.float_initializer(name := node.input[1]) and name not in overrides:
+        if node.op_type == "Conv" and plan.float_initializer(name := node.input[1]) and name not in plan.overrides:
             if plan.scope_of[name] is plan.graph:
-                overrides[name] = [{"quant_type": probing.upstream().QuantType.QUInt8}]
+                plan.override(name, [{"quant_type": probing.upstream().QuantType.QUInt8}])
                 plan.note("Quantized to uint8, as this onnxruntime has no ConvInteger for int8", f"weight {name!r}")
             else:
                 plan.keep_float(node, "this onnxruntime has no ConvInteger for int8 weights")
@@ -31,8 +30,9 @@ def _probe() -> bool:
 
 FIX = Fix(
     name="conv-integer",
+    kind=Kind.CORRECTNESS,
     fault="Dynamic quantization with its default int8 weights writes a ConvInteger that no CPU kernel runs.",
     releases=">=1.18,<1.24",
     probe=_probe,
-    steps=(Step(PLAN, _use_uint8),),
+    cure=(Step(PLAN, _use_uint8),),
 )

@@ -1,55 +1,52 @@
-"""A model that was valid is not saved invalid."""
+"""A model that was valid does not become invalid without a word."""
 
 from __future__ import annotations
 
-from typing import Any
+import numpy as np
 
 from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.files.whole_outputs import BEFORE_SAVE
-from ortquant_fixes.fixes.job import JOB
-from ortquant_fixes.fixes.quantizer.plan import Plan
-from ortquant_fixes.fixes.quantizer.planning import PLAN
+from ortquant_fixes.fixes.hosts.job import JOB, RUNNING_JOB
+from ortquant_fixes.fixes.hosts.plan import Plan
+from ortquant_fixes.fixes.hosts.planner import CHECK, PLAN
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.graph import verify
-from ortquant_fixes.patching.fix import Fix, Step
+from ortquant_fixes.graph.order import sort_nodes
+from ortquant_fixes.patching.fix import Fix, Kind, Step
 
 
 def _remember(plan: Plan) -> None:
-    job = JOB.get()
-    plan.quantizer.model._ortquant_before = job.model if job else verify.stubbed(plan.model)
+    job = RUNNING_JOB.get()
+    plan.state[FIX.name] = job.model if job else verify.stubbed(plan.model)
 
 
-def _check(wrapper: Any) -> None:
-    before = getattr(wrapper, "_ortquant_before", None)
-    if before is not None and (fault := verify.new_fault(before, verify.stubbed(wrapper.model))):
-        raise OrtQuantError(
-            f"Quantization made the model invalid, so nothing was written: {fault} "
-            "Leave that node out with nodes_to_exclude, and report this."
-        )
+def _check(plan: Plan) -> None:
+    after = verify.stubbed(plan.model)
+    sort_nodes(after.graph)  # Upstream sorts only when it saves.
+    if fault := verify.new_fault(plan.state[FIX.name], after):
+        advice = f"{fault} Leave that node out with nodes_to_exclude, and report this."
+        if plan.is_final:
+            raise OrtQuantError(f"Quantization made the model invalid, so nothing was written: {advice}")
+        plan.note("The quantized model fails onnx's checker", advice)
 
 
 def _probe() -> bool:
     source = probing.model("g (float[2, 4] x) => (float[2, 4] y) { y = MatMul(x, w) }", w=(4, 4))
-    module, unsigned = probing.upstream("quantization.onnx_quantizer"), probing.upstream().QuantType.QUInt8
-    mode = module.QuantizationMode.IntegerOps
-    quantizer = module.ONNXQuantizer(
-        source, False, False, mode, False, unsigned, unsigned, None, [], [], ["MatMul"], {}
-    )
-    quantizer.quantize_model().graph.node[-1].op_type = "Tanh"
-    with probing.saved(source) as (_, output):
-        try:
-            quantizer.model.save_model_to_file(output)
-        except OrtQuantError:
-            return False
-    return True
+    # A scale of another type than its tensor is invalid.
+    overrides = {"x": [{"scale": np.array(0.1, np.float16), "zero_point": np.array(0, np.int8)}]}
+    options = {"TensorQuantOverrides": overrides}
+    return not probing.complains(lambda: probing.static(source, extra_options=options), "QuantizeLinear")
 
 
 FIX = Fix(
     name="last-check",
+    kind=Kind.DIAGNOSIS,
     fault="An invalid result is saved without a word.",
     releases=QUANTIZER_RELEASES,
     probe=_probe,
-    steps=(Step(PLAN, _remember), Step(BEFORE_SAVE, _check)),
-    needs=("whole-outputs",),
+    cure=(
+        JOB,
+        Step(PLAN, _remember),
+        Step(CHECK, _check),
+    ),
 )

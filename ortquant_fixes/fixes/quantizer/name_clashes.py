@@ -3,6 +3,9 @@
 Upstream makes a name by adding a suffix, and then finds things by name. So while it works, each of the user's names
 ends in a mark that no name contains. Afterwards the marks come off: the user's names are as they were, and a
 generated name is upstream's unless that is taken.
+
+Other people's code must see the real names. With such code present, only those names are marked that read like one
+which upstream is about to make.
 """
 
 from __future__ import annotations
@@ -18,14 +21,15 @@ from typing import Any
 
 from onnx import GraphProto, NodeProto
 
-from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.quantizer import planning
-from ortquant_fixes.fixes.quantizer.plan import Plan
-from ortquant_fixes.fixes.quantizer.preparation import Mode
+from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes.hosts import planner
+from ortquant_fixes.fixes.hosts.plan import Plan
+from ortquant_fixes.fixes.hosts.planner import PLANNER
+from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.names import Names, rename_by_scope, rename_values
-from ortquant_fixes.patching.fix import Fix, Patch
+from ortquant_fixes.patching.fix import Fix, Kind, Part, Patch
 
 # The quantizer's tables that exist before it walks the graph, and those that it fills on the way.
 _INPUT_TABLES = ("value_infos", "initializers", "quantization_params", "tensor_names", "generated_value_names")
@@ -39,15 +43,30 @@ _OUTPUT_TABLES = (
         "generated_value_names",
     ),
 )
+_SUFFIXES = re.compile(
+    r"(?:_?(?:quant(?:ized)?|scales?|zero_point|(?:Deq|Q)uantizeLinear|[Oo]utput|Input|[Cc]ast|convert|clone|mul|bias|"
+    r"reshape|shape|add|Reduce(?:Min|Max)|Abs|Max|Div|Sub|Floor|scaled))+(?:_\d+|:0)?"
+)
 
 
-def _may_clash(plan: Plan) -> bool:
-    """Each name that QDQ makes is a tensor's name, an underscore and more. The other formats have no such rule."""
+def _all_names(plan: Plan) -> tuple[set[str], set[str]]:
+    """The tensors and nodes to mark. Each name that QDQ makes is a tensor's name, an underscore and more."""
+    values, nodes = Names.of_values(plan.graph).taken, Names.of_nodes(plan.graph).taken
     if plan.mode is not Mode.QDQ:
-        return True
-    values = Names.of_values(plan.graph).taken
-    names = values | Names.of_nodes(plan.graph).taken
-    return any(name[: cut.start()] in values for name in names for cut in re.finditer("_", name))
+        return values, nodes
+    may_clash = any(name[: cut.start()] in values for name in values | nodes for cut in re.finditer("_", name))
+    return values if may_clash else set(), set()
+
+
+def _lookalikes(plan: Plan) -> tuple[set[str], set[str]]:
+    """The tensors and nodes whose name is that of a quantized node or of its tensors, with suffixes of upstream's."""
+    stems = {name for node in plan.wanted for name in (node.name, *node.input, *node.output)} - {""}
+
+    def looks_generated(name: str) -> bool:
+        return any(name[:cut] in stems and _SUFFIXES.fullmatch(name, cut) for cut in range(1, len(name)))
+
+    values, nodes = Names.of_values(plan.graph).taken, Names.of_nodes(plan.graph).taken
+    return set(filter(looks_generated, values)), set(filter(looks_generated, nodes))
 
 
 def _unused_marks(graph: GraphProto) -> tuple[str, str]:
@@ -57,7 +76,7 @@ def _unused_marks(graph: GraphProto) -> tuple[str, str]:
 
 
 @contextmanager
-def _rekeyed(plan: Plan, mark: str) -> Iterator[None]:
+def _rekeyed(plan: Plan, mark: Callable[[str], str]) -> Iterator[None]:
     quantizer = plan.quantizer
     ranges = (
         (quantizer.tensors_range, "data") if hasattr(quantizer.tensors_range, "data") else (quantizer, "tensors_range")
@@ -65,7 +84,7 @@ def _rekeyed(plan: Plan, mark: str) -> Iterator[None]:
     places = [*((quantizer, name) for name in _INPUT_TABLES), ranges, (quantizer.tensor_quant_overrides, "overrides")]
     originals = [(owner, name, table) for owner, name in places if (table := getattr(owner, name, None))]
     for owner, name, table in originals:
-        marked = {key + mark for key in table} if isinstance(table, set) else {k + mark: v for k, v in table.items()}
+        marked = set(map(mark, table)) if isinstance(table, set) else {mark(k): v for k, v in table.items()}
         setattr(owner, name, marked)
     try:
         yield
@@ -117,18 +136,18 @@ def _is_record(kind: type) -> bool:
     return kind.__name__.startswith(("Quantized", "QDQ")) and not issubclass(kind, Enum)
 
 
-def _unmark_values(plan: Plan, mark: str) -> dict[str, str]:
-    """Return the main graph's new names."""
+def _unmark_values(plan: Plan, given: set[str]) -> dict[str, str]:
+    """`given` has the user's names, as upstream got them. Return the main graph's new names."""
     mentioned = Names.of_values(plan.graph).taken
-    theirs = {plan.plain(name) for name in mentioned if name.endswith(mark)}
+    theirs = {plan.plain(name) for name in mentioned if name in given}
     names, by_scope = Names(map(plan.plain, mentioned)), []
 
     def choose(scope: GraphProto, around: Container[str]) -> dict[str, str]:
-        renamed = {value.name: plan.plain(value.name) for value in scope.value_info if value.name.endswith(mark)}
+        renamed = {value.name: plan.plain(value.name) for value in scope.value_info if value.name in given}
         used = set()
         for name in sorted(walk.defined_names(scope)):
             plain = plan.plain(name)
-            if not name.endswith(mark) and (plain in theirs or plain in used or plain in around):
+            if name not in given and (plain in theirs or plain in used or plain in around):
                 plain = names.fresh(plain)
             used.add(plain)
             renamed[name] = plain
@@ -139,41 +158,61 @@ def _unmark_values(plan: Plan, mark: str) -> dict[str, str]:
     return by_scope[0]
 
 
-def _unmark_nodes(plan: Plan) -> None:
-    tensor_mark, node_mark = plan.marks
+def _unmark_nodes(plan: Plan, given: set[str]) -> None:
     names = Names(plan.plain(node.name) for node in walk.nodes(plan.graph))
     for scope in walk.graphs(plan.graph):
-        named = [node for node in scope.node if node.name]
-        is_generated = [tensor_mark in n.name or node_mark in n.name.removesuffix(node_mark) for n in named]
-        used = {plan.plain(node.name) for node, generated in zip(named, is_generated, strict=True) if not generated}
-        for node, generated in zip(named, is_generated, strict=True):
-            plain = plan.plain(node.name)
-            node.name = names.fresh(plain) if generated and plain in used else plain
-            used.add(node.name)
+        used = set()
+        for node in sorted(scope.node, key=lambda node: node.name not in given):  # The user's names are served first.
+            if plain := plan.plain(node.name):
+                node.name = names.fresh(plain) if plain in used else plain
+                used.add(node.name)
 
 
-def _with_marks(proceed: Any, quantizer: Any) -> Any:
-    plan = planning.root_plan(quantizer)
-    if plan is None or not _may_clash(plan):
+def _with_marks(choose: Callable[[Plan], tuple[set[str], set[str]]], proceed: Any, quantizer: Any) -> Any:
+    plan = planner.root_plan(quantizer)
+    if plan is None or not any(chosen := choose(plan)):
         return proceed(quantizer)
     tensor_mark, node_mark = plan.marks = _unused_marks(plan.graph)
-    rename_values(plan.graph, lambda name: name + tensor_mark)
-    if plan.mode is not Mode.QDQ:  # Only the other formats derive names from those of nodes.
-        for node in walk.nodes(plan.graph):
-            if node.name:
-                node.name += node_mark
+    values, nodes = chosen
+
+    def mark(name: str) -> str:
+        return name + tensor_mark if name in values else name
+
+    rename_values(plan.graph, mark)
+    for node in walk.nodes(plan.graph):
+        if node.name and node.name in nodes:
+            node.name += node_mark
+    given_values, given_nodes = Names.of_values(plan.graph).taken, Names.of_nodes(plan.graph).taken
     try:
-        with _rekeyed(plan, tensor_mark), _plain_messages(plan):
+        with _rekeyed(plan, mark), _plain_messages(plan):
             return proceed(quantizer)
     finally:
-        renamed = _unmark_values(plan, tensor_mark)
-        _unmark_nodes(plan)
+        renamed = _unmark_values(plan, given_values)
+        _unmark_nodes(plan, given_nodes)
         for name in filter(vars(quantizer).__contains__, _OUTPUT_TABLES):
             setattr(quantizer, name, _mapped(getattr(quantizer, name), lambda old: renamed.get(old) or plan.plain(old)))
         # These tables also hold tensors that have left the graph.
         for table in (quantizer.value_infos, quantizer.initializers):
             for name, item in table.items():
                 item.name = name
+
+
+def _by_plain_name(proceed: Any, quantizer: Any, node: NodeProto) -> Any:
+    """The user's lists hold the names without marks."""
+    plan, marked = planner.plan_of(quantizer), node.name
+    if plan is None or plan.plain(marked) == marked:
+        return proceed(quantizer, node)
+    node.name = plan.plain(marked)
+    try:
+        return proceed(quantizer, node)
+    finally:
+        node.name = marked
+
+
+def _marking(choose: Callable[[Plan], tuple[set[str], set[str]]]) -> tuple[Part, ...]:
+    around = functools.partial(_with_marks, choose)
+    patches = (Patch(target, around) for target in seams.QUANTIZE_MODEL)
+    return PLANNER, Patch(seams.SHOULD_QUANTIZE, _by_plain_name), *patches
 
 
 def _probe() -> bool:
@@ -184,8 +223,11 @@ def _probe() -> bool:
 
 FIX = Fix(
     name="name-clashes",
+    kind=Kind.CORRECTNESS,
     fault="Generated tensor and node names clash with the model's own, and the result is invalid or wired wrongly.",
     releases=QUANTIZER_RELEASES,
     probe=_probe,
-    patches=(*planning.PATCHES, *(Patch(target, _with_marks) for target in planning.QUANTIZE_MODEL)),
+    cure=_marking(_all_names),
+    relies_on=(seams.QUANTIZER,),
+    fallback=_marking(_lookalikes),
 )

@@ -6,12 +6,13 @@ from onnx import ModelProto, TensorProto
 
 from ortquant_fixes.errors import OrtQuantError, warn
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.quantizer.preparation import PREPARE, Mode, Request
+from ortquant_fixes.fixes.hosts.job import REWRITE
+from ortquant_fixes.fixes.hosts.request import Mode, Request
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES, release_is
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.opsets import upgraded
-from ortquant_fixes.patching.fix import Fix, Step
+from ortquant_fixes.patching.fix import Fix, Kind, Step
 
 _QUANTIZATION, _BASE, _PER_AXIS, _FLOAT16 = 10, 11, 13, 19
 
@@ -68,8 +69,9 @@ def _probe() -> bool:
 
 FIX = Fix(
     name="old-opsets",
+    kind=Kind.CORRECTNESS,
     fault="Per-channel and float16 nodes are written into an opset that does not have them.",
     releases=QUANTIZER_RELEASES,
     probe=_probe,
-    steps=(Step(PREPARE, _upgrade),),
+    cure=(Step(REWRITE, _upgrade),),
 )

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.quantizer.plan import Plan
-from ortquant_fixes.fixes.quantizer.planning import PLAN
-from ortquant_fixes.fixes.quantizer.preparation import Mode
-from ortquant_fixes.fixes.quantizer.roles import Kind
-from ortquant_fixes.fixes.quantizer.uses import Use, Uses, shared_initializers
+from ortquant_fixes.fixes.hosts.plan import Plan
+from ortquant_fixes.fixes.hosts.planner import PLAN
+from ortquant_fixes.fixes.hosts.request import Mode
+from ortquant_fixes.fixes.hosts.roles import Form
+from ortquant_fixes.fixes.hosts.shared_weights import Use, Uses, shared_initializers
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES, release_is
-from ortquant_fixes.patching.fix import Fix, Step
+from ortquant_fixes.patching.fix import Fix, Kind, Step
 
 # Inputs that steer a computation, where a rounded value gives another shape, or NaN for a negative base.
 _EXACT_SLOTS = {("Resize", 1), ("Resize", 2), ("Upsample", 1), ("Range", 0), ("Range", 1), ("Range", 2), ("OneHot", 1)}
@@ -18,27 +18,27 @@ _EXACT_SLOTS = {("Resize", 1), ("Resize", 2), ("Upsample", 1), ("Range", 0), ("R
 def _serves(plan: Plan, first: Use, later: Use) -> bool:
     """Whether the form made for one use is right for another."""
     made, needed = first.role, later.role
-    if Kind.PRIVATE in (made.kind, needed.kind):
+    if Form.PRIVATE in (made.form, needed.form):
         return False
-    if made.kind is Kind.CHANNELS or (needed.kind is Kind.CHANNELS and plan.mode is Mode.QDQ):
+    if made.form is Form.CHANNELS or (needed.form is Form.CHANNELS and plan.mode is Mode.QDQ):
         return made == needed
-    if plan.mode is not Mode.OPERATORS or made.kind is Kind.ACTIVATION or needed.kind in (Kind.WEIGHT, Kind.CHANNELS):
+    if plan.mode is not Mode.OPERATORS or made.form is Form.ACTIVATION or needed.form in (Form.WEIGHT, Form.CHANNELS):
         return True
     return bool(plan.quantizer.weight_qType == plan.quantizer.activation_qType)
 
 
 def _float_readers_are_served(plan: Plan, first: Use) -> bool:
     """They get the quantized form, dequantized."""
-    if first.role.kind is Kind.CHANNELS and plan.mode is not Mode.QDQ:
+    if first.role.form is Form.CHANNELS and plan.mode is not Mode.QDQ:
         return plan.opset >= 13 and release_is(">=1.27")  # Earlier releases leave out the axis.
-    return first.role.kind is not Kind.PRIVATE
+    return first.role.form is not Form.PRIVATE
 
 
 def _groups_to_copy(plan: Plan, uses: Uses, must_stay_exact: bool) -> list[list[Use]]:
     groups: dict[object, list[Use]] = {}
-    for use in (use for use in uses.quantized if use.role.kind is not Kind.BIAS):
+    for use in (use for use in uses.quantized if use.role.form is not Form.BIAS):
         first = next(iter(groups.values()), [use])[0]
-        form = (use.position, use.slot) if use.role.kind is Kind.PRIVATE else use.role
+        form = (use.position, use.slot) if use.role.form is Form.PRIVATE else use.role
         groups.setdefault(None if use is first or _serves(plan, first, use) else form, []).append(use)
     found = list(groups.values())
     is_read = uses.is_read_as_float or uses.is_output
@@ -69,8 +69,9 @@ def _probe() -> bool:
 
 FIX = Fix(
     name="tied-weights",
+    kind=Kind.CORRECTNESS,
     fault="A weight with several roles or channel axes is quantized for one of them, and is wrong in the others.",
     releases=QUANTIZER_RELEASES,
     probe=_probe,
-    steps=(Step(PLAN, _copy_weights),),
+    cure=(Step(PLAN, _copy_weights),),
 )

@@ -3,61 +3,82 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import numpy as np
+from onnx import NodeProto
 
-from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.quantizer.plan import Plan
-from ortquant_fixes.fixes.quantizer.planning import PLAN
-from ortquant_fixes.fixes.quantizer.roles import Kind, has_own_output_scale, roles
+from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes.hosts.plan import Plan
+from ortquant_fixes.fixes.hosts.planner import PLAN, VETO
+from ortquant_fixes.fixes.hosts.request import Mode
+from ortquant_fixes.fixes.hosts.roles import Form, has_own_output_scale, roles
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.graph import weights
 from ortquant_fixes.graph.ranges import is_scalable
-from ortquant_fixes.patching.fix import Fix, Step
+from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.selection import current
 
 _NOT_FINITE = "a tensor is infinite, NaN or near its type's limit, as a mask is"
 _NOT_CALIBRATED = "a tensor has no calibrated range"
+_SCALE_LOOKUPS = seams.QUANTIZER.only("_get_quantization_params", "_make_tensor_scale_zp_initializers")
+
+
+def _scaled_tensors(plan: Plan, node: NodeProto) -> list[str]:
+    """Those of a node's tensors that need a scale of their own."""
+    found = roles(plan, node)
+    names = [node.input[index] for index, role in found.items() if role.form is not Form.FOLLOWS]
+    if found and has_own_output_scale(plan, node):
+        names += filter(plan.is_float, node.output[:])
+    return names
 
 
 def _keep_float(plan: Plan) -> None:
-    quantizer, ranges = plan.quantizer, plan.ranges
-    is_static = getattr(quantizer, "static", True)
-    already = {node.output[0] for node in plan.graph.node if node.op_type == "DequantizeLinear"}
-
     def is_overridden(name: str) -> bool:
-        given = (quantizer.tensor_quant_overrides.overrides.get(name) or [{}])[0].keys()
+        given = (plan.overrides.get(name) or [{}])[0].keys()
         return bool(given >= {"scale", "zero_point"} or given >= {"rmin", "rmax"})
 
     unscalable = {
         name
-        for name, entry in ranges.items()
+        for name, entry in plan.ranges.items()
         if hasattr(entry, "lowest") and not is_scalable(entry.lowest, entry.highest) and not is_overridden(name)
     }
 
     @functools.cache
-    def fault(name: str) -> str | None:
-        if name in plan.initializers:
-            values = weights.to_array(plan.initializers[name])
-            return (
-                None
-                if not values.size or is_scalable(values.min(), values.max()) or is_overridden(name)
-                else _NOT_FINITE
-            )
-        if name in unscalable:
-            return _NOT_FINITE
-        return _NOT_CALIBRATED if is_static and name not in ranges and name not in already else None
+    def is_unscalable(name: str) -> bool:
+        if name not in plan.initializers:
+            return name in unscalable
+        values = weights.to_array(plan.initializers[name])
+        return bool(values.size) and not is_scalable(values.min(), values.max()) and not is_overridden(name)
 
+    given = {
+        *plan.ranges,
+        *plan.initializers,
+        *(n.output[0] for n in plan.graph.node if n.op_type == "DequantizeLinear"),
+    }
+    uncalibrated = plan.state[FIX.name] = {}
     for node in list(plan.wanted):
-        found = roles(plan, node)
-        names = [node.input[index] for index, role in found.items() if role.kind is not Kind.FOLLOWS]
-        if found and has_own_output_scale(plan, node):
-            names += filter(plan.is_float, node.output[:])
-        if culprit := next(filter(fault, names), None):
-            plan.keep_float(node, str(fault(culprit)), culprit)
-        elif node.op_type == "Softmax" and is_static and node.output[0] not in ranges:
-            plan.float_nodes.add(plan.key(node))  # Not a float32 or float16 one, whose range upstream would still set.
+        names = _scaled_tensors(plan, node)
+        if culprit := next(filter(is_unscalable, names), None):
+            plan.keep_float(node, _NOT_FINITE, culprit)
+        elif plan.mode is not Mode.DYNAMIC and (missing := [name for name in names if name not in given]):
+            uncalibrated[plan.key(node)] = missing
+        if node.op_type == "Softmax" and plan.ranges and node.output[0] not in plan.ranges:
+            plan.float_nodes.add(plan.key(node))  # Upstream would fail to set its range.
+    # A subclass may quantize what we leave out, and then needs each range that upstream would accept.
+    is_overruled = current().foreign_in(seams.QUANTIZER.only("should_quantize_node"))
     for name in unscalable:
-        del ranges[name]
+        if not is_overruled or np.isnan(plan.ranges[name].range_value).any():
+            del plan.own_ranges()[name]
+
+
+def _veto_uncalibrated(plan: Plan, quantizer: Any, node: NodeProto) -> str | None:
+    """Only now, as a caller may supply scales after the constructor."""
+    missing = plan.state[FIX.name].get(plan.key(node))
+    if not missing or current().foreign_in(_SCALE_LOOKUPS):
+        return None
+    supplied = quantizer.quantization_params or {}
+    return None if all(name in supplied or plan.marked(name) in supplied for name in missing) else _NOT_CALIBRATED
 
 
 def _probe() -> bool:
@@ -68,8 +89,12 @@ def _probe() -> bool:
 
 FIX = Fix(
     name="unscalable-ranges",
+    kind=Kind.CORRECTNESS,
     fault="An attention mask gives an infinite or absurd scale, and the model gives noise.",
     releases=QUANTIZER_RELEASES,
     probe=_probe,
-    steps=(Step(PLAN, _keep_float),),
+    cure=(
+        Step(PLAN, _keep_float),
+        Step(VETO, _veto_uncalibrated),
+    ),
 )

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import onnx
 from onnx import NodeProto
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.quantizer.plan import Plan
-from ortquant_fixes.fixes.quantizer.planning import PLAN
-from ortquant_fixes.fixes.quantizer.preparation import Mode
-from ortquant_fixes.fixes.quantizer.roles import roles
+from ortquant_fixes.fixes.hosts.plan import Plan
+from ortquant_fixes.fixes.hosts.planner import PLAN
+from ortquant_fixes.fixes.hosts.request import Mode
+from ortquant_fixes.fixes.hosts.roles import roles
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.graph import walk
-from ortquant_fixes.patching.fix import Fix, Step
+from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.foreign import is_foreign
 
 _FUSED = ("Attention", "EmbedLayerNormalization")
 _QATTENTION_ATTRIBUTES = {
@@ -39,9 +41,11 @@ def _loses_something(node: NodeProto) -> bool:
 
 
 def _reason(plan: Plan, node: NodeProto) -> str | None:
-    op = node.op_type
+    op, operator_class = node.op_type, plan.operator_class(node)
+    if (operator_class and is_foreign(operator_class)) or not (onnx.defs.has(op) or op in _FUSED):
+        return None  # Whoever registered a class for it knows what that can do.
     if plan.mode is Mode.QDQ:
-        special = op in probing.upstream("quantization.registry").QDQRegistry and not op.endswith("Normalization")
+        special = operator_class and not op.endswith("Normalization")
         return "it only shares its name with a standard operator" if special and not walk.is_op(node, op) else None
     if node.domain != "com.microsoft" if op in _FUSED else not walk.is_op(node, op):
         return "the quantizer takes it for another operator of that name"
@@ -74,8 +78,9 @@ def _probe() -> bool:
 
 FIX = Fix(
     name="unsupported-nodes",
+    kind=Kind.CORRECTNESS,
     fault="A node that has no quantized form, such as a Conv with a computed operand, crashes it or comes out wrong.",
     releases=QUANTIZER_RELEASES,
     probe=_probe,
-    steps=(Step(PLAN, _keep_float),),
+    cure=(Step(PLAN, _keep_float),),
 )

@@ -5,13 +5,14 @@ from __future__ import annotations
 from onnx import ModelProto, helper
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.quantizer.preparation import PREPARE, Mode, Request
+from ortquant_fixes.fixes.hosts.job import REWRITE
+from ortquant_fixes.fixes.hosts.request import Mode, Request
+from ortquant_fixes.fixes.hosts.shape_loop import IncompleteInferenceError, infer
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
-from ortquant_fixes.fixes.shapes.loop import IncompleteInferenceError, infer
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import remove_where
 from ortquant_fixes.graph.types import FLOAT_TYPES, is_typed
-from ortquant_fixes.patching.fix import Fix, Step
+from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.patching.selection import current
 from ortquant_fixes.patching.subclass import fixed_subclass
 
@@ -33,7 +34,8 @@ def _add_types(model: ModelProto, request: Request) -> bool:
     missing = _needed(model, request) - typed - {""}
     if not missing:
         return False
-    family = fixed_subclass(probing.upstream("tools.symbolic_shape_infer").SymbolicShapeInference, current())
+    selection, base = current().selection, probing.upstream("tools.symbolic_shape_infer").SymbolicShapeInference
+    family = fixed_subclass(base, selection.patches, lambda: selection)
     try:
         inferred = infer(family, model)
     except IncompleteInferenceError as error:
@@ -60,9 +62,10 @@ def _probe() -> bool:
 
 FIX = Fix(
     name="untyped-tensors",
+    kind=Kind.CORRECTNESS,
     fault="After a fused or custom operator tensors have no type, so the quantizer skips them or crashes.",
     releases=QUANTIZER_RELEASES,
     probe=_probe,
-    steps=(Step(PREPARE, _add_types),),
+    cure=(Step(REWRITE, _add_types),),
     needs=("shape-fallback",),
 )

@@ -7,19 +7,19 @@ from typing import Any
 from onnx import NodeProto, helper
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.shapes.view import method
+from ortquant_fixes.fixes.hosts.shape_view import method
 from ortquant_fixes.graph.constants import constant_tensor
-from ortquant_fixes.graph.weights import is_external, to_array
-from ortquant_fixes.patching.fix import Fix, Patch
+from ortquant_fixes.graph.weights import is_external
+from ortquant_fixes.patching.fix import Fix, Kind, Patch
 
 
-def _infer_constant(_proceed: Any, inference: Any, node: NodeProto) -> None:
+def _infer_constant(proceed: Any, inference: Any, node: NodeProto) -> None:
     tensor = constant_tensor(node)
     if node.attribute[0].name == "sparse_value":  # onnxruntime takes it for a sparse tensor, against this annotation.
         node.attribute[0].CopyFrom(helper.make_attribute("value", tensor))
     inference.known_vi_[tensor.name].type.CopyFrom(helper.make_tensor_type_proto(tensor.data_type, tensor.dims))
     if not is_external(tensor):
-        inference.sympy_data_[tensor.name] = to_array(tensor)
+        proceed(inference, helper.make_node("Constant", [], node.output, node.name, value=tensor))
 
 
 def _probe() -> bool:
@@ -29,8 +29,9 @@ def _probe() -> bool:
 
 FIX = Fix(
     name="constant-attributes",
+    kind=Kind.CORRECTNESS,
     fault="Shape inference crashes on a Constant unless its attribute is `value`.",
     releases=">=1.16",
     probe=_probe,
-    patches=(Patch(method("_infer_Constant"), _infer_constant),),
+    cure=(Patch(method("_infer_Constant"), _infer_constant),),
 )

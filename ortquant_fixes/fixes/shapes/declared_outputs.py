@@ -6,10 +6,10 @@ import re
 from typing import Any
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.shapes.view import View, method
+from ortquant_fixes.fixes.hosts.shape_view import View, method
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.types import Dim, dims_of, is_ranked
-from ortquant_fixes.patching.fix import Fix, Patch
+from ortquant_fixes.patching.fix import Fix, Kind, Patch
 
 _FRESH_SYMBOL = re.compile(r"\w+_\d+_o\d+__d\d+")
 
@@ -45,8 +45,9 @@ def _probe() -> bool:
 
 FIX = Fix(
     name="declared-outputs",
+    kind=Kind.CORRECTNESS,
     fault="Shape inference erases the sizes and descriptions that a model declares for its outputs.",
     releases=">=1.16",
     probe=_probe,
-    patches=(Patch(method("_update_output_from_vi", ""), _keep_declarations),),
+    cure=(Patch(method("_update_output_from_vi", ""), _keep_declarations),),
 )

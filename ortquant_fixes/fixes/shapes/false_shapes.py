@@ -12,12 +12,13 @@ import sympy
 from onnx import NodeProto, TensorProto, TypeProto
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.shapes import loop, oracles, slices
-from ortquant_fixes.fixes.shapes.view import View
+from ortquant_fixes.fixes.hosts import shape_loop
+from ortquant_fixes.fixes.hosts.shape_view import View
+from ortquant_fixes.fixes.shapes import oracles, slices
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.functions import called_key, local_functions
 from ortquant_fixes.graph.types import dims_of, is_typed
-from ortquant_fixes.patching.fix import Fix, Step
+from ortquant_fixes.patching.fix import Fix, Kind, Step
 
 _RULE_DOMAINS = ("ai.onnx", "com.microsoft", "com.ms.", "org.pytorch")
 _INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64)
@@ -100,7 +101,7 @@ def _fills_too_much(view: View, node: NodeProto) -> bool:
     return is_tracked and shape is not None and shape.astype(float).prod() > _MOST_FILLED
 
 
-_DOUBTS: dict[str, Callable[[View, NodeProto], bool]] = {
+_UNRELIABLE: dict[str, Callable[[View, NodeProto], bool]] = {
     "ArrayFeatureExtractor": lambda view, node: (
         any(len(view.dims(node.input[i]) or ()) < 2 - i for i in (0, 1)) or len(view.dims(node.input[1]) or ()) > 1
     ),
@@ -126,14 +127,14 @@ def _splits_in_one(view: View, node: NodeProto) -> bool:
     return view.dims(walk.operand(node, 1)) == [1] and view.numbers(node.input[1]) is not None
 
 
-def _doubt(view: View, node: NodeProto) -> bool:
+def _is_unreliable(view: View, node: NodeProto) -> bool:
     if node.op_type not in view.inference.dispatcher_:
         return False
     if node.domain and not node.domain.startswith(_RULE_DOMAINS):
         # Rules are found by operator name alone. Vendors' copies of onnxruntime's own operators keep theirs.
         is_local = called_key(node) in local_functions(view.inference.out_mp_)
         return is_local or bool(oracles.by_session(view, node))
-    return node.op_type in _DOUBTS and _DOUBTS[node.op_type](view, node)
+    return node.op_type in _UNRELIABLE and _UNRELIABLE[node.op_type](view, node)
 
 
 def _contradicts(ours: TypeProto, theirs: TypeProto) -> bool:
@@ -168,7 +169,7 @@ def _correct_float_range(view: View, node: NodeProto) -> None:
     if any(
         value is not None and not sympy.sympify(value.item()).is_integer and value.item() % 1 != 0 for value in values
     ):
-        loop.forget_outputs(view, node)
+        shape_loop.forget_outputs(view, node)
 
 
 _CORRECTIONS: dict[str, Callable[[View, NodeProto], None]] = {
@@ -188,7 +189,7 @@ def _correct(view: View, node: NodeProto, without_constants: list[TypeProto]) ->
     if node.op_type != "Slice" and (takes_indices or node.op_type == "Resize" or not is_typed(without_constants[0])):
         opinion = oracles.by_onnx(view, node)
     if any(_contradicts(view.type(name), kind) for name, kind in opinion.items()):
-        loop.forget_outputs(view, node)
+        shape_loop.forget_outputs(view, node)
 
 
 def _probe() -> bool:
@@ -198,9 +199,13 @@ def _probe() -> bool:
 
 FIX = Fix(
     name="false-shapes",
+    kind=Kind.CORRECTNESS,
     fault="Rules state false shapes or types: Resize, Split, Squeeze, Reshape, Slice, GatherND, reductions and others.",
     releases=">=1.16",
     probe=_probe,
-    steps=(Step(loop.DOUBT, _doubt), Step(loop.CORRECT, _correct)),
+    cure=(
+        Step(shape_loop.SKIP_RULE, _is_unreliable),
+        Step(shape_loop.CORRECT, _correct),
+    ),
     needs=("shape-fallback",),
 )

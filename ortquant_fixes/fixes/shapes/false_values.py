@@ -17,11 +17,12 @@ from numpy.typing import NDArray
 from onnx import NodeProto, helper, numpy_helper
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.shapes import loop, slices
+from ortquant_fixes.fixes.hosts import shape_loop
+from ortquant_fixes.fixes.hosts.shape_view import MOST_VALUES, View, is_number
+from ortquant_fixes.fixes.shapes import slices
 from ortquant_fixes.fixes.shapes.sampling import same
-from ortquant_fixes.fixes.shapes.view import MOST_VALUES, View, is_number
 from ortquant_fixes.graph import walk
-from ortquant_fixes.patching.fix import Fix, Step
+from ortquant_fixes.patching.fix import Fix, Kind, Step
 
 
 class _UnknownError(Exception):
@@ -148,9 +149,10 @@ def _probe() -> bool:
 
 FIX = Fix(
     name="false-values",
+    kind=Kind.CORRECTNESS,
     fault="Values that shapes are computed from are tracked wrongly: floats cut to integers, symbols taken as unequal.",
     releases=">=1.16",
     probe=_probe,
-    steps=(Step(loop.VALUES, _track),),
+    cure=(Step(shape_loop.VALUES, _track),),
     needs=("shape-fallback",),
 )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx import NodeProto
 
-from ortquant_fixes.fixes.shapes.view import View
+from ortquant_fixes.fixes.hosts.shape_view import View
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.types import Dim
 

@@ -8,8 +8,8 @@ from typing import Any
 import sympy
 from onnx import NodeProto
 
+from ortquant_fixes.fixes.hosts.shape_view import View, is_number
 from ortquant_fixes.fixes.shapes.sampling import instances
-from ortquant_fixes.fixes.shapes.view import View, is_number
 from ortquant_fixes.graph import walk
 
 _OPEN_ENDS = (2**31 - 1, 2**63 - 1)

@@ -1,0 +1,142 @@
+"""Say which calibration sample does not fit the model, and how. All that onnxruntime accepts still passes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, helper
+
+from ortquant_fixes.errors import OrtQuantError, explained, listing, one_line
+from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes.hosts.calibration import Feed
+from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
+from ortquant_fixes.graph.types import dims_of
+from ortquant_fixes.patching.fix import Fix, Kind, Patch
+
+
+def _mismatch(model: ModelProto, feed: Feed) -> str | None:
+    inputs = {value.name: value.type for value in model.graph.input}
+    required = inputs.keys() - {tensor.name for tensor in model.graph.initializer}
+    missing = sorted(name for name in required - feed.keys() if not inputs[name].HasField("optional_type"))
+    unknown = [name for name in feed if name not in inputs]
+    if missing or unknown:
+        problem = f"lacks the input {missing[0]!r}" if missing else f"has the unknown input {unknown[0]!r}"
+        expected, given = (listing([repr(name) for name in names], 10) for names in (sorted(required), list(feed)))
+        return f"{problem}: expected {expected}, got {given}"
+    for name, value in feed.items():
+        element, dims = inputs[name].tensor_type.elem_type, dims_of(inputs[name])
+        if not element or hasattr(value, "is_tensor"):
+            continue
+        dtype = helper.tensor_dtype_to_np_dtype(element)
+        if not isinstance(value, (np.ndarray, list)):
+            return (
+                f"has the wrong type for input {name!r}: expected a numpy array of {dtype}, got {type(value).__name__}"
+            )
+        if isinstance(value, np.ndarray) and value.dtype != dtype and dtype.kind != "O":
+            return f"has the wrong type for input {name!r}: expected {dtype}, got {value.dtype}"
+        shape = list(np.shape(value))
+        if dims is not None and len(dims) != len(shape):
+            return f"has the wrong rank for input {name!r}: expected {len(dims)} {dims}, got {len(shape)} {shape}"
+        if any(isinstance(d, int) and 0 <= d != size for d, size in zip(dims or (), shape, strict=False)):
+            return f"has the wrong shape for input {name!r}: expected {dims}, got {shape}"
+    return None
+
+
+class _WatchedReader:
+    """Remembers the sample in use. Samples are counted from 0, across a calibrator's batches."""
+
+    def __init__(self, reader: Any, count: int) -> None:
+        self.reader, self.count = reader, count
+        self.in_use: Any = None
+        self.is_used_up = False
+        self.only_nan: dict[str, bool] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.reader, name)
+
+    def get_next(self) -> Any:
+        self.in_use = None  # An error in the reader itself is not the last sample's fault.
+        feed = self.reader.get_next()
+        self.is_used_up = not isinstance(feed, np.ndarray) and not feed
+        if not self.is_used_up:
+            self.in_use, self.count = feed, self.count + 1
+            if isinstance(feed, Mapping):
+                self._look_for_nan(feed)
+        return feed
+
+    def _look_for_nan(self, feed: Feed) -> None:
+        for name, value in feed.items():
+            if (
+                self.only_nan.get(name, True)
+                and isinstance(value, np.ndarray)
+                and value.dtype.kind == "f"
+                and value.size
+            ):
+                self.only_nan[name] = bool(np.isnan(value).all())
+
+
+def _problem(model: ModelProto, feed: Any, error: Exception) -> str:
+    if not isinstance(feed, Mapping):
+        return f"is a {type(feed).__name__}: expected a dict of input name to array"
+    return _mismatch(model, feed) or f"makes the model fail: {one_line(error)}"
+
+
+def _require_numbers(calibrator: Any, reader: _WatchedReader) -> None:
+    """An input that is not calibrated may well be NaN."""
+    for name in (name for name, is_nan in reader.only_nan.items() if is_nan):
+        if name in calibrator.select_tensors_to_calibrate(calibrator.model)[0]:
+            raise OrtQuantError(
+                f"Input {name!r} is all NaN in calibration sample 0 and in every later one: expected finite values. "
+                "Check how the samples are prepared."
+            )
+
+
+def _collect(proceed: Any, calibrator: Any, data_reader: Any) -> None:
+    if not hasattr(data_reader, "get_next"):
+        raise OrtQuantError(f"The calibration data reader needs a get_next(); got a {type(data_reader).__name__}.")
+    first = getattr(calibrator, "_ortquant_samples", 0)
+    reader = _WatchedReader(data_reader, first)
+    try:
+        proceed(calibrator, reader)
+    except (OrtQuantError, OSError, MemoryError):
+        raise
+    except Exception as error:
+        if reader.in_use is not None:
+            problem = _problem(calibrator.model, reader.in_use, error)
+            raise explained(
+                error, f"Calibration sample {reader.count - 1} {problem}. Mend the reader's samples."
+            ) from error
+        if reader.is_used_up and reader.count == first:
+            inputs = listing([repr(value.name) for value in calibrator.model.graph.input])
+            raise OrtQuantError(
+                "No data is collected: the calibration data reader gave no samples. "
+                f"Expected at least one dict of {inputs}; is the reader used up?"
+            ) from error
+        if reader.is_used_up and not first:
+            _require_numbers(calibrator, reader)
+        raise
+    calibrator._ortquant_samples = reader.count
+    if not first:
+        _require_numbers(calibrator, reader)
+
+
+def _probe() -> bool:
+    source = probing.model("g (float[2, 4] x) => (float[2, 4] y) { y = MatMul(x, w) }", w=(4, 4))
+    feeds = [*probing.samples(source, 77), {"x": np.ones((2, 5), np.float32)}]
+    return not probing.complains(lambda: probing.static(source, feeds), " 77")
+
+
+FIX = Fix(
+    name="bad-samples",
+    kind=Kind.DIAGNOSIS,
+    fault="Calibration does not say which sample is bad.",
+    releases=QUANTIZER_RELEASES,
+    probe=_probe,
+    cure=(
+        Patch(seams.MINMAX_COLLECT, _collect),
+        Patch(seams.HISTOGRAM_COLLECT, _collect),
+    ),
+    split_from=("minmax-samples",),
+)

@@ -1,0 +1,49 @@
+"""`extra_options={"CalibNumBins": n}` sets the number of histogram bins.
+
+With upstream's 128, the Entropy search has one candidate, which is MinMax's range.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes.hosts.job import OWN_OPTION, RUNNING_JOB
+from ortquant_fixes.fixes.hosts.range_reuse import NUM_BINS_OPTION, RANGE_REUSE
+from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
+from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
+
+
+def _pass_on_bins(proceed: Any, *args: Any, **kwargs: Any) -> Any:
+    job = RUNNING_JOB.get()
+    if job and NUM_BINS_OPTION in job.request.extra:
+        kwargs["extra_options"] = {**kwargs.get("extra_options", {}), "num_bins": job.request.extra[NUM_BINS_OPTION]}
+    return proceed(*args, **kwargs)
+
+
+def _probe() -> bool:
+    source = probing.model("g (float[N, 4] x) => (float[N, 4] y) { y = MatMul(x, w) }", w=(4, 4))
+    feeds = [{"x": np.random.default_rng(0).standard_t(2, (500, 4)).astype(np.float32)}]
+    method = probing.upstream().CalibrationMethod.Entropy
+    few, many = (
+        probing.static(source, feeds, calibrate_method=method, extra_options={NUM_BINS_OPTION: bins})
+        for bins in (128, 256)
+    )
+    return few == many
+
+
+FIX = Fix(
+    name="histogram-bins",
+    kind=Kind.CORRECTNESS,
+    fault="`quantize_static` cannot give Entropy calibration enough bins to search anything.",
+    releases=QUANTIZER_RELEASES,
+    probe=_probe,
+    cure=(
+        Step(OWN_OPTION, lambda: NUM_BINS_OPTION),
+        Patch(seams.CREATE_CALIBRATOR, _pass_on_bins),
+        RANGE_REUSE,
+    ),
+    split_from=("read-only-inputs",),
+)

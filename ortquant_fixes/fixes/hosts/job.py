@@ -1,0 +1,188 @@
+"""The job: what happens to a model before a calibrator or a quantizer sees it.
+
+`quantize_static` and `quantize_dynamic` load it once, into a private copy. `REWRITE` steps turn that into an
+equivalent model which upstream handles, and upstream's own function then runs on the result. A client that builds a
+calibrator and a quantizer itself gets the same steps in both constructors, which therefore agree on every name.
+"""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import os
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnx import ModelProto
+
+from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes.hosts.context import bound
+from ortquant_fixes.fixes.hosts.opening import annotated, is_path, mark_as_reloaded, open_model, source_path
+from ortquant_fixes.fixes.hosts.request import Mode, NameList, Request, mode_of, static_op_types
+from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
+from ortquant_fixes.graph import saving, walk, weights
+from ortquant_fixes.graph.edit import copy_of
+from ortquant_fixes.graph.loading import label
+from ortquant_fixes.graph.opsets import upgraded
+from ortquant_fixes.graph.transaction import require_writable
+from ortquant_fixes.graph.weights import Weights
+from ortquant_fixes.patching.fix import Host, Patch, Stage
+from ortquant_fixes.patching.selection import bind, current, steps
+
+_SUBGRAPH_PRODUCER = "onnx-quantizer"  # How upstream marks the model that it wraps around a subgraph.
+
+
+@dataclass(frozen=True)
+class Job:
+    """One call of `quantize_static` or `quantize_dynamic`."""
+
+    weights: Weights
+    source: Path | None  # The user's file.
+    model: ModelProto  # After the rewrites, and without its large weights.
+    request: Request
+    # The file that upstream is told to load, if it works on a model whose large weights stay on disk.
+    light_path: Path | None
+    # Whether calibration sees all samples in one call, and its histograms are never shown to anyone.
+    ranges_only: bool
+
+
+RUNNING_JOB: ContextVar[Job | None] = ContextVar("ortquant_fixes.job", default=None)
+
+
+def job_of(calibrator: Any) -> Job | None:
+    """None for a calibrator that a client built."""
+    job: Job | None = vars(calibrator).get("_ortquant_job")
+    return job
+
+
+def _rewritten(model: ModelProto, request: Request) -> ModelProto:
+    """Take an `annotated` model, which may be edited, and return one."""
+    for rewrite in steps(REWRITE):
+        if rewrite(model, request):
+            model = annotated(model)
+    return model
+
+
+def _opset_that_upstream_wants(model: ModelProto, arguments: dict[str, Any]) -> int | None:
+    """Its own upgrade would come after our rewrites, and is not always exact. So it is asked with an empty model."""
+    update = getattr(probing.upstream("quantization.quant_utils"), "update_opset_version", None)
+    opset = walk.default_opset(model)
+    if update is None or opset is None or current().differences_in(seams.QUANTIZER.only("update_opset_version")):
+        return None
+    extra = arguments["extra_options"] if "activation_type" in arguments else {}
+    offered = {
+        **arguments,
+        "tensor_quant_overrides": extra.get("TensorQuantOverrides"),
+        "block_size": extra.get("BlockSize", 0),
+        "model": probing.model("g (float[1] x) => (float[1] y) { y = Identity(x) }", opset),
+    }
+    if opset == 10:  # Of this one it only warns, and it will do that again.
+        offered["model"].opset_import[0].version = 11
+    before = walk.default_opset(offered["model"])
+    wanted = walk.default_opset(
+        update(**{k: v for k, v in offered.items() if k in inspect.signature(update).parameters})
+    )
+    return None if wanted == before else wanted
+
+
+def _quantize(proceed: Any, *args: Any, **kwargs: Any) -> Any:
+    call = bind(proceed, *args, **kwargs)
+    arguments, source = call.arguments, call.arguments["model_input"]
+    extra = arguments["extra_options"] = copy.copy(arguments["extra_options"] or {})  # Upstream adds to it.
+    request, is_static = Request.of_entry_point(arguments), "calibration_data_reader" in arguments
+    with weights.scratch() as store:
+        model = open_model(source, store)
+        for check in steps(ON_LOAD):
+            check(model, label(source), is_static and arguments["calibration_data_reader"] is not None)
+        if is_path(arguments["model_output"]):
+            require_writable(Path(os.fsdecode(arguments["model_output"])))
+        model = annotated(model)
+        if isinstance(source, ModelProto):
+            mark_as_reloaded(model)
+        as_given = model.SerializeToString()
+        if opset := _opset_that_upstream_wants(model, arguments):
+            mark_as_reloaded(model := annotated(upgraded(model, opset)))
+        model = _rewritten(model, request)
+        arguments.update(request.extended_lists())
+
+        light_path = None
+        if any(may_stay(request) for may_stay in steps(WEIGHTS_STAY_ON_DISK)):
+            light_path = arguments["model_input"] = store.stage(model) if is_static else store.write(model)
+        elif isinstance(source, ModelProto) or model.SerializeToString() != as_given:
+            arguments["model_input"] = saving.save_scratch(model, store)
+        ranges_only = not extra.get("CalibStridedMinMax") and arguments.get("calibration_cache_path") is None
+        job = Job(store, source_path(source), model, request, light_path, ranges_only)
+        with bound(RUNNING_JOB, job), weights.using(store if light_path else None):
+            return proceed(*call.args, **call.kwargs)
+
+
+def _rewrite_in_place(model: ModelProto, request: Request) -> None:
+    with weights.scratch() as store:
+        light = store.set_aside(model)
+        as_given = light.SerializeToString()
+        result = _rewritten(light, request)
+        if result.SerializeToString() != as_given:
+            store.bring_all_in(result)
+            model.CopyFrom(result)
+
+
+def _construct_quantizer(proceed: Any, *args: Any, **kwargs: Any) -> None:
+    call = bind(proceed, *args, **kwargs)
+    arguments = call.arguments
+    model = arguments["model"]
+    if arguments["extra_options"] is None:
+        arguments["extra_options"] = {}
+    if not RUNNING_JOB.get() and model.producer_name != _SUBGRAPH_PRODUCER and not saving.has_unloaded_data(model):
+        # Like upstream, we edit a model that its loader has marked, and a copy of any other.
+        module = probing.upstream("quantization.base_quantizer")
+        if not probing.upstream("quantization.quant_utils").model_has_infer_metadata(model):
+            model = arguments["model"] = module.save_and_reload_model_with_shape_infer(copy_of(model))
+        request = Request.of(mode_of(arguments.get("mode")), arguments)
+        _rewrite_in_place(model, request)
+        arguments.update(request.extended_lists())
+    proceed(*call.args, **call.kwargs)
+
+
+def _construct_calibrator(proceed: Any, calibrator: Any, *args: Any, **kwargs: Any) -> None:
+    proceed(calibrator, *args, **kwargs)
+    if job := RUNNING_JOB.get():
+        calibrator._ortquant_job = job
+    elif not saving.has_unloaded_data(calibrator.model):
+        op_types = NameList(calibrator.op_types_to_calibrate or static_op_types())
+        _rewrite_in_place(calibrator.model, Request(Mode.CALIBRATION, op_types))
+
+
+def _outside_the_job(proceed: Any, *args: Any, **kwargs: Any) -> Any:
+    """A reader is the user's code, and may use these tools for ends of its own."""
+    with bound(RUNNING_JOB, None), weights.using(None):
+        return proceed(*args, **kwargs)
+
+
+_SETTINGS = "weight_qType activation_qType tensors_range nodes_to_quantize nodes_to_exclude op_types_to_quantize"
+_QDQ, _OPERATORS = (f"model per_channel reduce_range {own}{_SETTINGS} extra_options" for own in ("", "mode static "))
+JOB = Host(
+    "job",
+    tuple(
+        Patch(target, around, QUANTIZER_RELEASES)
+        for target, around in (
+            (seams.seam("quantize", "quantize_static", "model_input model_output calibration_data_reader"), _quantize),
+            (seams.seam("quantize", "quantize_dynamic", "model_input model_output"), _quantize),
+            (seams.qdq("__init__", _QDQ), _construct_quantizer),
+            (seams.operators("__init__", _OPERATORS), _construct_quantizer),
+            (seams.CALIBRATOR_INIT, _construct_calibrator),
+            (seams.MINMAX_COLLECT, _outside_the_job),
+            (seams.HISTOGRAM_COLLECT, _outside_the_job),
+        )
+    ),
+)
+# Gets the model as it was loaded, its name in messages, and whether the job must run it in a session.
+ON_LOAD = Stage[Callable[[ModelProto, str, bool], None]]("job: on load", JOB)
+# Edits the model, and returns whether its annotations must be inferred again.
+REWRITE = Stage[Callable[[ModelProto, Request], bool]]("job: rewrite", JOB)
+# Returns whether upstream may get the model without its large weights. The step's fix then serves them on demand.
+WEIGHTS_STAY_ON_DISK = Stage[Callable[[Request], bool]]("job: weights stay on disk", JOB)
+# Returns the name of an extra option that a fix reads.
+OWN_OPTION = Stage[Callable[[], str]]("job: own option", JOB)

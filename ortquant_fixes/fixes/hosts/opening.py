@@ -1,0 +1,42 @@
+"""How every entry point takes in the user's model."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import onnx
+from onnx import ModelProto
+
+from ortquant_fixes.fixes import probing
+from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.loading import ModelSource, load
+from ortquant_fixes.graph.saving import reaches_threshold
+from ortquant_fixes.graph.weights import Weights, set_explicit_location
+
+
+def open_model(source: ModelSource, store: Weights) -> ModelProto:
+    """Return a private copy, whose large weights are in `store`."""
+    return store.set_aside(load(source, store))
+
+
+def is_path(value: object) -> bool:
+    return isinstance(value, (str, bytes, os.PathLike))
+
+
+def source_path(source: ModelSource) -> Path | None:
+    return None if isinstance(source, ModelProto) else Path(source)
+
+
+def annotated(model: ModelProto) -> ModelProto:
+    """What upstream's loader returns: a copy with onnx's shape inference, and a note that says so."""
+    result = onnx.shape_inference.infer_shapes(model)
+    probing.upstream("quantization.quant_utils").add_infer_metadata(result)
+    return result
+
+
+def mark_as_reloaded(model: ModelProto) -> None:
+    """Upstream passes a ModelProto through external data on disk, which leaves a trace in each large initializer."""
+    for tensor, is_initializer in walk.tensors(model):
+        if is_initializer and reaches_threshold(tensor, 1024):
+            set_explicit_location(tensor, True)

@@ -1,0 +1,157 @@
+"""What is decided about a model before a quantizer walks it, and what steps need to know to decide."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto
+
+from ortquant_fixes.errors import listing
+from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes.hosts.job import RUNNING_JOB
+from ortquant_fixes.fixes.hosts.request import Mode, Request, mode_of
+from ortquant_fixes.graph import walk, weights
+from ortquant_fixes.graph.constants import constant_tensor
+from ortquant_fixes.graph.edit import copy_of
+from ortquant_fixes.graph.names import Names
+from ortquant_fixes.graph.types import FLOAT_TYPES
+from ortquant_fixes.patching.selection import current
+
+
+def retyped(entry: Any, dtype: Any) -> Any:
+    """A calibrated range in another float type."""
+    low, high = (np.asarray(bound, dtype) for bound in entry.range_value)
+    return type(entry)(lowest=low, highest=high)
+
+
+class Plan:
+    """Steps may edit `model`. One that adds, removes or retypes a node or tensor then calls `refresh`."""
+
+    def __init__(self, quantizer: Any) -> None:
+        self.quantizer = quantizer
+        self.model: ModelProto = quantizer.model.model
+        self.graph: GraphProto = self.model.graph
+        self.mode = mode_of(getattr(quantizer, "mode", None))
+        self.request = Request.of(self.mode, vars(quantizer))
+        self.opset: int = quantizer.opset_version
+        self.marks: tuple[str, ...] = ()
+        self.float_nodes: set[str] = set()
+        self.per_tensor_slots: set[tuple[str, int]] = set()
+        self.state: dict[str, Any] = {}  # What a fix keeps between its steps, under its own name.
+        self._notes: dict[str, dict[str, None]] = {}
+        self._names: Names | None = None
+        self._copied: set[str] = set()
+        self.refresh()
+
+    def refresh(self) -> None:
+        scopes = list(walk.graphs(self.graph))
+        self.initializers = {tensor.name: tensor for scope in scopes for tensor in scope.initializer}
+        self.scope_of = {tensor.name: scope for scope in scopes for tensor in scope.initializer}
+        self.types = {n: v.type.tensor_type.elem_type for scope in scopes for n, v in walk.value_infos(scope).items()}
+        self.types.update({name: tensor.data_type for name, tensor in self.initializers.items()})
+        self.all_nodes = list(walk.nodes(self.graph))
+        self._constants = {node.output[0]: node for node in self.all_nodes if walk.is_op(node, "Constant")}
+        wanted = self.request.wanted_nodes(self.model)
+        # A Gemm that dynamic quantization has not turned into a MatMul by now stays as it is.
+        self._wanted = [(self.key(node), node) for node in wanted if node.op_type in self.request.op_types]
+        self.quantizer.value_infos = walk.value_infos(self.graph)
+        self.quantizer.initializers = {tensor.name: tensor for tensor in self.graph.initializer}
+
+    @property
+    def wanted(self) -> Iterator[NodeProto]:
+        """The nodes that the quantizer will take up, in order."""
+        return (node for key, node in self._wanted if key not in self.float_nodes)
+
+    @property
+    def is_final(self) -> bool:
+        """Whether the quantized model goes straight to its file, with no one else's code to edit it on the way."""
+        return RUNNING_JOB.get() is not None and not current().foreign_in(seams.QUANTIZER)
+
+    @property
+    def ranges(self) -> dict[str, Any]:
+        ranges = self.quantizer.tensors_range
+        return {} if ranges is None else getattr(ranges, "data", ranges)
+
+    def own_ranges(self) -> dict[str, Any]:
+        """The ranges, to add or delete entries. The caller's table is copied first."""
+        if "ranges" not in self._copied and self.quantizer.tensors_range is not None:
+            self._copied.add("ranges")
+            ranges = self.quantizer.tensors_range = copy.copy(self.quantizer.tensors_range)
+            if hasattr(ranges, "data"):
+                ranges.data = dict(ranges.data)
+        return self.ranges
+
+    @property
+    def overrides(self) -> Mapping[str, list[dict[str, Any]]]:
+        return self.quantizer.tensor_quant_overrides.overrides  # type: ignore[no-any-return]
+
+    def override(self, name: str, entries: list[dict[str, Any]]) -> None:
+        """Add to the tensor overrides. The caller's table is copied first."""
+        if "overrides" not in self._copied:
+            self._copied.add("overrides")
+            self.quantizer.tensor_quant_overrides.overrides = dict(self.overrides)
+        self.quantizer.tensor_quant_overrides.overrides[name] = entries
+
+    def operator_class(self, node: NodeProto) -> type | None:
+        """The class that is registered for a node's type."""
+        table = {Mode.QDQ: "QDQRegistry", Mode.DYNAMIC: "IntegerOpsRegistry"}.get(self.mode, "QLinearOpsRegistry")
+        return getattr(probing.upstream("quantization.registry"), table).get(node.op_type)  # type: ignore[no-any-return]
+
+    @property
+    def names(self) -> Names:
+        self._names = self._names or Names.of_values(self.graph)
+        return self._names
+
+    def plain(self, name: str) -> str:
+        """A name as the user knows it, also while names are marked."""
+        for mark in self.marks:
+            name = name.replace(mark, "")
+        return name
+
+    def marked(self, name: str) -> str:
+        """A tensor's name as upstream knows it while names are marked."""
+        return name + self.marks[0] if self.marks else name
+
+    def key(self, node: NodeProto) -> str:
+        """Node names are optional, so a node is known by its first output."""
+        return self.plain(next(filter(None, node.output), ""))
+
+    def is_float(self, name: str) -> bool:
+        return self.types.get(name) in FLOAT_TYPES
+
+    def float_initializer(self, name: str) -> TensorProto | None:
+        return self.initializers.get(name) if self.is_float(name) else None
+
+    def constant(self, name: str) -> NDArray[Any] | None:
+        tensor = constant_tensor(self._constants[name]) if name in self._constants else self.initializers.get(name)
+        return None if tensor is None else weights.to_array(tensor)
+
+    def add_variant(self, source: str, name: str, values: NDArray[Any] | None = None) -> str:
+        """Add an initializer beside `source`, with the same overrides: a copy, or one with other values."""
+        tensor = copy_of(self.initializers[source]) if values is None else weights.from_array(values, name)
+        tensor.name, scope = name, self.scope_of[source]
+        scope.initializer.append(tensor)
+        self.names.taken.add(name)
+        self.initializers[name], self.scope_of[name], self.types[name] = scope.initializer[-1], scope, tensor.data_type
+        if scope is self.graph:
+            self.quantizer.initializers[name] = scope.initializer[-1]
+        if source in self.overrides:
+            self.override(name, self.overrides[source])
+        return name
+
+    def note(self, what: str, subject: str) -> None:
+        self._notes.setdefault(what, {})[self.plain(subject)] = None
+
+    def keep_float(self, node: NodeProto, reason: str, tensor: str = "") -> None:
+        self.float_nodes.add(self.key(node))
+        self.note_float(node, reason, tensor)
+
+    def note_float(self, node: NodeProto, reason: str, tensor: str = "") -> None:
+        self.note(f"Left in float, as {reason}", walk.describe(node) + (f" (tensor {tensor!r})" if tensor else ""))
+
+    def summary(self) -> str:
+        return " ".join(f"{what}: {listing(list(subjects))}." for what, subjects in self._notes.items())

@@ -1,0 +1,132 @@
+"""What the user asked a quantizer for, in one form for all entry points."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+from onnx import ModelProto, NodeProto, TensorProto
+
+from ortquant_fixes.fixes import probing
+from ortquant_fixes.graph import walk
+
+
+class Mode(Enum):
+    QDQ = auto()
+    OPERATORS = auto()  # Static, in the QOperator format.
+    DYNAMIC = auto()
+    CALIBRATION = auto()  # A calibrator that a client builds, which knows only the operator types.
+
+
+def static_op_types() -> set[str]:
+    registry = probing.upstream("quantization.registry")
+    return {*registry.QLinearOpsRegistry, *getattr(registry, "QDQRegistry", ())}
+
+
+def dynamic_op_types() -> set[str]:
+    return set(probing.upstream("quantization.registry").IntegerOpsRegistry)
+
+
+def mode_of(quantization_mode: Any) -> Mode:
+    """From a quantizer's `mode`, which QDQQuantizer lacks."""
+    if quantization_mode is None:
+        return Mode.QDQ
+    return Mode.DYNAMIC if quantization_mode.name == "IntegerOps" else Mode.OPERATORS
+
+
+class NameList:
+    """A list argument. Upstream only asks `in` of it, so it may be any container, such as a matcher of patterns."""
+
+    def __init__(self, given: Any) -> None:
+        self.given = () if given is None else given
+        is_plain = type(self.given) in (list, tuple, set, frozenset)
+        self._lookup = set(self.given) if is_plain else self.given
+        # What is spelt out, and so can be misspelt.
+        self.spelt: list[Any] = [self.given] if isinstance(self.given, str) else list(self.given) if is_plain else []
+        self.added: dict[str, None] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.added or name in self._lookup
+
+    def __bool__(self) -> bool:
+        return bool(self.given)
+
+
+@dataclass
+class Request:
+    mode: Mode
+    op_types: NameList
+    included: NameList = field(default_factory=lambda: NameList(None))
+    excluded: NameList = field(default_factory=lambda: NameList(None))
+    extra: dict[str, Any] = field(default_factory=dict)
+    per_channel: bool = False
+    reduce_range: bool = False
+    weight_type: int = TensorProto.UINT8
+    activation_type: int = TensorProto.UINT8
+
+    @classmethod
+    def of(cls, mode: Mode, arguments: Mapping[str, Any]) -> Request:
+        """From the arguments of an entry point or a constructor, or from a quantizer's attributes."""
+
+        def element_type(role: str) -> Any:
+            given = arguments.get(f"{role}_type", arguments.get(f"{role}_qType", TensorProto.UINT8))
+            return getattr(given, "tensor_type", given)
+
+        lists = (NameList(arguments[key]) for key in ("op_types_to_quantize", "nodes_to_quantize", "nodes_to_exclude"))
+        switches = bool(arguments["per_channel"]), bool(arguments["reduce_range"])
+        types = element_type("weight"), element_type("activation")
+        return cls(mode, next(lists), next(lists), next(lists), arguments["extra_options"] or {}, *switches, *types)
+
+    @classmethod
+    def of_entry_point(cls, arguments: Mapping[str, Any]) -> Request:
+        if "quant_format" not in arguments:
+            mode, default = Mode.DYNAMIC, dynamic_op_types()
+        else:
+            is_operators = arguments["quant_format"] is probing.upstream().QuantFormat.QOperator
+            mode, default = Mode.OPERATORS if is_operators else Mode.QDQ, static_op_types()
+        return cls.of(mode, {**arguments, "op_types_to_quantize": arguments["op_types_to_quantize"] or default})
+
+    @property
+    def weights_differ(self) -> bool:
+        """Whether weights are to be quantized differently from activations."""
+        return self.per_channel or self.reduce_range or self.weight_type != self.activation_type
+
+    @property
+    def enters_subgraphs(self) -> bool:
+        return bool(self.extra.get("EnableSubgraph"))
+
+    def extended_lists(self) -> dict[str, list[str]]:
+        """The arguments to which `alias` has added names."""
+        lists = {"nodes_to_quantize": self.included, "nodes_to_exclude": self.excluded}
+        return {key: [*names.spelt, *names.added] for key, names in lists.items() if names.added and names.spelt}
+
+    def lists(self, name: str) -> bool:
+        return name in self.included or name in self.excluded
+
+    def alias(self, name: str, others: Sequence[str]) -> None:
+        """Wherever the user listed `name`, list the others too."""
+        for names in (self.included, self.excluded):
+            if name in names:
+                names.added.update(dict.fromkeys(others))
+
+    def covers_type(self, op_type: str) -> bool:
+        """Dynamic quantization turns Gemm into MatMul."""
+        return op_type in self.op_types or (
+            op_type == "Gemm" and self.mode is Mode.DYNAMIC and "MatMul" in self.op_types
+        )
+
+    def wants(self, node: NodeProto) -> bool:
+        """Upstream's choice of nodes. It is mirrored here, as a subclass may see each call of the real one."""
+        if not self.covers_type(node.op_type) or node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+            return False
+        names = [node.name]
+        if node.op_type == "Gemm" and self.mode is Mode.DYNAMIC:
+            names.append(f"{node.name}_MatMul")
+        is_included = not self.included or any(name in self.included for name in names)
+        return is_included and not (self.excluded and any(name in self.excluded for name in names))
+
+    def wanted_nodes(self, model: ModelProto) -> Iterator[NodeProto]:
+        nested = self.enters_subgraphs and self.mode is not Mode.QDQ
+        return filter(self.wants, walk.nodes(model.graph) if nested else model.graph.node)

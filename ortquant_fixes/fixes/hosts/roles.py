@@ -1,0 +1,142 @@
+"""What upstream's quantizers do with each input of a node that they take up."""
+
+from __future__ import annotations
+
+import functools
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from onnx import NodeProto
+
+from ortquant_fixes.fixes.hosts.plan import Plan
+from ortquant_fixes.fixes.hosts.request import Mode
+from ortquant_fixes.graph import walk
+from ortquant_fixes.patching.foreign import is_foreign
+
+
+class Form(Enum):
+    ACTIVATION = auto()  # One scale, in the activation type.
+    WEIGHT = auto()  # One scale, in the weight type.
+    CHANNELS = auto()  # A scale per slice along an axis.
+    BIAS = auto()  # int32, at the product of two other scales.
+    FOLLOWS = auto()  # Passed on quantized only if it already is.
+    PRIVATE = auto()  # Rewritten for this one node.
+
+
+class Role(NamedTuple):
+    form: Form
+    axis: int | None = None
+
+
+_ACTIVATION, _WEIGHT, _BIAS, _FOLLOWS, _PRIVATE = (
+    Role(Form[name]) for name in ["ACTIVATION", "WEIGHT", "BIAS", "FOLLOWS", "PRIVATE"]
+)
+NORMS = ("InstanceNormalization", "LayerNormalization", "BatchNormalization")
+_MOVERS = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Resize", "MaxPool"}
+_QDQ_MOVERS = {*_MOVERS, "AveragePool", "Slice", "TopK", "Gather", "GatherElements"}
+_FIRST_INPUT_ONLY = {"Split", "AveragePool", "Softmax", "Sigmoid", "LeakyRelu"}
+
+
+def _weight(plan: Plan, node: NodeProto, index: int, axis: int | None) -> Role:
+    name, quantizer = node.input[index], plan.quantizer
+    if name not in plan.initializers:
+        return _ACTIVATION
+    rank = len(plan.initializers[name].dims)
+    if plan.mode is Mode.QDQ:
+        if name in plan.overrides or getattr(quantizer, "block_size", None):
+            return _WEIGHT  # The user decides.
+        if node.op_type in ("MatMul", *NORMS):
+            axis = quantizer.qdq_op_type_per_channel_support_to_axis.get(node.op_type, axis)
+    if (
+        axis is None
+        or not quantizer.per_channel
+        or not -rank <= axis < rank
+        or (plan.key(node), index) in plan.per_tensor_slots
+    ):
+        return _WEIGHT
+    return Role(Form.CHANNELS, axis % rank)
+
+
+def _dense(plan: Plan, node: NodeProto) -> dict[int, Role]:
+    axis = 0 if node.op_type == "Conv" or walk.attribute(node, "transB", 0) else 1
+    return {0: _ACTIVATION, 1: _weight(plan, node, 1, axis), 2: _BIAS}
+
+
+def _everything(node: NodeProto) -> dict[int, Role]:
+    return dict.fromkeys(range(len(node.input)), _ACTIVATION)
+
+
+def _qdq_roles(plan: Plan, node: NodeProto) -> dict[int, Role]:
+    op, forced = node.op_type, plan.quantizer.force_quantize_no_input_check
+    if plan.operator_class(node) is None:
+        return _everything(node)
+    if op in ("Conv", "ConvTranspose", "Gemm", *NORMS):
+        return _dense(plan, node)
+    if op == "MatMul":
+        return {index: _weight(plan, node, index, 1) for index in (0, 1)}
+    if op in ("Relu", "Clip"):
+        return {0: _FOLLOWS}
+    if op in _QDQ_MOVERS:
+        return {
+            0: _ACTIVATION if forced or (op.startswith("Gather") and node.input[0] in plan.initializers) else _FOLLOWS
+        }
+    if op == "Where":
+        return dict.fromkeys((1, 2), _ACTIVATION if forced else _FOLLOWS)
+    return {0: _ACTIVATION} if op == "Split" else _everything(node)
+
+
+def _operator_roles(plan: Plan, node: NodeProto) -> dict[int, Role]:
+    op, quantizer, is_dynamic = node.op_type, plan.quantizer, plan.mode is Mode.DYNAMIC
+    if plan.operator_class(node) is None:
+        return {}
+    if op in ("MatMul", "Gemm") and quantizer.q_matmul_const_b_only and node.input[1] not in plan.initializers:
+        return {}
+    if op in ("MatMul", "Attention"):
+        return {0: _ACTIVATION, 1: _weight(plan, node, 1, -1)}
+    if op in ("Conv", "Gemm"):
+        return {0: _ACTIVATION, 1: _weight(plan, node, 1, None)} if is_dynamic else _dense(plan, node)
+    if op == "LSTM":
+        return dict.fromkeys((1, 2), _PRIVATE) if all(name in plan.initializers for name in node.input[1:3]) else {}
+    if op == "Gather":
+        return {0: _ACTIVATION} if node.input[0] in plan.initializers else {}
+    if op == "EmbedLayerNormalization":
+        return dict.fromkeys(range(2, 7), _ACTIVATION) if len(node.output) < 3 else {}
+    if op == "Where":
+        return dict.fromkeys((1, 2), _ACTIVATION) if quantizer.force_quantize_no_input_check else {}
+    if op == "Pad":
+        return {0: _FOLLOWS, 2: _PRIVATE}
+    if op in _MOVERS and quantizer.force_quantize_no_input_check:
+        return {0: _ACTIVATION} if node.input[0] in plan.initializers else {}
+    if op in (*_MOVERS, "Relu", "Clip", "ArgMax", "GlobalAveragePool"):
+        return {0: _FOLLOWS}
+    return {0: _ACTIVATION} if op in _FIRST_INPUT_ONLY else _everything(node)
+
+
+@functools.cache
+def _is_unknown(operator_class: Any) -> bool:
+    """Whether a registered class is someone's own, and does not build on upstream's class for any operator."""
+    ancestors = (kind for kind in getattr(operator_class, "__mro__", ())[:-1] if not is_foreign(kind))
+    return is_foreign(operator_class) and all(kind.__name__.endswith("OperatorBase") for kind in ancestors)
+
+
+def roles(plan: Plan, node: NodeProto) -> dict[int, Role]:
+    """By input position. Inputs that are absent, not float, or read as they are have no entry."""
+    if (operator_class := plan.operator_class(node)) and _is_unknown(operator_class):
+        return {}
+    found = (_qdq_roles if plan.mode is Mode.QDQ else _operator_roles)(plan, node)
+    inputs = node.input
+    return {
+        index: role
+        for index, role in found.items()
+        if index < len(inputs)
+        and plan.is_float(inputs[index])
+        and (role is not _BIAS or inputs[index] in plan.initializers)
+    }
+
+
+def has_own_output_scale(plan: Plan, node: NodeProto) -> bool:
+    if plan.mode is Mode.DYNAMIC or node.op_type in ("Split", "Gather", "ArgMax"):
+        return False
+    if plan.mode is Mode.QDQ and node.op_type in plan.quantizer.op_types_to_exclude_output_quantization:
+        return False
+    return node.op_type not in (_QDQ_MOVERS if plan.mode is Mode.QDQ else {*_MOVERS, "Pad", "Relu", "Clip"})

@@ -1,0 +1,301 @@
+"""The pass over a graph's nodes, in place of upstream's, which stops at the first thing that it does not know.
+
+For each node:
+
+1. `SKIP_RULE` steps say whether upstream's rule would state something false. If none does, that rule runs.
+2. `CORRECT` steps hold the result against another source.
+3. `COMPLETE` steps fill in what is missing, also after a rule that crashed.
+4. `VALUES` steps track the contents of small tensors.
+
+`REUSE` steps wrap all of that, and may answer for a node by themselves. A rule that a subclass or a patcher has
+supplied always runs, and what it says stands.
+"""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import sympy
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, helper
+
+from ortquant_fixes.errors import OrtQuantError
+from ortquant_fixes.fixes.hosts import shape_merging
+from ortquant_fixes.fixes.hosts.shape_view import View, method
+from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.constants import densify_initializers
+from ortquant_fixes.graph.edit import copy_of, remove_where
+from ortquant_fixes.graph.limits import require_within_limits
+from ortquant_fixes.graph.order import require_wired, sweeps
+from ortquant_fixes.graph.types import dims_of, is_typed
+from ortquant_fixes.graph.weights import is_external
+from ortquant_fixes.patching.fix import Host, Patch, Stage
+from ortquant_fixes.patching.foreign import is_foreign
+from ortquant_fixes.patching.selection import steps
+
+
+class IncompleteInferenceError(OrtQuantError):
+    """A tensor has no type. `model` holds all that could be inferred."""
+
+    model: ModelProto
+
+
+def _name_input_dims(inference: Any) -> None:
+    inference.input_symbols_ = set()
+    for value in inference.out_mp_.graph.input:
+        kind = value.type.sequence_type.elem_type if value.type.HasField("sequence_type") else value.type
+        for axis, size in enumerate(dims_of(kind) or ()):
+            if isinstance(size, str):
+                inference.input_symbols_.add(size)
+            elif size is None or size < 0:  # Some exporters write -1 for "any".
+                kind.tensor_type.shape.dim[axis].dim_param = str(inference._new_symbolic_dim(value.name, axis))
+    symbols = inference.symbolic_dims_
+    symbols.update({name: sympy.Symbol(name, integer=True, positive=True) for name in inference.input_symbols_})
+    for name in inference.input_symbols_:
+        symbols[name] = symbols.get(inference.suggested_merge_.get(name), symbols[name])
+
+
+def _empty_model(like: ModelProto) -> ModelProto:
+    return ModelProto(ir_version=like.ir_version, opset_import=like.opset_import, functions=like.functions)
+
+
+def _rule(inference: Any, node: NodeProto) -> Callable[[NodeProto], None] | None:
+    if node.op_type == "ATen" and node.domain == "org.pytorch.aten":
+        return inference.aten_op_dispatcher_.get(walk.attribute(node, "operator", b"").decode())  # type: ignore[no-any-return]
+    return inference.dispatcher_.get(node.op_type)  # type: ignore[no-any-return]
+
+
+def has_foreign_rule(inference: Any, node: NodeProto) -> bool:
+    rule = _rule(inference, node)
+    return rule is not None and is_foreign(rule)
+
+
+def forget_outputs(view: View, node: NodeProto) -> None:
+    view.shared.repaired = True
+    for name in filter(None, node.output[:]):
+        view.type(name).Clear()
+        view.inference.sympy_data_.pop(name, None)
+
+
+def _run_upstream_rule(view: View, node: NodeProto) -> None:
+    inference, infos = view.inference, view.inference.out_mp_.graph.value_info
+    count, backup = len(infos), copy_of(node) if walk.subgraphs(node) else None
+    try:
+        if has_foreign_rule(inference, node) or not any(skips(view, node) for skips in steps(SKIP_RULE)):
+            inference._onnx_infer_single_node(node)
+            for name in node.output[:]:
+                view.drop_invented_sizes(node, view.type(name))
+            by_onnx = [copy_of(view.type(name)) for name in node.output[:]]
+            if rule := _rule(inference, node):
+                rule(node)
+                if not is_foreign(rule):
+                    for correct in steps(CORRECT):
+                        correct(view, node, by_onnx)
+            return
+    except Exception:
+        if not steps(COMPLETE):
+            raise
+        if backup is not None:  # Half-annotated subgraphs may be wrong.
+            node.CopyFrom(backup)
+    del infos[count:]
+    inference.known_vi_.update({name: infos.add(name=name) for name in node.output[:] if name})
+    forget_outputs(view, node)
+
+
+def _annotate(view: View, node: NodeProto) -> bool:
+    """Return False when the pass must start again."""
+    _run_upstream_rule(view, node)
+    if view.inference.auto_merge_ and shape_merging.merge_and_restart(view, node):
+        return False
+    for fill in steps(COMPLETE):
+        fill(view, node, _rule(view.inference, node) is not None)
+    for track in steps(VALUES):
+        track(view, node)
+    return True
+
+
+def _log_node(view: View, node: NodeProto) -> None:
+    """To upstream's logger, which is where callers of `verbose` listen."""
+    log, inference = logging.getLogger(_upstream_module(view.inference).__name__), view.inference
+    if inference.verbose_ > 2:
+        log.debug("%s: %s", node.op_type, node.name)
+        for index, name in enumerate(node.input):
+            log.debug("  Input %s: %s%s", index, name, " (initializer)" if name in inference.initializers_ else "")
+    for name in filter(None, node.output):
+        kind = view.type(name)
+        if not is_typed(kind):
+            log.debug("The type of %s, from the %s, is unknown", name, walk.describe(node))
+        elif inference.verbose_ > 2:
+            log.debug("  %s: %s %s", name, view.dims(name), TensorProto.DataType.Name(kind.tensor_type.elem_type))
+
+
+def _infer_graph(_proceed: Any, inference: Any, start_sympy_data: dict[str, Any] | None = None) -> bool:
+    view, graph = View(inference), inference.out_mp_.graph
+    inference.sympy_data_ = start_sympy_data or {}
+    graph.ClearField("value_info")
+    inference._apply_suggested_merge(graph_input_only=True)
+    _name_input_dims(inference)
+    inference.tmp_mp_ = _empty_model(inference.out_mp_)
+    complete = True
+    annotate: Annotate = partial(_annotate, view)
+    for wrap in steps(REUSE):
+        annotate = wrap(view, annotate)
+    for node in (node for sweep in sweeps(graph.node) for node in sweep):
+        if not annotate(node):
+            inference.run_ = True
+            return False
+        if inference.verbose_:
+            _log_node(view, node)
+        if not all(is_typed(view.type(name)) for name in node.output[:] if name and is_needed(node, name)):
+            view.shared.untyped.append(copy_of(node))
+            complete = False
+    inference.run_ = False
+    return complete
+
+
+def is_needed(node: NodeProto, name: str) -> bool:
+    """Upstream leaves the training outputs of these operators untyped, and nothing reads them."""
+    return not (node.op_type.startswith("Skip") and node.domain == "com.microsoft" and name in node.output[1:3])
+
+
+def _upstream_module(inference: Any) -> Any:
+    return sys.modules[
+        next(kind for kind in reversed(type(inference).__mro__) if hasattr(kind, "_infer_impl")).__module__
+    ]
+
+
+def family_of(inference: Any) -> Any:
+    """The class for subgraphs: our own subclass, or like upstream the one that its module names.
+
+    Other subclasses, such as that of onnxruntime.transformers, have other constructors.
+    """
+    ours = (kind for kind in type(inference).__mro__ if kind.__module__.startswith("ortquant_fixes."))
+    return next(ours, None) or _upstream_module(inference).SymbolicShapeInference
+
+
+def _infer_subgraph(
+    _proceed: Any,
+    inference: Any,
+    node: NodeProto,
+    subgraph: GraphProto,
+    use_node_input: bool = True,
+    inc_subgraph_id: bool = True,
+) -> Any:
+    """Unlike upstream's, this hands over only what the subgraph reads, and keeps the class of the inference."""
+    captured = walk.graph_captures(subgraph)
+    model = _empty_model(inference.out_mp_)
+    model.graph.node.extend(subgraph.node)
+    model.graph.input.extend([*subgraph.input, *(inference.known_vi_[name] for name in captured)])
+    model.graph.output.extend(ValueInfoProto(name=value.name) for value in subgraph.output)
+    outer = [inference.initializers_[name] for name in captured if name in inference.initializers_]
+    model.graph.initializer.extend([*outer, *subgraph.initializer])
+
+    settings = (inference.int_max_, inference.auto_merge_, inference.guess_output_rank_, inference.verbose_)
+    inner = family_of(inference)(*settings, prefix=f"{inference.prefix_}_{inference.subgraph_id_}")
+    inference.subgraph_id_ += inc_subgraph_id
+    inner._ortquant_shared = View(inference).shared
+    inner._preprocess(model)
+    inner.suggested_merge_ = dict(inference.suggested_merge_)
+    while inner.run_:
+        inner._infer_impl({name: inference.sympy_data_[name] for name in captured if name in inference.sympy_data_})
+    result = inner.out_mp_.graph
+    replaced = {
+        "input": result.input[: len(subgraph.input)] if use_node_input else subgraph.input[:],
+        "output": [inner.known_vi_.get(value.name, value) for value in result.output],
+        "value_info": result.value_info,
+        "node": result.node,
+    }
+    for name, items in replaced.items():
+        subgraph.ClearField(name)
+        getattr(subgraph, name).extend(items)
+    for value in subgraph.output:
+        for size in dims_of(value.type) or ():
+            if size in inner.symbolic_dims_:
+                inference.symbolic_dims_.setdefault(size, inner.symbolic_dims_[size])
+    return inner
+
+
+def infer(
+    family: Any,
+    in_mp: ModelProto,
+    int_max: int = 2**31 - 1,
+    auto_merge: bool = False,
+    guess_output_rank: bool = False,
+    verbose: int = 0,
+) -> ModelProto:
+    """Return an annotated copy. Where upstream gives up it also saves the model into the working directory."""
+    require_within_limits(in_mp)
+    require_wired(in_mp.graph)
+    if any(graph.sparse_initializer for graph in walk.graphs(in_mp.graph)):
+        densify_initializers((in_mp := copy_of(in_mp)).graph)
+    inference = family(int_max, auto_merge, guess_output_rank, verbose)
+    inference._preprocess(in_mp)
+    model: ModelProto = inference.out_mp_
+    borrowed_opset = walk.default_opset(model) is None
+    if borrowed_opset:
+        model.opset_import.append(helper.make_opsetid("", 1))
+    shared = View(inference).shared
+    while inference.run_:
+        shared.untyped.clear()
+        complete = inference._infer_impl()
+    inference._update_output_from_vi()
+    if borrowed_opset:
+        del model.opset_import[-1]
+    if not complete:
+        for graph in walk.graphs(model.graph):
+            remove_where(graph.value_info, lambda value: not is_typed(value.type))
+        culprit = f"the {walk.describe(shared.untyped[0])}" if shared.untyped else "a tensor"
+        error = IncompleteInferenceError(
+            f"Incomplete symbolic shape inference: the type and rank of {culprit} are "
+            "unknown. Declare them in the model, register the operator's library, or pass guess_output_rank=True."
+        )
+        error.model = model
+        raise error
+    return model
+
+
+def _infer_shapes(
+    proceed: Any,
+    in_mp: ModelProto,
+    int_max: int = 2**31 - 1,
+    auto_merge: bool = False,
+    guess_output_rank: bool = False,
+    verbose: int = 0,
+) -> ModelProto:
+    # A static method is not told its class, and onnxruntime.transformers has a second copy of it.
+    family = sys.modules[proceed.__module__].SymbolicShapeInference
+    return infer(family, in_mp, int_max, auto_merge, guess_output_rank, verbose)
+
+
+def _value_unless_set_aside(proceed: Any, inference: Any, node: NodeProto, idx: int) -> Any:
+    tensor = inference.initializers_.get(walk.operand(node, idx))
+    return None if tensor is not None and is_external(tensor) else proceed(inference, node, idx)
+
+
+# Lets upstream's rules meet a model whose large weights are on disk.
+LIGHT_MODELS = Host("light models", (Patch(method("_try_get_value", "node idx"), _value_unless_set_aside),))
+SHAPE_LOOP = Host(
+    "shape loop",
+    (
+        Patch(
+            method("infer_shapes", "in_mp int_max auto_merge guess_output_rank verbose"), _infer_shapes, replaces=True
+        ),
+        Patch(method("_infer_impl", "start_sympy_data"), _infer_graph, replaces=True),
+        Patch(
+            method("_onnx_infer_subgraph", "node subgraph use_node_input inc_subgraph_id"),
+            _infer_subgraph,
+            replaces=True,
+        ),
+    ),
+)
+Annotate = Callable[[NodeProto], bool]  # Returns False when the pass must start again.
+SKIP_RULE = Stage[Callable[[View, NodeProto], bool]]("shape loop: skip the rule", SHAPE_LOOP)
+# Also gets the types that onnx found for the node's outputs before the rule ran.
+CORRECT = Stage[Callable[[View, NodeProto, list[TypeProto]], None]]("shape loop: correct", SHAPE_LOOP)
+# Also gets whether upstream has a rule for the node.
+COMPLETE = Stage[Callable[[View, NodeProto, bool], None]]("shape loop: complete", SHAPE_LOOP, LIGHT_MODELS)
+VALUES = Stage[Callable[[View, NodeProto], None]]("shape loop: values", SHAPE_LOOP)
+REUSE = Stage[Callable[[View, Annotate], Annotate]]("shape loop: reuse", SHAPE_LOOP)

@@ -1,0 +1,95 @@
+"""Where two dimensions meet in one operator: the true result, or with `auto_merge` the user's wish to equate them."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+import sympy
+from onnx import NodeProto
+
+from ortquant_fixes.fixes.hosts.shape_view import View
+from ortquant_fixes.graph.types import Dim
+
+_MATMULS = {"MatMul", "MatMulInteger", "MatMulInteger16"}
+# The two sets of operators at which upstream's auto_merge equates symbols: always, and when a size is missing.
+ALWAYS_MERGED = {"Add", "Sub", "Mul", "Div", "Where", "Sum", *_MATMULS}
+_MERGED = {
+    *ALWAYS_MERGED,
+    "Concat",
+    "Expand",
+    "Equal",
+    "Less",
+    "Greater",
+    "LessOrEqual",
+    "GreaterOrEqual",
+    "Min",
+    "Max",
+}
+_BROADCASTING = (_MERGED - {"Concat"}) | {"And", "Or", "Xor", "Pow", "Mod", "Mean", "PRelu", "BitShift"}
+# A size made of more symbols counts as one, or a chain of broadcasts would take quadratic time and memory.
+_MOST_PARTS = 64
+
+
+def gaps(view: View, name: str) -> list[int]:
+    """The axes of a tensor that have no size."""
+    return [axis for axis, size in enumerate(view.dims(name) or ()) if size is None]
+
+
+def _meeting(view: View, node: NodeProto, axis: int, rank: int) -> list[Dim] | None:
+    """The operands' sizes at one axis of the result."""
+    shapes = [view.dims(name) for name in node.input]
+    if node.op_type == "Expand":
+        target = view.value(node.input[1])
+        shapes[1] = None if target is None else [view.label(size) for size in target.flat]
+    if node.op_type in _MATMULS and (axis >= rank - 2 or any(len(shape or ()) < 2 for shape in shapes[:2])):
+        return None
+    if any(shape is None for shape in shapes):
+        return None
+    return [shape[axis - rank] for shape in shapes if shape is not None and len(shape) >= rank - axis]
+
+
+def broadcast_size(view: View, node: NodeProto, axis: int, rank: int) -> Dim:
+    """The size at which operands meet, or None. Either symbol may be 1 at run time, so neither can stand for it."""
+    sizes = _meeting(view, node, axis, rank) if node.op_type in _BROADCASTING else None
+    if not sizes or None in sizes:
+        return None
+    candidates = [size for size in dict.fromkeys(sizes) if size != 1 and not _is_capped_other(view, size, sizes)]
+    fixed = [size for size in candidates if isinstance(size, int)]
+    if fixed or not candidates:
+        return fixed[0] if fixed else 1
+    parts = frozenset().union(*(view.broadcasts.get(size, {size}) for size in candidates))
+    if len(parts) == 1:
+        return candidates[0]
+    if parts not in view.broadcast_results:
+        view.broadcast_results[parts] = view.fresh(node, 0, axis)
+        if len(parts) <= _MOST_PARTS:
+            view.broadcasts[view.broadcast_results[parts]] = parts
+    return view.broadcast_results[parts]
+
+
+def _is_capped_other(view: View, size: Dim, sizes: list[Dim]) -> bool:
+    """Min(512, n) broadcasts with n only where it equals n."""
+    expression = view.inference.symbolic_dims_.get(size)
+    if not isinstance(expression, sympy.Min) or len(expression.args) != 2:
+        return False
+    cap, other = sorted(expression.args, key=lambda part: not part.is_number)
+    return bool(cap.is_number and cap > 1 and str(other) in sizes)
+
+
+def merge_and_restart(view: View, node: NodeProto) -> bool:
+    """Record the merges that `auto_merge` asks for. Return whether inference must start again with them."""
+    if node.op_type not in _MERGED:
+        return False
+    inference, rank = view.inference, len(view.dims(node.output[0]) or ())
+    with suppress(AssertionError, KeyError):  # Upstream's way to say that these sizes cannot be merged.
+        for axis in range(rank) if node.op_type in ALWAYS_MERGED else ():
+            if len(sizes := _meeting(view, node, axis, rank) or []) > 1:
+                inference._check_merged_dims(sizes, allow_broadcast=True)
+        missing = gaps(view, node.output[0])
+        for sizes in filter(None, (_meeting(view, node, axis, rank) for axis in missing)):
+            inference._add_suggested_merge(sizes)
+        attempt = (inference.prefix_, node.output[0], frozenset(inference.suggested_merge_.items()))
+        if missing and attempt not in view.shared.restarts:
+            view.shared.restarts.add(attempt)
+            return True
+    return False

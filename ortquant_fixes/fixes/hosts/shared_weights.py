@@ -1,0 +1,45 @@
+"""Who reads each float initializer, and in which role."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from onnx import NodeProto
+
+from ortquant_fixes.fixes.hosts.plan import Plan
+from ortquant_fixes.fixes.hosts.roles import Form, Role, roles
+from ortquant_fixes.graph import walk
+
+
+class Use(NamedTuple):
+    position: int  # The node's place in the quantizer's walk.
+    node: NodeProto
+    slot: int
+    role: Role
+
+
+class Uses(NamedTuple):
+    quantized: list[Use]  # In order.
+    is_read_as_float: bool
+    is_output: bool
+
+
+def shared_initializers(plan: Plan) -> dict[str, Uses]:
+    """The float initializers that are read more than once. Subgraphs and graph outputs count."""
+    readers: dict[str, list[tuple[int, NodeProto, int]]] = {}
+    for position, node in enumerate(plan.all_nodes):
+        for slot, name in enumerate(node.input[:]):
+            if name in plan.initializers:
+                readers.setdefault(name, []).append((position, node, slot))
+    outputs = {value.name for scope in walk.graphs(plan.graph) for value in scope.output}
+    wanted = {id(node) for node in plan.wanted}
+    result = {}
+    for name, found in readers.items():
+        if len(found) + (name in outputs) > 1 and plan.is_float(name):
+            quantized: list[Use] = []
+            for position, node, slot in found:
+                role = roles(plan, node).get(slot) if id(node) in wanted else None
+                if role and (role.form is not Form.FOLLOWS or any(use.role.form is not Form.BIAS for use in quantized)):
+                    quantized.append(Use(position, node, slot, role))
+            result[name] = Uses(quantized, len(quantized) < len(found), name in outputs)
+    return result

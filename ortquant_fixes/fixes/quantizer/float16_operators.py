@@ -1,0 +1,83 @@
+"""Integer operators take float32 scales, so in a float16 model their nodes are computed in float32 between Casts."""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx import GraphProto, NodeProto, TensorProto, helper
+
+from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes.hosts.plan import Plan, retyped
+from ortquant_fixes.fixes.hosts.planner import PLAN
+from ortquant_fixes.fixes.hosts.request import Mode
+from ortquant_fixes.fixes.hosts.roles import Form, roles
+from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
+from ortquant_fixes.graph import walk, weights
+from ortquant_fixes.graph.edit import set_nodes
+from ortquant_fixes.patching.fix import Fix, Kind, Step
+
+_FLOAT16_DEQUANTIZE = 19
+
+
+def _needs_float32(plan: Plan, node: NodeProto) -> bool:
+    found = roles(plan, node)
+    if not any(
+        plan.types[node.input[i]] == TensorProto.FLOAT16 and r.form is not Form.FOLLOWS for i, r in found.items()
+    ):
+        return False
+    return node.op_type not in ("Gather", "Split") or plan.opset < _FLOAT16_DEQUANTIZE
+
+
+def _widen_scope(plan: Plan, scope: GraphProto, chosen: set[str], twins: dict[str, str]) -> None:
+    def twin_of(name: str) -> str:
+        twin = twins[name] = plan.names.fresh(f"{name}_float32")
+        if name in plan.initializers:
+            return plan.add_variant(name, twin, weights.to_array(plan.initializers[name]).astype(np.float32))
+        scope.value_info.append(helper.make_tensor_value_info(twin, TensorProto.FLOAT, None))
+        if name in plan.ranges:
+            plan.own_ranges()[twin] = retyped(plan.ranges[name], np.float32)
+        return twin
+
+    nodes, back = [], {}
+    for node in scope.node:
+        for subgraph in walk.subgraphs(node):
+            _widen_scope(plan, subgraph, chosen, dict(twins))
+        after = []
+        if plan.key(node) in chosen:
+            for index, name in enumerate(node.input):
+                if plan.types.get(name) == TensorProto.FLOAT16:
+                    if name not in twins and twin_of(name) not in plan.initializers:
+                        nodes.append(helper.make_node("Cast", [name], [twins[name]], to=TensorProto.FLOAT))
+                    node.input[index] = twins[name]
+            for index, name in enumerate(node.output):
+                if plan.types.get(name) == TensorProto.FLOAT16:
+                    node.output[index] = twin_of(name)
+                    back[name] = helper.make_node("Cast", [twins[name]], [name], to=TensorProto.FLOAT16)
+                    after.append(back[name])
+        nodes += [node, *after]
+    read = {name for node in nodes for name in walk.reads(node)} | {value.name for value in scope.output}
+    set_nodes(scope, (node for node in nodes if plan.key(node) not in back or plan.key(node) in read))
+
+
+def _widen(plan: Plan) -> None:
+    if plan.mode is Mode.QDQ or TensorProto.FLOAT16 not in plan.types.values():
+        return
+    if chosen := {plan.key(node) for node in plan.wanted if _needs_float32(plan, node)}:
+        _widen_scope(plan, plan.graph, chosen, {})
+        plan.refresh()
+
+
+def _probe() -> bool:
+    text = "g (float16[2, 4] x) => (float16[2, 4] y) { y = MatMul(x, w) }"
+    source = probing.model(text, w=np.eye(4, dtype=np.float16))
+    return probing.differs(source, probing.dynamic(source))
+
+
+FIX = Fix(
+    name="float16-operators",
+    kind=Kind.CORRECTNESS,
+    fault="A float16 model gets integer operators that take only float32, and does not load.",
+    releases=QUANTIZER_RELEASES,
+    probe=_probe,
+    cure=(Step(PLAN, _widen),),
+    split_from=("half-precision",),
+)

@@ -1,0 +1,1 @@
+"""The fixes that change no byte: each saves time or memory, and is off when someone could tell."""

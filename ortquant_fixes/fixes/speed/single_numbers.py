@@ -1,0 +1,63 @@
+"""Per-tensor float32 quantization in few calls: on small operands, the overhead of numpy and onnx is the whole cost."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
+from ortquant_fixes.fixes.speed.channel_math import subtracts_in_float32
+from ortquant_fixes.graph import weights
+from ortquant_fixes.patching.fix import Fix, Kind, Patch
+
+_FLOAT32 = np.dtype(np.float32)
+# Flat and non-finite ranges, on which releases differ, are left to upstream.
+_LEAST_SPAN, _MOST_SPAN = 1e-30, 1e30
+
+
+def _is_one_float32(value: Any) -> bool:
+    return getattr(value, "dtype", None) is _FLOAT32 and value.size == 1
+
+
+def _scale_and_zero_point(
+    proceed: Any, rmin: Any, rmax: Any, qmin: Any, qmax: Any, symmetric: bool = False, min_real_range: Any = None
+) -> Any:
+    if min_real_range is None and _is_one_float32(rmin) and _is_one_float32(rmax) and rmin.ndim == rmax.ndim:
+        low, high, first, last = min(rmin.item(), 0), max(rmax.item(), 0), int(qmin), int(qmax)
+        if _LEAST_SPAN < high - low < _MOST_SPAN and first <= 0 < last:
+            span = 2 * max(-low, high) if symmetric else high - low
+            scale = (float(np.float32(span)) if subtracts_in_float32() else span) / (last - first)
+            zero_point = round((first + last) / 2 if symmetric else first - low / scale)
+            return [
+                np.array(zero_point, qmin.dtype, ndmin=0 if symmetric else rmin.ndim),
+                np.array(scale, _FLOAT32, ndmin=rmin.ndim),
+            ]
+    return proceed(rmin, rmax, qmin, qmax, symmetric, min_real_range)
+
+
+def _values(proceed: Any, initializer: TensorProto) -> Any:
+    is_plain = initializer.data_type == TensorProto.FLOAT and not weights.is_external(initializer)
+    return weights.to_array(initializer) if is_plain else proceed(initializer)
+
+
+def _probe() -> bool:
+    utils, bounds = probing.upstream("quantization.quant_utils"), np.array([[-1], [2]], np.float32)
+    limits = np.array(0, np.uint8), np.array(255, np.uint8)
+    subtracts_in_float32()  # Its first call asks upstream.
+    return probing.calls(lambda: utils.compute_scale_zp(*bounds, *limits), "array") > 2
+
+
+FIX = Fix(
+    name="single-numbers",
+    kind=Kind.SPEED,
+    fault="Each scale takes some twenty numpy calls on single numbers.",
+    releases=QUANTIZER_RELEASES,
+    probe=_probe,
+    cure=(
+        Patch(seams.SCALE, _scale_and_zero_point, replaces=True),
+        Patch(seams.WEIGHT_VALUES, _values, replaces=True),
+    ),
+)

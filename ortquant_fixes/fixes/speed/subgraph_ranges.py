@@ -1,0 +1,49 @@
+"""The quantizer of a subgraph sees only the ranges of the tensors that the subgraph names."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from onnx import GraphProto
+
+from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
+from ortquant_fixes.graph import walk
+from ortquant_fixes.patching.fix import Fix, Kind, Patch
+
+
+def _quantize_subgraph(proceed: Any, quantizer: Any, subgraph: GraphProto, graph_key: str) -> Any:
+    everything = quantizer.tensors_range
+    if everything is None:
+        return proceed(quantizer, subgraph, graph_key)
+    table = getattr(everything, "data", everything)
+    named = [*walk.graph_captures(subgraph), *(n for scope in walk.graphs(subgraph) for n in walk.defined_names(scope))]
+    own = quantizer.tensors_range = {name: table[name] for name in named if name in table}
+    try:
+        return proceed(quantizer, subgraph, graph_key)
+    finally:
+        table.update(own)  # A subgraph adjusts ranges, and later ones see that.
+        quantizer.tensors_range = everything
+
+
+def _probe() -> bool:
+    chain = " ".join(f"t{index + 1} = Add(t{index}, t{index})" for index in range(10))
+    branches = "then_branch = a () => (float[2] u) { u = Neg(t0) }, else_branch = b () => (float[2] v) { v = Abs(t0) }"
+    text = f"g (float[2] t0) => (float[2] t10, float[2] y) <bool c = {{1}}> {{ {chain}  y = If(c) <{branches}> }}"
+
+    def scales(nested: bool) -> int:
+        source, options = probing.model(text), {"EnableSubgraph": nested}
+        return probing.calls(lambda: probing.operators(source, extra_options=options), "compute_scale_zp")
+
+    return scales(True) > 2 * scales(False)
+
+
+FIX = Fix(
+    name="subgraph-ranges",
+    kind=Kind.SPEED,
+    fault="For each subgraph, the scale of every tensor of the model is computed again.",
+    releases=QUANTIZER_RELEASES,
+    probe=_probe,
+    cure=(Patch(seams.operators("quantize_subgraph", "subgraph graph_key"), _quantize_subgraph),),
+    relies_on=(seams.QUANTIZER,),
+)

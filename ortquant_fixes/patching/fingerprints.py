@@ -1,0 +1,98 @@
+"""Tell which of upstream's functions differ from those of the newest tested release.
+
+A fingerprint is a hash of a function's syntax tree, so comments, docstrings and layout do not count.
+"""
+
+from __future__ import annotations
+
+import ast
+import hashlib
+import importlib
+import inspect
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from packaging.version import Version
+
+_WHOLE_FILE = "<file>"  # Saves parsing a module that is unchanged to the letter.
+_TOP_LEVEL = "<constants>"  # All of a module that is neither an import, a function nor a class.
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:10]
+
+
+def _is_prose(node: Any) -> bool:
+    """A docstring, or one of the empty strings that Python 3.12 adds to an f-string."""
+    is_statement = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+    return is_statement or (isinstance(node, ast.Constant) and node.value == "")
+
+
+def _canonical(node: Any) -> str:
+    """Like ast.dump, but the same on each Python version: those differ in fields that are empty."""
+    if isinstance(node, list):
+        return ",".join(_canonical(item) for item in node if not _is_prose(item))
+    if isinstance(node, ast.Constant):
+        return repr(node.value)
+    if not isinstance(node, ast.AST):
+        return repr(node)
+    fields = (f"{name}={_canonical(value)}" for name, value in ast.iter_fields(node) if value not in (None, []))
+    return f"{type(node).__name__}({';'.join(fields)})"
+
+
+def _definitions(body: list[ast.stmt], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    rest = []
+    for node in body:
+        if isinstance(node, ast.FunctionDef):
+            yield prefix + node.name, node
+        elif isinstance(node, ast.ClassDef):
+            yield from _definitions(node.body, f"{prefix}{node.name}.")
+            rest += node.bases
+        elif not isinstance(node, (ast.Import, ast.ImportFrom)):
+            rest.append(node)  # type: ignore[arg-type]
+    if _canonical(rest):
+        yield prefix + _TOP_LEVEL, rest
+
+
+def _source(module: str) -> str:
+    """Empty for a module that is gone, or that was installed without its source."""
+    try:
+        return inspect.getsource(importlib.import_module(module))
+    except (ImportError, OSError):
+        return ""
+
+
+def of_source(source: str) -> dict[str, str]:
+    found = {path: _hash(_canonical(node)) for path, node in _definitions(ast.parse(source).body)}
+    return {_WHOLE_FILE: _hash(source), **found}
+
+
+class Fingerprints:
+    """The record in one JSON file: `release`, and under `modules` each function's fingerprint."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        record = json.loads(path.read_text("utf-8"))
+        self.release: str = record["release"]
+        self.modules: dict[str, dict[str, str]] = record["modules"]
+        self._changed: dict[str, list[str]] = {}
+
+    def apply_to(self, version: str) -> bool:
+        """The fixes were tested on the releases up to the recorded one."""
+        return Version(Version(version).base_version) > Version(self.release)
+
+    def changed_in(self, module: str) -> list[str]:
+        """The functions of the installed module that are new, gone or different."""
+        if module not in self._changed:
+            known, source = self.modules.get(module, {}), _source(module)
+            found = known if known.get(_WHOLE_FILE) == _hash(source) else of_source(source)
+            paths = (known.keys() | found.keys()) - {_WHOLE_FILE}
+            self._changed[module] = sorted(path for path in paths if known.get(path) != found.get(path))
+        return self._changed[module]
+
+    def record(self, version: str, modules: Iterable[str]) -> None:
+        """Take the installed release for the newest tested one."""
+        record = {"version": 1, "release": version, "modules": {name: of_source(_source(name)) for name in modules}}
+        self.path.write_text(json.dumps(record, indent=1) + "\n", "utf-8")

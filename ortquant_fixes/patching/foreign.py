@@ -1,0 +1,94 @@
+"""Find other people's code in upstream's classes, modules and registries."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import os
+from collections.abc import Iterator
+from enum import Enum
+from types import FunctionType
+from typing import Any, NamedTuple
+
+_UPSTREAM = frozenset({"onnxruntime", "symbolic_shape_infer"})  # onnxruntime.transformers imports the second by itself.
+_OURS = __name__.partition(".")[0]
+# Where the other names in upstream's modules come from.
+_IMPORTED = frozenset({"onnx", "numpy", "ml_dtypes", "abc", "collections", "dataclasses", "enum", "pathlib", "typing"})
+_KNOWN_PACKAGES = _UPSTREAM | _IMPORTED | {_OURS}
+SHIM_HOOK = "_ortquant_fixes_call"  # The keyword by which a function that we have patched reaches us.
+
+
+class Difference(NamedTuple):
+    """A place in upstream that is not what the fixes were written for."""
+
+    module: str
+    path: str
+
+
+def _package(module_name: object) -> str:
+    return str(module_name).partition(".")[0]
+
+
+def is_foreign(value: Any) -> bool:
+    """Whether a function, class or other callable comes from neither upstream nor us.
+
+    functools.wraps copies a function's names, so a function is judged by its globals and by its code.
+    """
+    value = getattr(value, "__func__", value)
+    if not isinstance(value, FunctionType):
+        is_named = isinstance(value, type) or _package(type(value).__module__) == "typing"
+        return not is_named or _package(value.__module__) not in _KNOWN_PACKAGES
+    package, code = _package(value.__globals__.get("__name__")), value.__code__
+    if package not in _UPSTREAM:
+        return package not in _KNOWN_PACKAGES
+    is_swapped = os.path.basename(code.co_filename) != f"{value.__globals__['__name__'].rpartition('.')[2]}.py"
+    return is_swapped and SHIM_HOOK not in code.co_varnames
+
+
+def _foreign_members(owner: Any) -> Iterator[str]:
+    for name, value in list(vars(owner).items()):
+        is_method = callable(value) or hasattr(value, "__func__")
+        if is_method and not isinstance(value, type) and is_foreign(value):
+            yield name
+
+
+def in_module(module_name: str) -> list[Difference]:
+    """Names that were rebound, methods that were assigned, and classes that were put into a registry."""
+    try:
+        module = importlib.import_module(module_name)
+    except ImportError:  # This release does not have it.
+        return []
+    paths = []
+    for name, value in list(vars(module).items()):
+        if name.endswith("Registry"):
+            paths += [f"{name}.{key}" for key, entry in value.items() if is_foreign(entry)]
+        elif callable(value) and is_foreign(value):
+            paths.append(name)
+        elif isinstance(value, type) and value.__module__ == module_name and not _is_generated(value):
+            paths += [f"{name}.{member}" for member in _foreign_members(value)]
+    return [Difference(module_name, path) for path in paths]
+
+
+def _is_generated(kind: type) -> bool:
+    """Python writes most methods of these classes."""
+    return dataclasses.is_dataclass(kind) or issubclass(kind, Enum)
+
+
+def _overrides(subject: object) -> list[Difference]:
+    kinds = type(subject).__mro__
+    upstream = [kind for kind in kinds if _package(kind.__module__) in _UPSTREAM]
+    if not upstream or not hasattr(subject, "__dict__"):
+        return []
+    owners = [subject, *(kind for kind in kinds[:-1] if is_foreign(kind))]
+    return [
+        Difference(upstream[0].__module__, f"{type(subject).__name__}.{name}")
+        for owner in owners
+        for name in _foreign_members(owner)
+        if hasattr(upstream[0], name)
+    ]
+
+
+def in_object(subject: object) -> list[Difference]:
+    """The upstream methods that an object, or one that it holds, overrides in its class or in its own attributes."""
+    held = list(getattr(subject, "__dict__", {}).values())
+    return [difference for each in (subject, *held) for difference in _overrides(each)]

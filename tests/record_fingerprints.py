@@ -1,0 +1,10 @@
+"""Take the installed onnxruntime for the newest tested release: `python tests/record_fingerprints.py`."""
+
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+from ortquant_fixes.fixes import release, seams
+from ortquant_fixes.fixes.catalogue import FINGERPRINTS
+
+FINGERPRINTS.record(release.version(), [module for code in seams.EVERYTHING for module in code.modules])
