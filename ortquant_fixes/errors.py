@@ -6,7 +6,9 @@ import functools
 import sys
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import takewhile
 
 _NOT_THE_USER = ("ortquant_fixes", "onnxruntime", "contextlib")
@@ -56,8 +58,24 @@ class OrtQuantWarning(UserWarning):
     """Something was done differently from what was asked, and the result is still sound."""
 
 
+_COLLECTED: ContextVar[list[str] | None] = ContextVar("ortquant_fixes.warnings", default=None)
+
+
+@contextmanager
+def collecting() -> Iterator[list[str]]:
+    """Our warnings of this thread go to the list instead. The process's warning filters are left alone."""
+    token = _COLLECTED.set(messages := list[str]())
+    try:
+        yield messages
+    finally:
+        _COLLECTED.reset(token)
+
+
 def warn(message: str) -> None:
     """The warning points at the user's line that called into onnxruntime or this package."""
+    if (messages := _COLLECTED.get()) is not None:
+        messages.append(printable(message))
+        return
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
     ours = sum(1 for _ in takewhile(lambda name: name.partition(".")[0] in _NOT_THE_USER, modules))
     warnings.warn(printable(message), OrtQuantWarning, stacklevel=ours + 1)

@@ -17,10 +17,10 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnxruntime
 from numpy.typing import NDArray
 from onnx import ModelProto, helper, numpy_helper
 
-from ortquant_fixes.fixes.hosts import sessions
 from ortquant_fixes.graph import walk
 
 Feed = dict[str, NDArray[Any]]
@@ -107,13 +107,21 @@ def dynamic(source: ModelProto, **options: Any) -> ModelProto:
         return onnx.load(paths[1])
 
 
-def differs(source: ModelProto, result: ModelProto, level: Any = sessions.NONE) -> bool:
+def run(source: ModelProto, feed: Feed, optimize: bool = False) -> list[NDArray[Any]]:
+    settings = onnxruntime.SessionOptions()
+    settings.log_severity_level, settings.intra_op_num_threads = 4, 1  # Failures arrive as exceptions.
+    if not optimize:
+        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(source.SerializeToString(), settings, providers=["CPUExecutionProvider"])
+    return list(session.run(None, feed))
+
+
+def differs(source: ModelProto, result: ModelProto, optimize: bool = False) -> bool:
     """Whether a result is far from its source. An invalid one raises."""
     onnx.checker.check_model(result)
     feed = samples(source)[0]
-    wanted = sessions.open_session(source.SerializeToString(), sessions.options()).run(None, feed)
-    got = sessions.open_session(result.SerializeToString(), sessions.options(level)).run(None, feed)
-    return not all(np.linalg.norm(a - b) <= 0.1 * np.linalg.norm(a) for a, b in zip(wanted, got, strict=True))
+    pairs = zip(run(source, feed), run(result, feed, optimize), strict=True)
+    return not all(np.linalg.norm(wanted - got) <= 0.1 * np.linalg.norm(wanted) for wanted, got in pairs)
 
 
 def lacks(result: ModelProto, op_type: str) -> bool:

@@ -51,6 +51,10 @@ def onnx_model(name: str, parameters: str = "") -> Target:
     return seam("onnx_model", f"ONNXModel.{name}", parameters)
 
 
+ENTRY_POINTS = (
+    seam("quantize", "quantize_static", "model_input model_output calibration_data_reader"),
+    seam("quantize", "quantize_dynamic", "model_input model_output"),
+)
 CALIBRATOR_INIT = seam("calibrate", "CalibraterBase.__init__", "model_path")
 CALIBRATOR_SESSION = seam("calibrate", "CalibraterBase.create_inference_session")
 CREATE_CALIBRATOR = seam("calibrate", "create_calibrator", "model op_types_to_calibrate")

@@ -87,6 +87,16 @@ def _require_model(model: ModelProto, source: ModelSource) -> None:
         raise OrtQuantError(f"{label(source)} cannot be used. {error}") from None
 
 
+def read(path: Path, weights: Weights) -> ModelProto:
+    """Like `load`, but only the files are judged. The graph may be a part of another, and read that one's values."""
+    model = _parse(path)
+    for tensor, _ in walk.tensors(model):
+        if is_external(tensor):
+            _adopt(tensor, path, weights)
+    weights.settle(model)
+    return model
+
+
 def load(source: ModelSource, weights: Weights) -> ModelProto:
     """Return a model whose external tensors refer to `weights`. A given ModelProto comes back as it is."""
     if isinstance(source, ModelProto):
@@ -97,11 +107,6 @@ def load(source: ModelSource, weights: Weights) -> ModelProto:
                 f"{label(source)} lacks the external data of {away.name!r}. Pass the model's path, or load its data."
             )
         return source
-    path = Path(source)
-    model = _parse(path)
+    model = read(Path(source), weights)
     _require_model(model, source)
-    for tensor, _ in walk.tensors(model):
-        if is_external(tensor):
-            _adopt(tensor, path, weights)
-    weights.settle(model)
     return model

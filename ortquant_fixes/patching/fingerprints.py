@@ -59,7 +59,7 @@ def _definitions(body: list[ast.stmt], prefix: str = "") -> Iterator[tuple[str, 
 def _source(module: str) -> str:
     """Empty for a module that is gone, or that was installed without its source."""
     try:
-        return inspect.getsource(importlib.import_module(module))
+        return Path(inspect.getsourcefile(importlib.import_module(module)) or "").read_text("utf-8")
     except (ImportError, OSError):
         return ""
 
@@ -80,14 +80,15 @@ class Fingerprints:
         self._changed: dict[str, list[str]] = {}
 
     def apply_to(self, version: str) -> bool:
-        """The fixes were tested on the releases up to the recorded one."""
-        return Version(Version(version).base_version) > Version(self.release)
+        """Earlier releases differ in tested ways. The recorded one counts, as other builds carry its number."""
+        return Version(Version(version).base_version) >= Version(self.release)
 
     def changed_in(self, module: str) -> list[str]:
         """The functions of the installed module that are new, gone or different."""
         if module not in self._changed:
             known, source = self.modules.get(module, {}), _source(module)
-            found = known if known.get(_WHOLE_FILE) == _hash(source) else of_source(source)
+            # Without source, as in a frozen application, there is nothing to compare.
+            found = of_source(source) if source and known.get(_WHOLE_FILE) != _hash(source) else known
             paths = (known.keys() | found.keys()) - {_WHOLE_FILE}
             self._changed[module] = sorted(path for path in paths if known.get(path) != found.get(path))
         return self._changed[module]

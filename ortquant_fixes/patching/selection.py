@@ -22,7 +22,7 @@ from ortquant_fixes.patching.gate import hosts_of, patches_in
 
 
 class Selection:
-    """An immutable set of fixes. `fingerprints` are given on a release later than those tested."""
+    """An immutable set of fixes. `fingerprints` are given from the newest tested release on."""
 
     def __init__(self, fixes: Sequence[Fix] = (), version: str = "0", fingerprints: Fingerprints | None = None) -> None:
         self.fixes, self.version, self.fingerprints = {fix.name: fix for fix in fixes}, version, fingerprints

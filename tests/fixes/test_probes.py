@@ -1,5 +1,8 @@
 """The table of fixes cannot lie: each range is held against its probe, on each release that tox runs."""
 
+import os
+import random
+
 import pytest
 from support import ROOT, upstream
 
@@ -34,9 +37,74 @@ def test_every_fix_for_this_release_finds_its_targets():
 
 def test_the_docs_table_is_the_catalogue():
     rows = [line for line in (ROOT / "docs/fixes.md").read_text("utf-8").splitlines() if line.startswith("| `")]
-    assert rows == [f"| `{fix.name}` | {fix.fault} | `{fix.releases}` | {fix.report} |" for fix in CATALOGUE]
+    assert rows == [
+        f"| `{fix.name}` | {fix.kind.value} | {fix.fault} | `{fix.releases}` | {fix.report} |" for fix in CATALOGUE
+    ]
 
 
 def test_each_seam_has_one_target_and_so_one_wrapper():
     targets = {patch.target for fix in CATALOGUE for patch in patches_of(fix, version())}
     assert len({(target.module, target.path) for target in targets}) == len(targets)
+
+
+def needing(name):
+    """The fix, and those that go off with it."""
+    found = {name}
+    for fix in CATALOGUE:
+        if not found.isdisjoint(fix.needs):
+            found.add(fix.name)
+    return found
+
+
+# The probes of these show nothing while another fix keeps the model away from the fault.
+CURED_TWICE = {
+    "release-check": ["verification"],
+    "input-folder": ["quantize-weights"],
+    "old-opsets": ["channel-axes"],
+    "gemm-bias-shape": ["channel-axes"],
+    "borrowed-scales": ["bias-copies"],
+}
+
+
+@each_fix
+def test_a_fix_that_is_skipped_alone_is_off_and_harms_no_other(fix):
+    if not release_is(fix.releases):
+        pytest.skip("it is off anyway")
+    ortquant_fixes.install(skip=[fix.name, *CURED_TWICE.get(fix.name, ())])
+    assert shows_fault(fix)
+    ortquant_fixes.install(skip=[fix.name])
+    off = needing(fix.name)
+    assert {each.name for each in ortquant_fixes.status() if each.active != release_is(each.releases)} <= off
+    # All pairs would take minutes, so each is held against the fixes that share a seam or a stage with it.
+    shared = {getattr(part, "target", None) or getattr(part, "stage", None) for part in fix.cure} - {None}
+    others = [other for other in CATALOGUE if other.name not in off and release_is(other.releases)]
+    near = [
+        o for o in others if any((getattr(p, "target", None) or getattr(p, "stage", None)) in shared for p in o.cure)
+    ]
+    chosen = (
+        others
+        if os.environ.get("HYPOTHESIS_PROFILE") == "long"
+        else random.Random(fix.name).sample(near, min(len(near), 4))
+    )
+    assert [other.name for other in chosen if shows_fault(other)] == []
+
+
+@pytest.mark.parametrize("group", sorted({name for fix in CATALOGUE for name in fix.split_from}))
+def test_a_released_name_stands_for_its_parts(group, monkeypatch):
+    def active():
+        return {each.name for each in ortquant_fixes.status() if each.active}
+
+    parts = {fix.name for fix in CATALOGUE if group in fix.split_from and release_is(fix.releases)}
+    ortquant_fixes.install(only=[group])
+    assert parts <= active()
+    ortquant_fixes.install(skip=[group])
+    assert parts.isdisjoint(active())
+    monkeypatch.setenv("ORTQUANT_FIXES_SKIP", group)
+    ortquant_fixes.install()
+    assert parts.isdisjoint(active())
+
+
+def test_the_docs_list_each_function_that_is_replaced():
+    text = (ROOT / "docs/architecture.md").read_text("utf-8")
+    replaced = {patch.target.path for fix in CATALOGUE for patch in patches_of(fix, version()) if patch.replaces}
+    assert [path for path in sorted(replaced) if f"`{path.rpartition('.')[2]}`" not in text] == []

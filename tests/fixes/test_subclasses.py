@@ -58,3 +58,20 @@ def test_the_name_generator_can_be_replaced():
             probing.static(source)
     finally:
         ortquant_fixes.set_name_generator(None)
+
+
+def test_the_subclasses_follow_skip_but_not_only(monkeypatch):
+    source = probing.model("g (float[7] x) => (float[A] y, float[B] z) { y, z = Split<num_outputs = 2>(x) }", 18)
+
+    def first_size():
+        result = ortquant_fixes.SymbolicShapeInference.infer_shapes(source)
+        return result.graph.output[0].type.tensor_type.shape.dim[0].dim_value
+
+    ortquant_fixes.install(only=["verification"])
+    assert first_size() == 4
+    ortquant_fixes.install(skip=["false-shapes"])
+    assert first_size() != 4
+    ortquant_fixes.uninstall()
+    assert first_size() == 4
+    monkeypatch.setenv("ORTQUANT_FIXES_SKIP", "false-shapes")
+    assert first_size() != 4

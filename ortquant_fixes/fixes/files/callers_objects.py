@@ -1,10 +1,11 @@
 """The caller's model and options come back as they were.
 
-The job hands upstream copies of both. Older releases also strip the weights from a model that they reload.
+Upstream adds to the options, and strips the weights from a model that it saves on the way.
 """
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 from onnx import ModelProto
@@ -16,6 +17,16 @@ from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.graph import weights
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.patching.selection import bind
+
+
+def _hand_over_copies(proceed: Any, *args: Any, **kwargs: Any) -> Any:
+    call = bind(proceed, *args, **kwargs)
+    # Not a deep copy: an option may hold anything, and someone's operator class may share it with the caller.
+    call.arguments["extra_options"] = copy.copy(call.arguments["extra_options"])
+    if isinstance(call.arguments["model_input"], ModelProto):
+        call.arguments["model_input"] = copy_of(call.arguments["model_input"])
+    return proceed(*call.args, **call.kwargs)
 
 
 def _reload(_proceed: Any, model: ModelProto) -> ModelProto:
@@ -37,6 +48,7 @@ def _probe() -> bool:
     return given != source or len(options) > 1
 
 
+_COPIES = tuple(Patch(target, _hand_over_copies) for target in seams.ENTRY_POINTS)
 FIX = Fix(
     name="callers-objects",
     kind=Kind.CORRECTNESS,
@@ -48,6 +60,6 @@ FIX = Fix(
         Patch(seams.RELOAD, _reload, replaces=True),
     ),
     relies_on=(seams.QUANTIZER.only("load_model_with_shape_infer"),),
-    fallback=(JOB, Patch(seams.RELOAD, _reload_a_copy)),
+    fallback=(*_COPIES, Patch(seams.RELOAD, _reload_a_copy)),
     split_from=("read-only-inputs",),
 )

@@ -8,23 +8,23 @@ from typing import Any
 from onnx import ModelProto
 
 from ortquant_fixes.fixes import probing, seams
-from ortquant_fixes.fixes.hosts.opening import annotated, open_model
+from ortquant_fixes.fixes.hosts.opening import annotated
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.graph import weights
-from ortquant_fixes.graph.loading import load
+from ortquant_fixes.graph.loading import read
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
 
 
 def _load(_proceed: Any, model_path: Path) -> ModelProto:
     with weights.scratch() as store:
-        model = annotated(open_model(model_path, store))
+        model = annotated(store.set_aside(read(Path(model_path), store)))
         store.bring_all_in(model)
     return model
 
 
 def _load_a_copy(proceed: Any, model_path: Path, *args: Any, **kwargs: Any) -> Any:
     with weights.scratch() as store:
-        return proceed(store.stage(load(model_path, store)), *args, **kwargs)
+        return proceed(store.stage(read(Path(model_path), store)), *args, **kwargs)
 
 
 def _probe() -> bool:

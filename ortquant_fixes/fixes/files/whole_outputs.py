@@ -16,7 +16,7 @@ from ortquant_fixes.fixes.hosts.job import RUNNING_JOB
 from ortquant_fixes.fixes.hosts.opening import is_path
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.graph import saving, weights
-from ortquant_fixes.graph.loading import load
+from ortquant_fixes.graph.loading import read
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
 
@@ -61,7 +61,7 @@ def _save_by_way_of_scratch(
     with _store() as store:
         draft = Path(tempfile.mkdtemp(dir=store.folder), Path(os.fsdecode(output_path)).name)
         proceed(wrapper, str(draft), use_external_data_format)
-        return _write(load(draft, store), output_path, store, use_external_data_format)
+        return _write(read(draft, store), output_path, store, use_external_data_format)
 
 
 def _probe() -> bool:

@@ -7,7 +7,6 @@ calibrator and a quantizer itself gets the same steps in both constructors, whic
 
 from __future__ import annotations
 
-import copy
 import inspect
 import os
 from collections.abc import Callable
@@ -72,7 +71,7 @@ def _opset_that_upstream_wants(model: ModelProto, arguments: dict[str, Any]) -> 
     opset = walk.default_opset(model)
     if update is None or opset is None or current().differences_in(seams.QUANTIZER.only("update_opset_version")):
         return None
-    extra = arguments["extra_options"] if "activation_type" in arguments else {}
+    extra = (arguments["extra_options"] or {}) if "activation_type" in arguments else {}
     offered = {
         **arguments,
         "tensor_quant_overrides": extra.get("TensorQuantOverrides"),
@@ -91,7 +90,7 @@ def _opset_that_upstream_wants(model: ModelProto, arguments: dict[str, Any]) -> 
 def _quantize(proceed: Any, *args: Any, **kwargs: Any) -> Any:
     call = bind(proceed, *args, **kwargs)
     arguments, source = call.arguments, call.arguments["model_input"]
-    extra = arguments["extra_options"] = copy.copy(arguments["extra_options"] or {})  # Upstream adds to it.
+    extra = arguments["extra_options"] or {}
     request, is_static = Request.of_entry_point(arguments), "calibration_data_reader" in arguments
     with weights.scratch() as store:
         model = open_model(source, store)
@@ -111,7 +110,7 @@ def _quantize(proceed: Any, *args: Any, **kwargs: Any) -> Any:
         light_path = None
         if any(may_stay(request) for may_stay in steps(WEIGHTS_STAY_ON_DISK)):
             light_path = arguments["model_input"] = store.stage(model) if is_static else store.write(model)
-        elif isinstance(source, ModelProto) or model.SerializeToString() != as_given:
+        elif model.SerializeToString() != as_given:
             arguments["model_input"] = saving.save_scratch(model, store)
         ranges_only = not extra.get("CalibStridedMinMax") and arguments.get("calibration_cache_path") is None
         job = Job(store, source_path(source), model, request, light_path, ranges_only)
@@ -168,8 +167,7 @@ JOB = Host(
     tuple(
         Patch(target, around, QUANTIZER_RELEASES)
         for target, around in (
-            (seams.seam("quantize", "quantize_static", "model_input model_output calibration_data_reader"), _quantize),
-            (seams.seam("quantize", "quantize_dynamic", "model_input model_output"), _quantize),
+            *((target, _quantize) for target in seams.ENTRY_POINTS),
             (seams.qdq("__init__", _QDQ), _construct_quantizer),
             (seams.operators("__init__", _OPERATORS), _construct_quantizer),
             (seams.CALIBRATOR_INIT, _construct_calibrator),

@@ -6,11 +6,13 @@ The search goes through `quantize_static` itself, so that the call which it prin
 from __future__ import annotations
 
 import copy
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from ortquant_fixes.fixes import seams
+from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.context import bound
 from ortquant_fixes.fixes.hosts.job import RUNNING_JOB
 from ortquant_fixes.fixes.hosts.request import static_op_types
@@ -33,6 +35,26 @@ def reusing(store: RangeStore) -> AbstractContextManager[None]:
     return bound(_STORE, store)
 
 
+_SILENCING = threading.Lock()
+
+
+def _print_for_others(*args: Any, **kwargs: Any) -> None:
+    if _STORE.get() is None:
+        print(*args, **kwargs)
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """Upstream's histogram methods print. Swapping sys.stdout would silence the user's other threads too."""
+    module = probing.upstream("quantization.calibrate")
+    with _SILENCING:
+        module.print = _print_for_others
+        try:
+            yield
+        finally:
+            del module.print
+
+
 class _Replay:
     """Stands in for a calibrator."""
 
@@ -42,7 +64,8 @@ class _Replay:
     def collect_data(self, reader: Any) -> None:
         if self.calibrator is not None:
             self.calibrator.collect_data(reader)
-            self.store.ranges = self.calibrator.compute_data()
+            with _silenced():
+                self.store.ranges = self.calibrator.compute_data()
 
     def compute_data(self) -> Any:
         ranges = copy.copy(self.store.ranges)

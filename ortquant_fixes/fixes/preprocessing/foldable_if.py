@@ -52,7 +52,7 @@ def _probe() -> bool:
     source = probing.model(text, c=np.array(True))
     for branch in source.graph.node[0].attribute:
         branch.g.initializer.append(numpy_helper.from_array(np.ones((16, 16), np.float32), "w"))
-    return probing.differs(source, probing.preprocessed(source, skip_optimization=True), sessions.ALL)
+    return probing.differs(source, probing.preprocessed(source, skip_optimization=True), optimize=True)
 
 
 FIX = Fix(

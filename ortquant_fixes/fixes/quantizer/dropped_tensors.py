@@ -22,8 +22,7 @@ def _dequantize_what_is_read(proceed: Any, quantizer: Any) -> None:
 
 
 def _probe() -> bool:
-    text = """g (float[2, 4] x) => (float[2, 4] y) <bool c = {1}> { h = MatMul(x, w)  y = If(c) <
-        then_branch = a () => (float[2, 4] u) { u = Neg(h) }, else_branch = b () => (float[2, 4] v) { v = Abs(h) }> }"""
+    text = "g (float[2, 4] x) => (float[2, 4] y) <bool[4] c = {1, 0, 1, 0}> { h = MatMul(x, w)  y = Where(c, h, x) }"
     source = probing.model(text, w=(4, 4))
     return probing.differs(source, probing.operators(source))
 

@@ -23,10 +23,8 @@ def _float16_scale(proceed: Any, rmin: Any, rmax: Any, *args: Any, **kwargs: Any
 
 
 def _probe() -> bool:
-    source = probing.model(
-        "g (float16[2, 4] x) => (float16[2, 4] y) { y = MatMul(x, w) }", 19, 9, w=np.eye(4, dtype=np.float16) / 500
-    )
-    return probing.differs(source, probing.static(source))
+    bounds, limits = np.array([[-0.004], [0.004]], np.float16), (np.array(0, np.uint8), np.array(255, np.uint8))
+    return bool(probing.upstream("quantization.quant_utils").compute_scale_zp(*bounds, *limits)[1] == 1)
 
 
 FIX = Fix(

@@ -118,9 +118,7 @@ FIX = Fix(
     cure=(
         Patch(seams.base(*_PER_CHANNEL), _quantize_weight, replaces=True),
         Patch(seams.qdq("_calc_initializer_quant_params"), _initializer_parameters, ">=1.20.1", replaces=True),
-        Patch(
-            seams.seam("quant_utils", *_INITIALIZER, is_helper=True), _quantize_initializer, ">=1.20.1", replaces=True
-        ),
+        Patch(seams.seam("quant_utils", *_INITIALIZER), _quantize_initializer, ">=1.20.1", replaces=True),
         Patch(seams.qdq(*seams.BIAS_CHECK), _skip_roomy_bias, ">=1.20.1", replaces=True),
         Patch(seams.operators(*seams.BIAS_CHECK), _skip_roomy_bias, ">=1.23", replaces=True),
     ),

@@ -122,9 +122,9 @@ def test_calibration_runs_on_the_given_providers(method, head, monkeypatch):
     )
     construct = onnxruntime.InferenceSession.__init__
 
-    def remember(self, *arguments, providers):
+    def remember(self, *arguments, providers, **more):
         self._given = providers
-        construct(self, *arguments, providers=providers)
+        construct(self, *arguments, providers=providers, **more)
 
     monkeypatch.setattr(onnxruntime.InferenceSession, "__init__", remember)
     probing.static(source, calibrate_method=method, calibration_providers=wanted)

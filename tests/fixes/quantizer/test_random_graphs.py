@@ -13,6 +13,7 @@ from support import MODES, graphs, needs_quantizer, run, upstream
 import ortquant_fixes
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.catalogue import CATALOGUE
+from ortquant_fixes.patching.fix import Kind
 
 pytestmark = needs_quantizer
 WIDTH = 6
@@ -223,7 +224,7 @@ def test_bytes_are_upstreams_where_it_is_right(random, mode):
 @given(st.randoms(use_true_random=True), st.sampled_from(sorted(MODES)))
 def test_speed_ups_change_no_byte_of_a_repaired_model(random, mode):
     model, options = build(random, mode, hazards=True)
-    ortquant_fixes.install(skip=[fix.name for fix in CATALOGUE if fix.fault.startswith(("Speed:", "Memory:"))])
+    ortquant_fixes.install(skip=[fix.name for fix in CATALOGUE if fix.kind is Kind.SPEED])
     slow = quantized(mode, model, options)
     ortquant_fixes.install()
     assert quantized(mode, model, options).SerializeToString() == slow.SerializeToString()

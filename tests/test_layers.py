@@ -1,0 +1,70 @@
+"""Imports point down the layers, and the folders of fixes do not import each other."""
+
+import ast
+import sys
+from pathlib import Path
+
+import pytest
+
+import ortquant_fixes
+from ortquant_fixes.fixes.catalogue import CATALOGUE
+from ortquant_fixes.patching.fix import Kind
+
+PACKAGE = Path(ortquant_fixes.__file__).parent
+FIX_FOLDERS = ("shapes", "preprocessing", "calibration", "quantizer", "files", "speed")
+LAYERS = [
+    ["apply", "preprocess", "__main__"],
+    ["cli"],
+    ["search"],
+    ["passes"],
+    ["measure"],
+    ["fixes.subclasses", "fixes.diagnosis"],
+    ["fixes.catalogue"],
+    [f"fixes.{folder}" for folder in FIX_FOLDERS],
+    ["fixes.hosts"],
+    ["fixes.probing", "fixes.seams", "fixes.release"],
+    ["graph"],
+    ["patching"],
+    ["errors"],
+]
+MODULES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def place(module):
+    """Its layer's number and its part of that layer. None for the package's own names."""
+    parts = ((depth, part) for depth, layer in enumerate(LAYERS) for part in layer)
+    return next((found for found in parts if f"{module}.".startswith(f"{found[1]}.")), None)
+
+
+def test_imports_point_down():
+    wrong = []
+    for module, path in MODULES.items():
+        if module in ("__init__", "fixes.__init__"):
+            continue
+        depth, part = place(module)
+        for name in imports(path):
+            target = place(name.removeprefix("ortquant_fixes.")) if name.startswith("ortquant_fixes.") else None
+            if target and target[1] != part and target[0] <= depth:
+                wrong.append((module, name))
+    assert wrong == []
+
+
+@pytest.mark.parametrize(("layer", "unknown"), [("graph", {"onnxruntime"}), ("patching", {"onnx", "onnxruntime"})])
+def test_the_lowest_layers_stand_alone(layer, unknown):
+    used = {name.partition(".")[0] for path in (PACKAGE / layer).glob("*.py") for name in imports(path)}
+    assert used.isdisjoint(unknown)
+
+
+def test_each_fix_has_a_module_of_its_name_and_speed_fixes_stand_apart():
+    for fix in CATALOGUE:
+        folder, name = fix.probe.__module__.split(".")[-2:]
+        assert sys.modules[fix.probe.__module__].FIX is fix and name == fix.name.replace("-", "_")
+        assert (folder == "speed") == (fix.kind is Kind.SPEED)
