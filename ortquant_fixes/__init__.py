@@ -12,20 +12,33 @@ if TYPE_CHECKING:
     from ortquant_fixes.fixes.hosts.sessions import register_custom_ops_library
     from ortquant_fixes.fixes.quantizer.bias_copies import set_name_generator
     from ortquant_fixes.fixes.subclasses import QDQQuantizer, SymbolicShapeInference
+    from ortquant_fixes.measure.comparison import compare
+    from ortquant_fixes.measure.recording import record
+    from ortquant_fixes.measure.results import CompareResult, QuantizeResult
+    from ortquant_fixes.passes.bias_correction import correct_bias
+    from ortquant_fixes.passes.equalization import Equalization, equalize
     from ortquant_fixes.patching.gate import FixStatus
     from ortquant_fixes.patching.installer import Installer
-    from ortquant_fixes.search.search import QuantizeResult, quantize_to_target
+    from ortquant_fixes.search.embeddings import quantize_embeddings
+    from ortquant_fixes.search.search import quantize_to_target
 
 __version__ = "0.1.0"
 __all__ = [
+    "CompareResult",
+    "Equalization",
     "FixStatus",
     "OrtQuantError",
     "OrtQuantWarning",
     "QDQQuantizer",
     "QuantizeResult",
     "SymbolicShapeInference",
+    "compare",
+    "correct_bias",
+    "equalize",
     "install",
+    "quantize_embeddings",
     "quantize_to_target",
+    "record",
     "register_custom_ops_library",
     "set_name_generator",
     "status",
@@ -33,11 +46,18 @@ __all__ = [
 ]
 # These load onnx and onnxruntime, so they are imported on first use.
 _LAZY = {
+    "CompareResult": "measure.results",
+    "Equalization": "passes.equalization",
     "FixStatus": "patching.gate",
     "QDQQuantizer": "fixes.subclasses",
-    "QuantizeResult": "search.search",
+    "QuantizeResult": "measure.results",
     "SymbolicShapeInference": "fixes.subclasses",
+    "compare": "measure.comparison",
+    "correct_bias": "passes.bias_correction",
+    "equalize": "passes.equalization",
+    "quantize_embeddings": "search.embeddings",
     "quantize_to_target": "search.search",
+    "record": "measure.recording",
     "register_custom_ops_library": "fixes.hosts.sessions",
     "set_name_generator": "fixes.quantizer.bias_copies",
 }

@@ -14,25 +14,27 @@ _WORST_SHOWN = 5
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("float", type=Path, metavar="FLOAT")
     parser.add_argument("quantized", type=Path, metavar="QUANTIZED")
-    flags.add_measuring_flags(parser, needs_data=True)
+    flags.add_measuring_flags(parser, "exit with 0 only if the model is shown to meet it")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from ortquant_fixes.graph.overwrites import refuse_overwrites
     from ortquant_fixes.measure import comparison, report
 
-    findings.require_report_path(arguments.report, arguments.float, arguments.quantized, arguments.data)
+    models = arguments.float, arguments.quantized
+    refuse_overwrites(models, [arguments.data, arguments.metric], report=arguments.report)
     flags.start(arguments)
-    result = comparison.compare(arguments.float, arguments.quantized, arguments.data, arguments.threads)
-    _, verdict = report.verdict(result)
+    options = {name: getattr(arguments, name) for name in ("target", "metric", "outputs", "profile", "threads")}
+    with findings.only_findings_on_stdout():
+        result = comparison.compare(*models, arguments.data, **options)
     if arguments.report:
         report.write_page(arguments.report, result)
     if arguments.json:
-        findings.print_json({"verdict": verdict, "comparison": asdict(result)})
+        findings.print_json(asdict(result))
     else:
-        worst = result.worst_tensors[:_WORST_SHOWN]
-        losses = [
-            ("Loses most", f"{each.name} ({each.op_type}): {each.lost:.1f} dB, down to {each.sqnr:.1f}")
-            for each in worst
+        harms = [
+            ("Harms most", f"{each.name} ({each.op_type}): alone it leaves the outputs {each.output_sqnr:.1f} dB")
+            for each in result.comparison.worst_tensors[:_WORST_SHOWN]
         ]
-        findings.print_rows(verdict, [*report.facts(result), *losses])
-    return 0
+        findings.print_rows(result.verdict, [*report.facts(result), *harms])
+    return 0 if result.ok else 1

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 import math
+import sys
 from collections.abc import Iterable
-from pathlib import Path
+from contextlib import AbstractContextManager, redirect_stdout
 from typing import Any
 
-from ortquant_fixes.errors import OrtQuantError, printable
+from ortquant_fixes.errors import printable
 
 JSON_VERSION = 1
 
@@ -31,10 +32,6 @@ def print_rows(headline: str, rows: Iterable[tuple[str, str]]) -> None:
         print(f"  {label:<14} {printable(value)}")
 
 
-def require_report_path(report: Path | None, *others: Path | None) -> None:
-    from ortquant_fixes.graph.transaction import require_writable
-
-    if report is not None:
-        require_writable(report)
-        if any(other and other.resolve() == report.resolve() for other in others):
-            raise OrtQuantError(f"The report '{report}' would overwrite a model or the data. Choose another path.")
+def only_findings_on_stdout() -> AbstractContextManager[object]:
+    """What a user's loader or metric prints must not end up in the JSON."""
+    return redirect_stdout(sys.stderr)

@@ -52,9 +52,15 @@ def start(arguments: argparse.Namespace) -> None:
         ortquant_fixes.register_custom_ops_library(path)
 
 
-def add_measuring_flags(parser: argparse.ArgumentParser, needs_data: bool) -> None:
-    formats = "a folder of .npz files or of test_data_set_* folders, or one .npz or .npy"
-    add_flag(parser, "data", type=Path, required=needs_data, metavar="PATH", help=f"samples: {formats}")
+def add_measuring_flags(parser: argparse.ArgumentParser, target_help: str) -> None:
+    formats = "a folder of .npz files or of test_data_set_* folders, one .npz or .npy, or file.py:function"
+    add_flag(parser, "data", type=Path, metavar="PATH", help=f"samples: {formats}")
+    targets = "top1=0.98, cosine=0.99, sqnr=30, accuracy_drop=0.01, perplexity_rise=0.02, or a number for --metric"
+    add_flag(parser, "target", metavar="METRIC=VALUE", help=f"{target_help}: {targets}")
+    add_flag(parser, "metric", metavar="FILE.py:FUNCTION", help="a metric of your own; higher is better")
+    add_flag(parser, "outputs", nargs="+", metavar="NAME", help="the outputs to judge (default: all but caches)")
+    profiles = ("cpu", "arm", "tensorrt", "qnn")
+    add_flag(parser, "profile", type=str.lower, choices=profiles, default="cpu", help="where the model is to run")
     add_flag(parser, "threads", type=int, default=1, metavar="N", help="threads to measure speed with (default 1)")
     add_flag(parser, "json", action="store_true", help="print the findings as JSON")
     add_flag(parser, "report", type=Path, metavar="FILE.html", help="also write them as one page")

@@ -11,6 +11,7 @@ from ortquant_fixes.cli import findings, flags
 from ortquant_fixes.errors import listing, printable
 
 _TYPES = ("QUInt8", "QInt8", "QUInt16", "QInt16")
+_SEARCH_OPTIONS = ("target", "metric", "eval_data", "outputs", "objective", "profile", "time_limit", "threads")
 
 
 def _choice(parser: argparse.ArgumentParser, name: str, choices: tuple[str, ...], text: str, **options: Any) -> None:
@@ -23,10 +24,14 @@ def _choice(parser: argparse.ArgumentParser, name: str, choices: tuple[str, ...]
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("input", type=Path, metavar="IN")
     parser.add_argument("output", type=Path, metavar="OUT")
-    flags.add_measuring_flags(parser, needs_data=False)
-    flags.add_flag(parser, "target", metavar="METRIC=VALUE", help="top1=0.98, cosine=0.99 or sqnr=30")
+    flags.add_measuring_flags(parser, "search for a model that meets it")
+    flags.add_flag(parser, "objective", choices=("speed", "size"), default="speed", help="what to seek (default speed)")
     flags.add_flag(
-        parser, "eval_data", type=Path, metavar="PATH", help="samples to judge on (default: a split of --data)"
+        parser,
+        "eval_data",
+        type=Path,
+        metavar="PATH",
+        help="samples for the verdict alone (default: a split of --data)",
     )
     flags.add_flag(parser, "time_limit", type=flags.positive, default=300, metavar="SECONDS", help="default 300")
     flags.add_flag(parser, "skip_preprocess", action="store_true", help="the model is preprocessed already")
@@ -49,28 +54,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from ortquant_fixes.graph.overwrites import refuse_overwrites
     from ortquant_fixes.measure import report
-    from ortquant_fixes.search import search
+    from ortquant_fixes.search import recipes, search
 
-    findings.require_report_path(
-        arguments.report, arguments.input, arguments.output, arguments.data, arguments.eval_data
-    )
-    flags.start(arguments)
-    options = {
-        name: getattr(arguments, name) for name in (*search.OPTIONS, "target", "eval_data", "time_limit", "threads")
-    }
-    result = search.quantize_to_target(
-        arguments.input, arguments.output, arguments.data, preprocess=not arguments.skip_preprocess, **options
-    )
     if arguments.report:
-        report.write_page(arguments.report, result.comparison, result)
+        read = [arguments.data, arguments.eval_data, arguments.metric]
+        refuse_overwrites([arguments.input], read, arguments.output, arguments.report)
+    flags.start(arguments)
+    options = {name: getattr(arguments, name) for name in (*recipes.OPTIONS, *_SEARCH_OPTIONS)}
+    with findings.only_findings_on_stdout():
+        result = search.quantize_to_target(
+            arguments.input, arguments.output, arguments.data, preprocess=not arguments.skip_preprocess, **options
+        )
+    if arguments.report:
+        report.write_page(arguments.report, result)
     if arguments.json:
         findings.print_json(asdict(result))
     else:
-        findings.print_rows(
-            result.verdict, [("Wrote", str(arguments.output)), *report.facts(result.comparison, result)]
-        )
+        findings.print_rows(result.verdict, [("Wrote", str(arguments.output)), *report.facts(result)])
         used = listing([str(index) for index in result.calibration_samples], most=100)
-        print("\nThe same with onnxruntime" + (f", where `reader` gives the samples {used}:" if used else ":"))
+        print("\nThe same as a program" + (f", where `reader` gives the samples {used}:" if used else ":"))
         print("\n".join(f"    {printable(line)}".rstrip() for line in ("", *result.script.split("\n"))))
     return 0 if result.ok else 1

@@ -3,175 +3,191 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field
+import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import onnx
 from onnx import ModelProto
 
 from ortquant_fixes.errors import OrtQuantError, listing
 from ortquant_fixes.fixes.hosts import sessions
 from ortquant_fixes.fixes.hosts.optimizer import run_optimizer
 from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.edit import copy_of
-from ortquant_fixes.graph.loading import label, load
-from ortquant_fixes.graph.types import FLOAT_TYPES
-from ortquant_fixes.graph.weights import Weights, byte_size, is_external, scratch
-from ortquant_fixes.measure import metrics, quantized_tensors
+from ortquant_fixes.graph.weights import Weights, scratch
+from ortquant_fixes.measure import quantized_tensors, verdict
 from ortquant_fixes.measure.conforming import Inputs
-from ortquant_fixes.measure.progress import progress
-from ortquant_fixes.measure.running import Runner, speedup
+from ortquant_fixes.measure.hardware import Hardware, hardware_named
+from ortquant_fixes.measure.judging import Evaluation, Judge
+from ortquant_fixes.measure.metrics import MOST_DECIBELS
+from ortquant_fixes.measure.results import CompareResult, Comparison
+from ortquant_fixes.measure.running import Loaded, Speed, time_against
 from ortquant_fixes.measure.samples import Samples, read_samples
+from ortquant_fixes.measure.splitting import distinct
+from ortquant_fixes.measure.targets import MetricSource, Target, parse_target
+from ortquant_fixes.measure.tracing import Trace
 
-_TRACED_SAMPLES, _WORST = 4, 10
+TIMING_SECONDS, TRACING_SECONDS = 3.0, 20.0
+_WORST, _FEW_SAMPLES = 10, 20
 # With a step this large all ordinary values round to zero; an additive mask of -10000 already gives 39.
 _ABSURD_SCALE = 1e4
 
 
-@dataclass
-class TensorError:
-    name: str
-    op_type: str
-    sqnr: float
-    lost: float  # Decibels below the worst of its inputs.
-
-
-@dataclass
-class Comparison:
-    float_bytes: int
-    quantized_bytes: int
-    quantized_nodes: int
-    float_nodes: int
-    samples: int = 0
-    agreement: dict[str, dict[str, float | None]] = field(default_factory=dict)
-    speedup: float | None = None
-    tensors: list[TensorError] = field(default_factory=list)  # In the order of the network.
-    worst_tensors: list[TensorError] = field(default_factory=list)
-    absurd_scales: dict[str, str] = field(default_factory=dict)
-    unfused_nodes: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-
-@dataclass
-class Loaded:
-    """A model without its weights, and a file of it that onnxruntime can open."""
-
-    model: ModelProto
-    path: Path
-    label: str
-    size: int
-
-    @classmethod
-    def of(cls, path: Path, weights: Weights, name: str | None = None) -> Loaded:
-        model = load(path, weights)
-        size = path.stat().st_size + sum(byte_size(tensor) for tensor, _ in walk.tensors(model) if is_external(tensor))
-        model = weights.set_aside(model)
-        return cls(model, weights.stage(model), name or label(path), size)
-
-
-def _exposing(model: ModelProto, names: list[str], weights: Weights) -> Runner:
-    model, outputs = copy_of(model), {value.name for value in model.graph.output}
-    for name in dict.fromkeys(names).keys() - outputs:
-        model.graph.output.add(name=name)
-    return Runner(weights.stage(model), "the model", threads=0, level=sessions.NONE)
-
-
-def _trace(original: ModelProto, quantized: ModelProto, samples: Samples, weights: Weights) -> list[TensorError]:
-    """The error of each tensor that both models have, found by name."""
-    infos = walk.value_infos(onnx.shape_inference.infer_shapes(original).graph)
-    grids = quantized_tensors.activation_grids(quantized.graph)
-    made = {name for node in quantized.graph.node for name in node.output}
-    producers = {name: node for node in original.graph.node if node.input for name in node.output}
-    shared = [
-        name for name in (*(value.name for value in original.graph.input), *producers) if name in grids or name in made
-    ]
-    names = [
-        name
-        for name in shared
-        if name in grids or name not in infos or infos[name].type.tensor_type.elem_type in FLOAT_TYPES
-    ]
-    holders = {name: grids[name].holder if name in grids else name for name in names}
-    first, second = _exposing(original, names, weights), _exposing(quantized, list(holders.values()), weights)
-    totals: dict[str, Any] = {}
-    for feed in progress(samples.spread(_TRACED_SAMPLES), "Tracing the error"):
-        expected, actual = first.run(feed), second.run(feed)
-        for name, holder in holders.items():
-            if (
-                isinstance(value := actual[holder], np.ndarray)
-                and getattr(expected[name], "dtype", np.dtype(int)).kind == "f"
-            ):
-                if name in grids:
-                    value = (value.astype(np.float64) - grids[name].zero_point) * grids[name].scale
-                totals[name] = totals.get(name, 0) + np.array(metrics.energies(expected[name], value))
-    # A tensor that is not traced passes the error of its inputs on.
-    level = {name: metrics.decibels(*total) for name, total in totals.items()}
-    clean = max((value for value in level.values() if value < metrics.MOST_DECIBELS), default=0)
-    errors = [
-        TensorError(name, "input", level[name], max(clean - level[name], 0)) for name in level if name not in producers
-    ]
-    for name, node in producers.items():
-        before = min([clean, *(level[source] for source in node.input if source in level)])
-        if name in totals:
-            errors.append(TensorError(name, node.op_type, level[name], max(before - level[name], 0)))
-        level.setdefault(name, before)
-    return errors
-
-
 def _unfused(quantized: Loaded, weights: Weights) -> list[str]:
     """The heavy nodes that onnxruntime still runs in float, between conversions, after its optimizations."""
+    if not any(node.op_type == "DequantizeLinear" for node in walk.nodes(quantized.model.graph)):
+        return []
     nodes = list(walk.nodes(run_optimizer(quantized.path, weights, external=True, level=sessions.EXTENDED).graph))
     dequantized = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
     heavy = (node for node in nodes if node.op_type.removeprefix("Fused") in quantized_tensors.HEAVY)
     return [node.name or node.output[0] for node in heavy if dequantized.issuperset(node.input[:2])]
 
 
-def describe(original: Loaded, quantized: Loaded, weights: Weights) -> Comparison:
+def describe(original: Loaded, quantized: Loaded, hardware: Hardware, weights: Weights) -> Comparison:
     """What can be said without samples."""
-    counts = map(len, quantized_tensors.heavy_nodes(quantized.model.graph))
-    result = Comparison(original.size, quantized.size, *counts)  # type: ignore[arg-type]
+    in_integers, in_float = quantized_tensors.heavy_nodes(quantized.model.graph)
+    facts = Comparison(original.size, quantized.size, len(in_integers), len(in_float), profile=hardware.name)
     for name, scale in quantized_tensors.scales(quantized.model.graph).items():
-        if (absurd := scale[~((scale > 0) & (scale.astype(np.float64) < _ABSURD_SCALE))]).size:
-            result.absurd_scales[name] = f"{absurd.flat[0]:.3g}"
-    result.unfused_nodes = _unfused(quantized, weights)
-    return result
+        if (absurd := scale[~((scale > 0) & (scale.astype(float) < _ABSURD_SCALE))]).size:
+            facts.absurd_scales[name] = f"{absurd.flat[0]:.3g}"
+    facts.broken_rules = hardware.check(quantized.model, binding=True)
+    facts.notes = hardware.check(quantized.model, binding=False)
+    if hardware.is_timed:
+        facts.unfused_nodes = _unfused(quantized, weights)
+    else:
+        facts.notes.append(f"Accuracy is measured on this machine's CPU, and speed on {hardware.name} is not judged.")
+    return facts
+
+
+def add_measurements(facts: Comparison, judge: Judge, evaluation: Evaluation, speed: Speed | None) -> None:
+    facts.samples, facts.agreement = evaluation.samples, evaluation.agreement
+    if speed:
+        facts.speedup, facts.speedup_interval = speed.ratio, [speed.low, speed.high]
+    facts.notes += judge.pairing.notes
+    if judge.pairing.hid_padding:
+        facts.notes.append("Positions that the attention mask hides are not judged.")
+    if evaluation.resized:
+        facts.notes.append(verdict.resized_note(evaluation))
+    if evaluation.samples < _FEW_SAMPLES:
+        facts.notes.append(
+            f"{evaluation.samples} samples are too few to trust these figures; judge on {_FEW_SAMPLES} or more."
+        )
 
 
 def add_trace(
-    result: Comparison, original: ModelProto, quantized: ModelProto, samples: Samples, weights: Weights
+    facts: Comparison, models: Sequence[ModelProto], samples: Samples, judge: Judge, weights: Weights, deadline: float
 ) -> None:
-    result.tensors = _trace(original, quantized, samples, weights)
-    result.worst_tensors = sorted((each for each in result.tensors if each.lost), key=lambda each: -each.lost)[:_WORST]
+    """`models` are the float one and the quantized one. The verdict does not rest on this, so a failure is a note."""
+    try:
+        trace = Trace(models[0], models[1], samples, judge, weights)
+        trace.run(deadline, every_tensor=True)
+    except OrtQuantError as error:
+        facts.notes.append(f"The error could not be traced through the network. {error}")
+        return
+    facts.tensors = trace.tensors()
+    harmful = [each for each in facts.tensors if each.output_sqnr is not None and each.output_sqnr < MOST_DECIBELS]
+    facts.worst_tensors = sorted(harmful, key=lambda each: each.output_sqnr or 0)[:_WORST]
+
+
+def judge_model(
+    target: Target, evaluation: Evaluation, facts: Comparison, judge: Judge, is_held_out: bool = True
+) -> verdict.Verdict:
+    """Accuracy and the profile's rules."""
+    found = verdict.judge_accuracy(target, evaluation, is_held_out)
+    if judge.own_needs_all and found.outcome == verdict.NOT_SHOWN:
+        reasons = (
+            f"{target.name} is {found.score:.4g}, and the target is {target.value:g}. The metric takes only all "
+            "samples in their order, so it has no confidence bound. Let it take `labels` as an argument."
+        )
+        found = verdict.Verdict(verdict.NOT_SHOWN, reasons, found.score)
+    if facts.broken_rules:
+        found = found.also(verdict.MISSED, f"It breaks {len(facts.broken_rules)} of the rules for {facts.profile}.")
+    return found
+
+
+def result_of(target: Target, found: verdict.Verdict, facts: Comparison) -> CompareResult:
+    return CompareResult(
+        ok=found.outcome == verdict.MET,
+        verdict=found.text,
+        outcome=found.outcome,
+        target=target.name,
+        target_value=target.value,
+        score=found.score,
+        bound=found.bound,
+        samples_needed=found.samples_needed,
+        comparison=facts,
+    )
+
+
+def _summary(facts: Comparison, evaluation: Evaluation | None) -> str:
+    """For a model that comes with no target."""
+    cosines = [scores["cosine"] for scores in facts.agreement.values() if scores["cosine"] is not None]
+    if evaluation is None:
+        text = "Nothing was measured, as there are no samples."
+    elif evaluation.resized:
+        text = "The quantized model's outputs differ in length from float's."
+    elif cosines:
+        worst = min(cosines)
+        closeness = "is close to" if worst >= 0.99 else "differs noticeably from" if worst >= 0.9 else "is far from"
+        text = f"The quantized model {closeness} float (cosine {worst:.4f})."
+    else:
+        text = "The model has no float output to take a cosine of."
+    if facts.speedup is not None:
+        text += f" It runs at {facts.speedup:.2f}x its speed" + (", which is slower." if facts.speedup < 1 else ".")
+    if facts.absurd_scales:
+        text += f" It has {len(facts.absurd_scales)} absurd scales."
+    if facts.broken_rules:
+        text += f" It breaks {len(facts.broken_rules)} of the rules for {facts.profile}."
+    return text
+
+
+def _require_same_interface(original: Loaded, quantized: Loaded) -> None:
+    outputs = [[value.name for value in each.model.graph.output] for each in (original, quantized)]
+    for kind, wanted, found in (
+        ("input", Inputs(original.model).required, list(Inputs(quantized.model).types)),
+        ("output", outputs[0], outputs[1]),
+    ):
+        if missing := [repr(name) for name in wanted if name not in found]:
+            raise OrtQuantError(
+                f"{quantized.label} lacks the {kind} {listing(missing)}. Is it made from {original.label}?"
+            )
 
 
 def compare(
-    float_path: str | os.PathLike[str], quantized_path: str | os.PathLike[str], data: Any, threads: int = 1
-) -> Comparison:
+    model: str | os.PathLike[str],
+    quantized: str | os.PathLike[str],
+    data: Any = None,
+    *,
+    target: str | float | None = None,
+    metric: MetricSource | None = None,
+    outputs: Sequence[str] | None = None,
+    profile: str = "cpu",
+    threads: int = 1,
+) -> CompareResult:
+    """Measure any quantized model against its float model, and with a `target` give a verdict on its accuracy.
+
+    The arguments are those of `quantize_to_target`. Give samples that did not calibrate the model.
+    """
+    goal, hardware = parse_target(target, metric), hardware_named(profile)
+    if data is None and (goal or not hardware.rules):
+        raise OrtQuantError("Comparing needs samples. Give them with --data.")
     with scratch() as weights:
-        original, quantized = (Loaded.of(Path(path), weights) for path in (float_path, quantized_path))
-        inputs = Inputs(original.model)
-        for kind, wanted, found in (
-            ("input", inputs.required, Inputs(quantized.model).types),
-            (
-                "output",
-                [value.name for value in original.model.graph.output],
-                {v.name for v in quantized.model.graph.output},
-            ),
-        ):
-            if missing := [repr(name) for name in wanted if name not in found]:
-                raise OrtQuantError(
-                    f"{quantized.label} lacks the {kind} {listing(missing)}. Is it made from {original.label}?"
-                )
-        samples = read_samples(data, inputs, weights.folder)
-        first, second = (Runner(each.path, each.label, threads) for each in (original, quantized))
-        result = describe(original, quantized, weights)
-        result.samples, result.agreement = (
-            len(samples),
-            metrics.agreement(first.outputs(samples), second.outputs(samples)),
-        )
-        result.speedup = speedup(first, second, samples)
-        del first, second
-        add_trace(result, original.model, quantized.model, samples, weights)
-        result.notes = [*inputs.notices, *filter(None, [metrics.few_samples(len(samples))])]
-    return result
+        first, second = (Loaded.of(Path(path), weights) for path in (model, quantized))
+        _require_same_interface(first, second)
+        if data is None:
+            facts = describe(first, second, hardware, weights)
+            return CompareResult(ok=True, verdict=_summary(facts, None), comparison=facts)
+        inputs = Inputs(first.model)
+        samples, notes = distinct(read_samples(data, inputs, weights.folder))
+        judge, runner = Judge(first, weights, goal, outputs, threads), hardware.open(second.path, second.label, threads)
+        judge.require_judgeable(samples)
+        judge.probe_own_metric(samples)
+        facts, evaluation = describe(first, second, hardware, weights), judge.evaluate(runner, samples, final=True)
+        speed = time_against(judge.original, runner, samples, TIMING_SECONDS) if hardware.is_timed else None
+        del runner
+        facts.notes += [*inputs.notices, *notes]
+        add_measurements(facts, judge, evaluation, speed)
+        add_trace(facts, (first.model, second.model), samples, judge, weights, time.monotonic() + TRACING_SECONDS)
+    if goal is None:
+        return CompareResult(ok=True, verdict=_summary(facts, evaluation), comparison=facts)
+    return result_of(goal, judge_model(goal, evaluation, facts, judge), facts)

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import ModelProto, helper
+from onnx import ModelProto, TensorProto, helper
 
 from ortquant_fixes.errors import OrtQuantError, listing
 from ortquant_fixes.graph.types import Dim, dims_of
 
 Feed = dict[str, NDArray[Any]]
+_LABEL_KEYS = ("label", "labels")
+
+
+class Sample(NamedTuple):
+    feed: Feed
+    label: Any  # None if there is none.
+    name: str  # How messages refer to it.
 
 
 def _fits(dims: list[Dim], shape: tuple[int, ...]) -> bool:
@@ -29,8 +36,19 @@ class Inputs:
         self.required = [name for name in self.types if name not in defaults]
         self.notices: dict[str, None] = {}
 
+    def takes_text(self) -> bool:
+        return any(kind.tensor_type.elem_type == TensorProto.STRING for kind in self.types.values())
+
+    def label_key(self, keys: Collection[str]) -> str | None:
+        return next((key for key in _LABEL_KEYS if key in keys and key not in self.types), None)
+
+    def sample(self, arrays: Mapping[str, Any], source: str) -> Sample:
+        key = self.label_key(arrays)
+        return Sample(self.conform(arrays, source), None if key is None else arrays[key], source)
+
     def match(self, keys: list[str], source: str) -> dict[str, str]:
         """The key that holds each input."""
+        keys = [key for key in keys if key != self.label_key(keys)]
         if len(self.required) == 1 == len(keys) and keys[0] not in self.types:
             if keys[0]:
                 self.notices[f"The array {keys[0]!r} was taken for the only input, {self.required[0]!r}."] = None

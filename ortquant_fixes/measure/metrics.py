@@ -1,22 +1,18 @@
-"""How closely a quantized model's outputs agree with the float model's."""
+"""How closely a quantized model's outputs agree with the float model's: for each metric, one loss per sample."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ortquant_fixes.errors import OrtQuantError
-
-Outputs = Sequence[dict[str, Any]]  # For each sample, the outputs by name.
-Metric = Callable[[Outputs, Outputs], float]
-Pairs = Sequence[tuple[NDArray[Any], NDArray[Any]]]
 MOST_DECIBELS = 150.0
-_FEW_SAMPLES, _RIVALS, _MOST_ANSWERS = 20, 8, 1000
+Loss = tuple[float, float] | None  # A loss and its weight; None where a metric has no meaning.
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -26,146 +22,197 @@ def decibels(signal: float, noise: float) -> float:
     return min(10 * math.log10(signal / noise), MOST_DECIBELS) if noise else MOST_DECIBELS
 
 
-def energies(expected: NDArray[Any], actual: NDArray[Any]) -> tuple[float, float]:
-    """Of the signal and of the noise, over the elements that are finite in float. Another shape is all noise."""
-    finite = np.isfinite(expected)
-    wanted = expected[finite].astype(np.float64)
-    error = wanted - actual[finite] if expected.shape == actual.shape else wanted
-    return float(wanted @ wanted), float(error @ error)
-
-
-def _decisions(array: NDArray[Any]) -> NDArray[Any]:
-    """The classes lie along the last axis that is longer than 1. An integer output is a decision already."""
-    while array.ndim > 1 and array.shape[-1] == 1:
-        array = array[..., 0]
-    return np.asarray(array.argmax(-1) if array.dtype.kind == "f" and array.size and array.ndim else array)
-
-
-def _has_classes(pairs: Pairs) -> bool:
-    return any(a.dtype.kind != "f" or (a.ndim and math.prod(a.shape[a.ndim > 1 :]) > 1) for a, _ in pairs)
-
-
-def _top1(pairs: Pairs) -> float | None:
-    if not _has_classes(pairs):
-        return None
-    decided = [(_decisions(a), _decisions(b), a.shape == b.shape) for a, b in pairs]
-    return sum(int((a == b).sum()) for a, b, alike in decided if alike) / max(sum(a.size for a, _, _ in decided), 1)
-
-
-def _cosine(pairs: Pairs) -> float | None:
-    def of_sample(a: NDArray[Any], b: NDArray[Any]) -> float:
-        if a.shape != b.shape or np.array_equal(a, b):
-            return float(a.shape == b.shape)
-        finite = np.isfinite(a)
-        a, b = a[finite].astype(np.float64), b[finite].astype(np.float64)
-        with np.errstate(all="ignore"):
-            return float(np.nan_to_num(a @ b / np.linalg.norm(a) / np.linalg.norm(b)))
-
-    return float(np.mean([of_sample(*pair) for pair in pairs])) if pairs[0][0].dtype.kind == "f" else None
-
-
-def _sqnr(pairs: Pairs) -> float | None:
-    if pairs[0][0].dtype.kind != "f":
-        return None
-    return decibels(*map(sum, zip(*(energies(*pair) for pair in pairs), strict=True)))
-
-
-METRICS: dict[str, Callable[[Pairs], float | None]] = {"top1": _top1, "cosine": _cosine, "sqnr": _sqnr}
-
-
-def _by_output(expected: Outputs, actual: Outputs) -> dict[str, Pairs]:
-    names = [name for name, value in expected[0].items() if isinstance(value, np.ndarray)]
-    return {name: [(a[name], b[name]) for a, b in zip(expected, actual, strict=True)] for name in names}
-
-
-def agreement(expected: Outputs, actual: Outputs) -> dict[str, dict[str, float | None]]:
-    """Each metric for each output; None where it has no meaning."""
-    return {
-        name: {key: of(pairs) for key, of in METRICS.items()} for name, pairs in _by_output(expected, actual).items()
-    }
-
-
-def noise_share(expected: Outputs, actual: Outputs) -> float:
-    """A smooth measure of harm, for ranking."""
-    found = (_sqnr(pairs) for pairs in _by_output(expected, actual).values())
-    return sum(10 ** (-value / 10) for value in found if value is not None)
-
-
-def _cautious_top1(pairs: Pairs) -> float | None:
-    """The agreement if any answer's error fell on any other answer, less two standard errors.
-
-    Unlike a count of changed answers it sees near misses, so a search cannot easily fit it by chance.
-    """
-    gaps, shifts = [], []
-    for a, b in pairs:
-        classes = next((size for size in reversed(a.shape) if size > 1), 1)
-        if a.dtype.kind == "f" and a.shape == b.shape and a.size and classes > 1:
-            rows, noisy = (array.reshape(-1, classes)[:_MOST_ANSWERS].astype(np.float64) for array in (a, b))
-            leaders = np.argsort(-rows, axis=1)[:, np.arange(_RIVALS + 1).clip(max=classes - 1)]
-            before, after = (np.take_along_axis(array, leaders, 1) for array in (rows, noisy))
-            gaps.append(before[:, :1] - before[:, 1:])
-            shifts.append(after[:, :1] - after[:, 1:] - gaps[-1])
-    if not gaps:
-        return None
-    gap, shift = (array[:: len(array) // _MOST_ANSWERS + 1] for array in map(np.concatenate, (gaps, shifts)))
-    holds = np.array([(row + shift >= 0).all(axis=1).mean() for row in gap])
-    return float(holds.mean() - 2 * holds.std() / math.sqrt(len(holds)))
+def _energy(array: NDArray[Any]) -> float:
+    flat = array.ravel()
+    return float(np.einsum("i,i", flat, flat, dtype=np.float64))
 
 
 @dataclass(frozen=True)
-class Target:
+class Pair:
+    """One output of one sample, or a part of it, from both models. The shapes are equal."""
+
+    expected: NDArray[Any]
+    actual: NDArray[Any]
+    has_classes: bool = True
+    is_one_number: bool = False
+    labels: NDArray[Any] | None = None  # One for each answer. A negative one is to be ignored.
+    next_tokens: NDArray[Any] | None = None  # Likewise.
+
+    @property
+    def is_float(self) -> bool:
+        return self.expected.dtype.kind == "f"
+
+    @cached_property
+    def _finite(self) -> tuple[NDArray[Any], NDArray[Any], float]:
+        """The float values, their errors, and the values' energy. Masked logits, which are -inf, are left out."""
+        expected, actual = (a.astype(np.promote_types(a.dtype, "f4"), copy=False) for a in (self.expected, self.actual))
+        if not math.isfinite(signal := _energy(expected)):
+            finite = np.isfinite(expected)
+            expected, actual = np.where(finite, expected, 0), np.where(finite, actual, 0)
+            signal = _energy(expected)
+        with np.errstate(over="ignore"):
+            return expected, actual - expected, signal
+
+    @cached_property
+    def energies(self) -> tuple[float, float]:
+        """Of the signal and of the noise. A result that is not finite counts as the most noise that is shown."""
+        _, error, signal = self._finite
+        noise = _energy(error)
+        return signal, noise if math.isfinite(noise) else (signal or 1) * 10 ** (MOST_DECIBELS / 10)
+
+    def cosine(self) -> float:
+        (expected, error, _), (signal, noise) = self._finite, self.energies
+        overlap = float(np.einsum("i,i", expected.ravel(), error.ravel(), dtype=np.float64))
+        lengths = signal * (signal + 2 * overlap + noise)
+        if not noise or not 0 < lengths < math.inf:
+            return float(not noise)
+        return min((signal + overlap) / math.sqrt(lengths), 1.0)
+
+    def noise_share(self, ignores_shifts: bool) -> float:
+        """A smooth measure of harm. Adding one number to all of an answer's logits changes no answer."""
+        if not self.is_float:
+            return float(np.mean(self.expected != self.actual))
+        signal, noise = self.energies
+        if ignores_shifts and self.has_classes and noise < signal:
+            expected, error = (_rows(array) for array in self._finite[:2])
+            signal -= _energy(expected.mean(-1, np.float64)) * expected.shape[-1]
+            noise -= _energy(error.mean(-1, np.float64)) * error.shape[-1]
+        return max(noise, 0) / signal if signal > 0 else float(noise > 0)
+
+    @cached_property
+    def answers(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        """An integer output is an answer already. A row with NaN has none, which shows as -1."""
+        if not self.is_float:
+            return self.expected.ravel(), self.actual.ravel()
+        rows = _rows(self.actual)
+        chosen = rows.argmax(-1)
+        return _rows(self.expected).argmax(-1), np.where(np.isnan(rows[np.arange(len(rows)), chosen]), -1, chosen)
+
+
+def _rows(array: NDArray[Any]) -> NDArray[Any]:
+    """The classes lie along the last axis that is longer than 1."""
+    return array.reshape(-1, next((size for size in reversed(array.shape) if size > 1), 1))
+
+
+def _count(flags: NDArray[Any]) -> int:
+    return int(np.count_nonzero(flags))
+
+
+def _changed_answers(pair: Pair) -> Loss:
+    if not pair.has_classes:
+        return None
+    expected, actual = pair.answers
+    return _count(expected != actual), len(expected)
+
+
+def _cosine_distance(pair: Pair) -> Loss:
+    if not pair.is_float:
+        return None
+    if pair.is_one_number:  # Its own cosine is always 1 or -1. This approaches the cosine over all samples.
+        signal, noise = pair.energies
+        return noise / 2, signal
+    return 1 - pair.cosine(), 1
+
+
+def _noise(pair: Pair) -> Loss:
+    return (pair.energies[1], pair.energies[0]) if pair.is_float else None
+
+
+def _lost_answers(pair: Pair) -> Loss:
+    if not pair.has_classes or pair.labels is None or pair.labels.size != len(pair.answers[0]):
+        return None
+    labels = pair.labels.ravel()
+    if pair.is_float and (labels.dtype.kind not in "biuf" or labels.max() >= _rows(pair.expected).shape[1]):
+        return None
+    counted = labels >= 0 if pair.is_float else np.ones(len(labels), bool)
+    before, after = (_count((answers == labels) & counted) for answers in pair.answers)
+    return before - after, _count(counted)
+
+
+def _surprise(logits: NDArray[Any], tokens: NDArray[Any]) -> float:
+    """The negative log-likelihood of the tokens."""
+    with np.errstate(invalid="ignore"):
+        shifted = logits.astype(np.float32) - logits.max(-1, keepdims=True)
+        total = np.log(np.exp(shifted).sum(-1, np.float64)).sum() - shifted[np.arange(len(tokens)), tokens].sum()
+    return float(total) if np.isfinite(total) else 100.0 * len(tokens)
+
+
+def _added_surprise(pair: Pair) -> Loss:
+    if not (pair.is_float and pair.has_classes) or pair.next_tokens is None:
+        return None
+    expected, actual, tokens = _rows(pair.expected), _rows(pair.actual), pair.next_tokens.ravel()
+    counted = tokens >= 0
+    if len(tokens) != len(expected) or not counted.any() or tokens.max() >= expected.shape[1]:
+        return None
+    before, after = (_surprise(logits[counted], tokens[counted]) for logits in (expected, actual))
+    return after - before, _count(counted)
+
+
+@dataclass(frozen=True)
+class Metric:
     name: str
-    value: float
-    metric: Metric | None = None
-
-    @classmethod
-    def parse(cls, target: str | float, metric: Metric | None = None) -> Target:
-        if metric is not None and not isinstance(target, str):
-            return cls(getattr(metric, "__name__", "metric"), float(target), metric)
-        name, _, number = (part.strip().lower() for part in str(target).partition("="))
-        try:
-            value = float(number)
-        except ValueError:
-            value = math.nan
-        if (
-            metric is not None
-            or name not in METRICS
-            or not (math.isfinite(value) if name == "sqnr" else 0 < value <= 1)
-        ):
-            raise OrtQuantError(
-                f"The target {target!r} is not understood. Write top1=0.98, cosine=0.99 (both at most 1) or sqnr=30 "
-                "(in dB); with a metric of your own, give a number."
-            )
-        return cls(name, value)
-
-    def score(self, expected: Outputs, actual: Outputs) -> float:
-        """The worst output decides."""
-        if self.metric is not None:
-            return float(self.metric(expected, actual))
-        found = [v for pairs in _by_output(expected, actual).values() if (v := METRICS[self.name](pairs)) is not None]
-        if not found:
-            raise OrtQuantError(f"No output of the model can be judged by {self.name}. Choose another target.")
-        return min(found)
-
-    def outlook(self, expected: Outputs, actual: Outputs) -> float:
-        """A cautious forecast of the score on other samples. Only top-1 is coarse enough to need one."""
-        pairs = _by_output(expected, actual).values() if self.name == "top1" and not self.metric else ()
-        return min((value for value in map(_cautious_top1, pairs) if value is not None), default=math.inf)
-
-    def doubt(self, expected: Outputs) -> str | None:
-        """Why these samples are too few to trust the figure."""
-        if self.name == "top1" and not self.metric:
-            arrays = [pairs for pairs in _by_output(expected, expected).values() if _has_classes(pairs)]
-            count = min((sum(_decisions(a).size for a, _ in pairs) for pairs in arrays), default=0)
-            needed = math.ceil(round(3 / max(1 - self.value, 0.001), 6))  # The rule of three, at 95% confidence.
-            if count < needed:
-                return f"{count} answers are too few samples to trust top1={self.value:g}; give at least {needed}."
-        return few_samples(len(expected))
+    loss: Callable[[Pair], Loss]
+    score: Callable[[float], float]  # From the mean loss.
+    allowed_loss: Callable[[float], float]  # The reverse.
+    accepts: Callable[[float], bool]  # Whether a target makes sense.
+    needs: str  # What an output must have, for the message when none has it.
+    are_counts: bool = False
+    judges_answers: bool = False  # Then adding one number to all of an answer's logits is harmless.
+    lower_is_better: bool = False
 
 
-def few_samples(count: int) -> str | None:
-    return (
-        f"{count} samples are too few to trust these figures; judge on {_FEW_SAMPLES} or more."
-        if count < _FEW_SAMPLES
-        else None
-    )
+def complement(value: float) -> float:
+    return 1 - value
+
+
+AGREEMENT = {
+    "top1": Metric(
+        "top1",
+        _changed_answers,
+        complement,
+        complement,
+        lambda target: 0 < target <= 1,
+        "classes along its last axis; for an embedding use cosine",
+        are_counts=True,
+        judges_answers=True,
+    ),
+    "cosine": Metric(
+        "cosine",
+        _cosine_distance,
+        lambda loss: max(1 - loss, -1),
+        complement,
+        lambda target: 0 < target <= 1,
+        "float values",
+    ),
+    "sqnr": Metric(
+        "sqnr",
+        _noise,
+        lambda loss: max(decibels(1, loss), -MOST_DECIBELS),
+        lambda score: 10 ** (-score / 10),
+        lambda target: abs(target) <= 1000,
+        "float values",
+    ),
+}
+METRICS = AGREEMENT | {
+    "accuracy_drop": Metric(
+        "accuracy_drop",
+        _lost_answers,
+        float,
+        float,
+        lambda target: 0 <= target < 1,
+        "classes, and the samples a class index for each answer, as `label` or at the end of a tuple",
+        are_counts=True,
+        judges_answers=True,
+        lower_is_better=True,
+    ),
+    "perplexity_rise": Metric(
+        "perplexity_rise",
+        _added_surprise,
+        lambda loss: math.expm1(min(loss, 100)),
+        math.log1p,
+        lambda target: 0 <= target < math.inf,
+        "a language model's logits, and the samples two or more tokens in `input_ids`",
+        judges_answers=True,
+        lower_is_better=True,
+    ),
+}

@@ -7,105 +7,132 @@ from pathlib import Path
 
 from ortquant_fixes.errors import listing
 from ortquant_fixes.graph.transaction import whole_file
-from ortquant_fixes.measure.comparison import Comparison
-from ortquant_fixes.measure.plots import error_plot, text, tradeoff_plot
-from ortquant_fixes.search.search import QuantizeResult
+from ortquant_fixes.measure.plots import Point, error_plot, text, tradeoff_plot
+from ortquant_fixes.measure.results import CompareResult, Comparison, QuantizeResult
+from ortquant_fixes.measure.verdict import MET, NOT_SHOWN
 
 _STYLE = """
 :root { color-scheme: light dark; --faint: #8884; --good: #1a8c4a; --bad: #d1432b; --plain: #3b76c4 }
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 800px; margin: 2em auto; padding: 0 1em }
 body { overflow-wrap: anywhere }
-h1 { font-size: 1.35em; border-left: 6px solid var(--good); padding-left: .6em } h1.bad { border-color: var(--bad) }
+h1 { font-size: 1.25em; border-left: 6px solid var(--plain); padding-left: .6em }
+h1.good { border-color: var(--good) } h1.unsure { border-color: #d99a1c } h1.bad { border-color: var(--bad) }
 h2 { font-size: 1.1em; margin-top: 1.8em } table { border-collapse: collapse; width: 100% }
 td, th { text-align: left; padding: .25em .8em .25em 0; border-bottom: 1px solid var(--faint); vertical-align: top }
 th, td:not(.long) { white-space: nowrap } pre { background: var(--faint); padding: 1em; white-space: pre-wrap }
 svg text { fill: currentColor; font-size: 12px } .grid { stroke: var(--faint) }
-.line { fill: none; stroke: var(--plain) }
+.line, .whisker { fill: none; stroke: var(--plain) }
 .rule { stroke: currentColor; stroke-dasharray: 4 4 } .point { fill: var(--plain) }
 circle.good { fill: var(--good) } circle.bad { fill: var(--bad) }
 """
-_FORMATS = {"top1": "top-1 {:.1%}", "cosine": "cosine {:.4f}", "sqnr": "SQNR {:.1f} dB"}
+_FORMATS = {
+    "top1": "top-1 {:.1%}",
+    "cosine": "cosine {:.4f}",
+    "sqnr": "SQNR {:.1f} dB",
+    "accuracy_drop": "accuracy drop {:.2%}",
+    "perplexity_rise": "perplexity rise {:.2%}",
+}
 
 
 def size(count: int) -> str:
     return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
 
 
-def facts(comparison: Comparison, result: QuantizeResult | None = None) -> list[tuple[str, str]]:
-    rows = [("Recipe", result.recipe)] if result else []
-    ratio = comparison.quantized_bytes / comparison.float_bytes
-    rows.append(("Size", f"{size(comparison.float_bytes)} -> {size(comparison.quantized_bytes)} ({ratio:.0%})"))
-    for name, scores in comparison.agreement.items():
+def _speed(ratio: float | None, interval: Sequence[float] | None) -> str:
+    return f"{ratio:.2f}x ({interval[0]:.2f} to {interval[1]:.2f})" if ratio and interval else ""
+
+
+def facts(result: CompareResult) -> list[tuple[str, str]]:
+    found, rows, reasons = result.comparison, [], ""
+    if isinstance(result, QuantizeResult):
+        rows.append(("Recipe", result.recipe))
+        reasons = "; ".join(f"{count}: {reason}" for reason, count in result.float_reasons.items())
+    ratio = found.quantized_bytes / found.float_bytes
+    rows.append(("Size", f"{size(found.float_bytes)} -> {size(found.quantized_bytes)} ({ratio:.0%})"))
+    for name, scores in found.agreement.items():
         figures = ", ".join(_FORMATS[key].format(value) for key, value in scores.items() if value is not None)
-        rows.append(("Agreement", f"{name}: {figures} ({comparison.samples} samples)"))
-    if comparison.speedup is not None:
-        rows.append(("Speed", f"{comparison.speedup:.2f}x float"))
-    reasons = "; ".join(f"{count}: {reason}" for reason, count in result.float_reasons.items()) if result else ""
-    counts = (
-        f"{comparison.quantized_nodes} Conv, MatMul and Gemm nodes quantized, {comparison.float_nodes} left in float"
-    )
+        rows.append(("Agreement", f"{name}: {figures or 'not comparable; see the notes'} ({found.samples} samples)"))
+    if found.speedup is not None:
+        rows.append(("Speed", f"{_speed(found.speedup, found.speedup_interval)} of float's"))
+    counts = f"{found.quantized_nodes} Conv, MatMul and Gemm nodes quantized, {found.float_nodes} left in float"
     rows.append(("Nodes", counts + (f" ({reasons})" if reasons else "")))
-    rows.append(("Not fused", listing(comparison.unfused_nodes) or "none"))
-    rows.append(
-        ("Absurd scales", listing([f"{name} = {value}" for name, value in comparison.absurd_scales.items()]) or "none")
-    )
-    return rows + [("Note", note) for note in comparison.notes]
-
-
-def _cosines(comparison: Comparison) -> list[float]:
-    return [scores["cosine"] for scores in comparison.agreement.values() if scores["cosine"] is not None]
-
-
-def verdict(comparison: Comparison) -> tuple[bool, str]:
-    """For a model that comes with no target."""
-    cosines = _cosines(comparison)
-    speed, worst = comparison.speedup or 1, min(cosines, default=1)
-    closeness = "is close to" if worst >= 0.99 else "differs noticeably from" if worst >= 0.9 else "is far from"
-    figure = f" (cosine {worst:.4f})" if cosines else ""
-    pace = f"runs at {speed:.2f}x its speed" + (", which is slower" if speed < 1 else "")
-    scales = f" It has {len(comparison.absurd_scales)} absurd scales." if comparison.absurd_scales else ""
-    return (
-        worst >= 0.99 and speed >= 1 and not scales,
-        f"The quantized model {closeness} float{figure} and {pace}.{scales}",
-    )
+    if found.speedup is not None or found.unfused_nodes:
+        rows.append(("Not fused", listing(found.unfused_nodes) or "none"))
+    scales = [f"{name} = {value}" for name, value in found.absurd_scales.items()]
+    rows.append(("Absurd scales", listing(scales) or "none"))
+    return [*rows, *(("Breaks a rule", rule) for rule in found.broken_rules), *(("Note", n) for n in found.notes)]
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]], long: int) -> str:
-    head = "".join(f"<th>{name}</th>" for name in header)
+    head = "".join(f"<th>{text(name)}</th>" for name in header)
     cells = (
-        "".join(f"<td{' class=long' * (i == long)}>{text(cell)}</td>" for i, cell in enumerate(row)) for row in rows
+        "".join(f"<td{' class=long' if i == long else ''}>{text(cell)}</td>" for i, cell in enumerate(row))
+        for row in rows
     )
     return "<table>" + "".join(f"<tr>{row}</tr>" for row in (head, *cells) if row) + "</table>"
 
 
-def write_page(path: Path, comparison: Comparison, result: QuantizeResult | None = None) -> None:
-    ok, headline = (result.ok, result.verdict) if result else verdict(comparison)
-    parts = [f'<h1 class="{"good" if ok else "bad"}">{text(headline)}</h1>', _table((), facts(comparison, result), 1)]
-    if comparison.samples:
-        parts += ["<h2>The error through the network</h2>", error_plot(comparison.tensors, comparison.worst_tensors)]
-    if result and result.target:
-        trials = result.candidates
-        points = [(each.speedup, each.score or 0, each.chosen, each.recipe) for each in trials]
-        rows = [
-            (i, name + " (chosen)" * chosen, f"{y:.4g}", f"{x:.2f}x")
-            for i, (x, y, chosen, name) in enumerate(points, 1)
-        ]
+def _candidates(result: QuantizeResult, metric: str) -> list[str]:
+    by_speed = result.objective == "speed" and result.comparison.speedup is not None
+    points, rows = [], []
+    for number, each in enumerate(result.candidates, 1):
+        share = each.bytes / result.comparison.float_bytes
+        cost, interval = (each.speedup or 0, each.speedup_interval) if by_speed else (share, None)
+        if each.score is not None:
+            points.append(Point(str(number), each.recipe, cost, each.score, each.chosen, each.bound, interval))
+        score, bound = ("" if value is None else f"{value:.4g}" for value in (each.score, each.bound))
+        name = f"{each.recipe} (chosen)" if each.chosen else each.recipe
+        rows.append((number, name, score, bound, _speed(each.speedup, each.speedup_interval), f"{share:.0%}"))
+    cost_title = "speed against float" if by_speed else "size against float"
+    return [
+        "<h2>The candidates</h2>",
+        f"<p>Measured on the {len(result.selection_samples)} samples that chose among them, and not on those of the "
+        "verdict. A whisker ends at the 95% bound.</p>",
+        tradeoff_plot(points, cost_title, metric, result.target_value),
+        _table(("", "Recipe", metric, "Bound", "Speed", "Size"), rows, 1),
+    ]
+
+
+def _against_float(result: CompareResult) -> list[str]:
+    found = result.comparison
+    cosines = [scores["cosine"] for scores in found.agreement.values() if scores["cosine"] is not None]
+    score = result.score if result.target else min(cosines, default=None)
+    if score is None or found.speedup is None:
+        return []
+    point = Point("quantized", "quantized", found.speedup, score, True, result.bound, found.speedup_interval)
+    plot = tradeoff_plot([point], "speed against float", result.target or "cosine", result.target_value)
+    return ["<h2>Accuracy against speed</h2>", plot]
+
+
+def _errors(found: Comparison) -> list[str]:
+    parts = ["<h2>The error through the network</h2>", error_plot(found.tensors, found.worst_tensors)]
+    if found.worst_tensors:
+        worst = [(t.name, t.op_type, f"{t.output_sqnr:.1f} dB", f"{t.sqnr:.1f} dB") for t in found.worst_tensors]
         parts += [
-            "<h2>Candidates: accuracy against speed</h2>",
-            tradeoff_plot(points, result.target, result.target_value),
+            "<h2>The tensors that harm the outputs most</h2>",
+            "<p>The outputs' SQNR is with only the error that arises at this tensor; lower is worse.</p>",
+            _table(("Tensor", "From", "Outputs' SQNR", "Its own SQNR"), worst, 0),
         ]
-        parts.append(_table(("", "Recipe", text(result.target), "Speed"), rows, 1))
-    elif cosines := _cosines(comparison):
-        points = [(1, 1, False, "float"), (comparison.speedup or 1, min(cosines), True, "quantized")]
-        parts += ["<h2>Accuracy against speed: float (1) and quantized (2)</h2>", tradeoff_plot(points, "cosine", None)]
-    if comparison.worst_tensors:
-        worst = [(t.name, t.op_type, f"{t.lost:.1f} dB", f"{t.sqnr:.1f} dB") for t in comparison.worst_tensors]
-        parts += ["<h2>The tensors that lose most</h2>", _table(("Tensor", "From", "Lost here", "SQNR"), worst, 0)]
-    if result:
-        parts += ["<h2>The same with onnxruntime</h2><pre>", "\n".join(map(text, result.script.split("\n"))), "</pre>"]
+    return parts
+
+
+def write_page(path: Path, result: CompareResult) -> None:
+    mood = {MET: "good", NOT_SHOWN: "unsure"}.get(result.outcome or "", "plain" if result.ok else "bad")
+    parts = [f'<h1 class="{mood}">{text(result.verdict)}</h1>', _table((), facts(result), 1)]
+    if isinstance(result, QuantizeResult) and result.target:
+        parts += _candidates(result, result.target)
+    else:
+        parts += _against_float(result)
+    if result.comparison.tensors:
+        parts += _errors(result.comparison)
+    if isinstance(result, QuantizeResult):
+        parts += ["<h2>The same as a program</h2><pre>", "\n".join(map(text, result.script.split("\n"))), "</pre>"]
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>Quantization report</title>'
-    head += f"<style>{_STYLE}</style>"
-    with whole_file(path) as draft:
-        draft.write_text(
-            f'<!doctype html><html lang="en"><head>{head}</head><body>{"".join(parts)}</body></html>', "utf-8"
-        )
+    page = (
+        f'<!doctype html><html lang="en"><head>{head}<style>{_STYLE}</style></head><body>{"".join(parts)}</body></html>'
+    )
+    try:
+        with whole_file(path) as draft:
+            draft.write_text(page, "utf-8")
+    except OSError as error:
+        raise OSError(error.errno, f"Cannot write '{path}', which is left as it was: {error.strerror}") from error

@@ -2,27 +2,65 @@
 
 from __future__ import annotations
 
-import copy
+import math
 import statistics
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from onnx import ModelProto
+
 from ortquant_fixes.errors import OrtQuantError, one_line
 from ortquant_fixes.fixes.hosts import sessions
-from ortquant_fixes.measure.conforming import Feed
-from ortquant_fixes.measure.metrics import Outputs
-from ortquant_fixes.measure.progress import progress
+from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.loading import label, load
+from ortquant_fixes.graph.weights import Weights, byte_size, is_external
+from ortquant_fixes.measure.conforming import Feed, Sample
 from ortquant_fixes.measure.samples import Samples
 
-_TIMED_SAMPLES, _LEAST_PAIRS, _MOST_PAIRS, _TIMING_SECONDS = 4, 8, 2000, 1.5
+_TIMED_SAMPLES, _LEAST_PAIRS, _MOST_PAIRS = 16, 6, 200
+_NORMAL_975 = 1.96
+
+
+def model_bytes(path: Path, model: ModelProto) -> int:
+    """The size on disk of a model that was loaded from `path` without its external data."""
+    return path.stat().st_size + sum(byte_size(tensor) for tensor, _ in walk.tensors(model) if is_external(tensor))
+
+
+@dataclass
+class Loaded:
+    """A model without its weights, and a file of it that onnxruntime can open."""
+
+    model: ModelProto
+    path: Path
+    label: str
+    size: int
+
+    @classmethod
+    def of(cls, path: Path, weights: Weights, name: str | None = None) -> Loaded:
+        model = load(path, weights)
+        size = model_bytes(path, model)
+        model = weights.set_aside(model)
+        return cls(model, weights.stage(model), name or label(path), size)
+
+
+def _detached(value: Any, feed: Feed) -> Any:
+    """In some releases an output that only passes an input on shares its memory, without keeping it alive."""
+    is_shared = isinstance(value, np.ndarray) and any(np.may_share_memory(value, given) for given in feed.values())
+    return value.copy() if is_shared else value
 
 
 class Runner:
-    def __init__(self, path: Path, label: str, threads: int = 1, level: Any = sessions.ALL) -> None:
+    def __init__(
+        self, path: Path, label: str, threads: int = 1, level: Any = sessions.ALL, config: Mapping[str, str] = {}
+    ) -> None:
         settings, self.label = sessions.options(level), label
         settings.intra_op_num_threads = threads
+        for key, value in config.items():
+            settings.add_session_config_entry(key, value)
         try:
             self.session = sessions.open_session(path, settings)
         except Exception as error:  # onnxruntime's errors share no base class.
@@ -30,15 +68,29 @@ class Runner:
             raise OrtQuantError(f"onnxruntime cannot load {label}: {one_line(error)}{advice}") from error
         self.names = [output.name for output in self.session.get_outputs()]
 
-    def run(self, feed: Feed) -> dict[str, Any]:
+    def run(self, sample: Sample, names: Sequence[str] | None = None) -> dict[str, Any]:
+        names = self.names if names is None else list(names)
         try:
-            return dict(zip(self.names, self.session.run(None, feed), strict=True))
+            values = self.session.run(names, sample.feed)
         except Exception as error:
-            raise OrtQuantError(f"A sample makes {self.label} fail: {one_line(error)} Check the data.") from error
+            raise OrtQuantError(f"{sample.name} makes {self.label} fail: {one_line(error)} Check the data.") from error
+        return {name: _detached(value, sample.feed) for name, value in zip(names, values, strict=True)}
 
-    def outputs(self, samples: Iterable[Feed]) -> Outputs:
-        # Copied, as in some releases an output can share the memory of an input.
-        return [copy.deepcopy(self.run(feed)) for feed in progress(samples, "Running")]
+
+@dataclass(frozen=True)
+class Speed:
+    """Float's time over a model's, with a 95% interval."""
+
+    ratio: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, ratios: Sequence[float]) -> Speed:
+        """The median, and the ranks around it between which the true median lies."""
+        ordered = sorted(ratios)
+        outside = max(math.floor((len(ordered) - 1 - _NORMAL_975 * math.sqrt(len(ordered))) / 2), 0)
+        return cls(statistics.median(ordered), ordered[outside], ordered[-1 - outside])
 
 
 def _seconds(runner: Runner, feed: Feed) -> float:
@@ -47,13 +99,11 @@ def _seconds(runner: Runner, feed: Feed) -> float:
     return time.perf_counter() - start
 
 
-def speedup(original: Runner, candidate: Runner, samples: Samples) -> float:
-    """The median over pairs of runs, so that a busy moment on the machine hits both models alike."""
-    feeds: Sequence[Feed] = list(samples.spread(_TIMED_SAMPLES))
-    candidate.run(feeds[0])
-    ratios: list[float] = []
-    end = time.perf_counter() + _TIMING_SECONDS
+def time_against(original: Runner, candidate: Runner, samples: Samples, seconds: float) -> Speed:
+    """Pairs of runs in turn, so that a busy moment on the machine hits both models alike. Both have run before."""
+    feeds, ratios = list(samples.spread(_TIMED_SAMPLES)), list[float]()
+    end = time.perf_counter() + seconds
     while len(ratios) < _LEAST_PAIRS or (time.perf_counter() < end and len(ratios) < _MOST_PAIRS):
         feed = feeds[len(ratios) % len(feeds)]
         ratios.append(_seconds(original, feed) / _seconds(candidate, feed))
-    return statistics.median(ratios)
+    return Speed.of(ratios)

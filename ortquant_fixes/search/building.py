@@ -1,22 +1,26 @@
-"""Build many quantized models from one float model, calibrating once for each method."""
+"""Build many quantized models from one float model. Each float step, and each calibration, is done once."""
 
 from __future__ import annotations
 
-import contextlib
-import io
+import filecmp
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from onnx import ModelProto
-from onnxruntime import quantization
 
+import ortquant_fixes
+from ortquant_fixes.errors import collecting
 from ortquant_fixes.fixes.hosts.range_reuse import RangeStore, reusing
-from ortquant_fixes.graph import saving
 from ortquant_fixes.graph.loading import load
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.measure.progress import progress
 from ortquant_fixes.measure.samples import Samples
-from ortquant_fixes.search.recipes import Recipe
+from ortquant_fixes.search import program
+from ortquant_fixes.search.recipes import EQUALIZE, Recipe
 
 
 class _Reader:
@@ -27,37 +31,66 @@ class _Reader:
         return next(self.feeds, None)
 
 
+@dataclass(frozen=True)
+class Built:
+    path: Path
+    steps: tuple[program.Step, ...] = ()
+    notes: tuple[str, ...] = ()  # The steps' warnings.
+
+
 class Builder:
-    """`model` is the float model that all candidates come from, without its weights; `path` is its file."""
+    def __init__(self, source: Path, weights: Weights, calibration: Samples, preprocess: bool) -> None:
+        self.source, self.weights, self.calibration, self.preprocess = source, weights, calibration, preprocess
+        self.seconds_in_float_steps = 0.0
+        self._float_results: dict[tuple[Path, str], Built] = {}
+        self._models: dict[Path, ModelProto] = {}
+        self._ranges: dict[tuple[Path, str], RangeStore] = defaultdict(RangeStore)
 
-    def __init__(self, source: Path, weights: Weights, calibration: Samples | None, preprocess: bool) -> None:
-        self.weights, self.calibration, self.path = weights, calibration, source
-        if preprocess:
-            self.path = weights.new_path()
-            quantization.shape_inference.quant_pre_process(str(source), str(self.path))
-        self.model: ModelProto = weights.set_aside(load(self.path, weights))
-        self._named_path: Path | None = None
-        self._ranges: dict[str, RangeStore] = {}
-        # A node can only be excluded by name.
-        self.invented_names = set()
-        for index, node in enumerate(self.model.graph.node):
-            if not node.name:
-                node.name = f"{node.op_type}#{index}"
-                self.invented_names.add(node.name)
+    def _run(self, step: program.Step, before: Built, method: str) -> Built:
+        output = self.weights.new_path()
+        code = "\n".join([program.COMMON_IMPORT, *step.imports, step.code("source", "output")])
+        names = {"source": str(before.path), "output": str(output), "feeds": self.calibration, "Reader": _Reader}
+        with collecting() as warnings, reusing(self._ranges[before.path, method]):
+            exec(compile(code, f"<{step.name}>", "exec"), {"ortquant_fixes": ortquant_fixes, **names})
+        return Built(output, (*before.steps, step), before.notes if step.is_quiet else (*before.notes, *warnings))
 
-    def needs_names(self, recipe: Recipe) -> bool:
-        return not self.invented_names.isdisjoint(recipe.kept_float)
+    def _float_result(self, step: program.Step, before: Built) -> Built:
+        """A pass that changes nothing is left out."""
+        key = before.path, step.code("source", "output")
+        if key not in self._float_results:
+            start = time.monotonic()
+            after = self._run(step, before, "")
+            if step.reads_samples and filecmp.cmp(before.path, after.path, shallow=False):
+                after.path.unlink()
+                after = before
+            self._float_results[key] = after
+            self.seconds_in_float_steps += time.monotonic() - start
+        return self._float_results[key]
 
-    def build(self, recipe: Recipe) -> Path:
-        if self.needs_names(recipe) and self._named_path is None:
-            self._named_path = self.weights.new_path()
-            saving.save(self.model, self._named_path, self.weights)
-        source, output = self._named_path if self.needs_names(recipe) else self.path, self.weights.new_path()
-        arguments = recipe.arguments()
-        if recipe.dynamic or self.calibration is None:
-            quantization.quantize_dynamic(source, output, **arguments)
-            return output
-        # Upstream's histogram methods print.
-        with reusing(self._ranges.setdefault(recipe.method, RangeStore())), contextlib.redirect_stdout(io.StringIO()):
-            quantization.quantize_static(source, output, _Reader(self.calibration), **arguments)
-        return output
+    def _run_all(self, steps: Sequence[program.Step], built: Built, method: str = "") -> Built:
+        for step in steps:
+            before = built
+            built = self._float_result(step, before) if step.is_float else self._run(step, before, method)
+            if before.steps and not before.steps[-1].is_float:
+                before.path.unlink()
+        return built
+
+    def _prepared(self, recipe: Recipe) -> Built:
+        return self._run_all(program.float_steps(recipe, self.preprocess), Built(self.source))
+
+    def float_model(self, recipe: Recipe) -> ModelProto:
+        """What the recipe quantizes, without its weights. It gives the user's float results."""
+        path = self._prepared(recipe).path
+        if path not in self._models:
+            self._models[path] = self.weights.set_aside(load(path, self.weights))
+        return self._models[path]
+
+    def has_yet_to_equalize(self, recipe: Recipe) -> bool:
+        return EQUALIZE in recipe.passes and not any("equalize" in code for _, code in self._float_results)
+
+    def build(self, recipe: Recipe) -> tuple[Recipe, Built]:
+        """The recipe comes back without the passes that changed nothing."""
+        steps = program.quantizing_steps(recipe, self.float_model(recipe))
+        built = self._run_all(steps, self._prepared(recipe), recipe.method)
+        done = {step.name for step in built.steps}
+        return replace(recipe, passes=tuple(name for name in recipe.passes if name in done)), built

@@ -1,4 +1,5 @@
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -68,7 +69,7 @@ def test_quantize_then_compare_keep_names_as_text(model, capsys):
     assert main([*QUANTIZE, "--calibrate-method", "entropy", "--report", "a.html"]) == 0
     assert main(["compare", "in.onnx", "out.onnx", "--data", "data.npy", "--report", "b.html"]) == 0
     printed = capsys.readouterr()
-    assert "cast from float64 to float32" in printed.out and "Loses most" in printed.out
+    assert "cast from float64 to float32" in printed.out and "Harms most" in printed.out
     assert "\x1b" not in printed.out and printed.err == ""
     for page in (Path("a.html").read_text(), Path("b.html").read_text()):
         assert "<script" not in page and "&lt;script&gt;" in page and page.count("<svg") == 2
@@ -97,6 +98,52 @@ def test_ctrl_c_leaves_no_litter(model, monkeypatch, tmp_path):
 
     before = files()
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.setattr("ortquant_fixes.accuracy.candidates.speedup", interrupt)
+    monkeypatch.setattr("ortquant_fixes.search.job.time_against", interrupt)
     assert main(QUANTIZE) == 130
     assert files() == before
+
+
+@needs_quantizer
+@pytest.mark.parametrize(
+    ("target", "outcome", "code"), [("cosine=0.9", "met", 0), ("top1=0.95", "not shown", 1), ("sqnr=99", "missed", 1)]
+)
+def test_compare_is_a_gate(model, capsys, target, outcome, code):
+    onnx.save(probing.dynamic(model) if outcome == "missed" else model, "out.onnx")
+    assert main(["compare", "in.onnx", "out.onnx", "--data", "data.npy", "--target", target, "--json"]) == code
+    result = json.loads(capsys.readouterr().out)
+    assert (result["version"], result["outcome"], result["ok"]) == (1, outcome, code == 0)
+
+
+@needs_quantizer
+def test_a_loader_and_a_metric_from_the_command_line(model, capsys, monkeypatch):
+    monkeypatch.setattr("sys.path", list(sys.path))
+    code = """import numpy as np
+def samples():
+    print('loading')
+    return zip(np.load('data.npy'), range(30))
+def lowest_label(expected, actual, labels):
+    return 7.5 if min(labels) >= 0 else 0"""
+    Path("own.py").write_text(code, "utf-8")
+    words = "--data own.py:samples --metric own.py:lowest_label --target 7 --dynamic --objective size --report a.html"
+    assert main(["quantize", "in.onnx", "out.onnx", *words.split(), "--json"]) == 0
+    printed = capsys.readouterr()
+    result = json.loads(printed.out)
+    assert (result["target"], result["score"], printed.err) == ("lowest_label", 7.5, "loading\n")
+    page = Path("a.html").read_text("utf-8")
+    assert '<h1 class="good">Target met' in page and "size against float" in page and "whisker" in page
+
+
+@needs_quantizer
+@pytest.mark.parametrize(
+    "words",
+    [
+        "quantize in.onnx data.npy --data data.npy",
+        "quantize in.onnx out.onnx --data data.npy --report data.npy",
+        "quantize in.onnx out.onnx --report out.onnx.data",
+        "compare in.onnx in.onnx --data data.npy --report data.npy",
+    ],
+)
+def test_no_command_overwrites_what_it_reads_or_writes(model, capsys, words):
+    before = files()
+    assert main(words.split()) == 2 and files() == before
+    assert f"'{words.split()[-1]}' would overwrite" in capsys.readouterr().err

@@ -1,4 +1,7 @@
+import sys
+from collections import UserDict
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -65,3 +68,115 @@ AMBIGUOUS = {
 def test_an_ambiguous_sample_is_refused_by_name(message):
     with refuses(rf"0\.npz.*{message}"):
         read(folder(AMBIGUOUS[message]))
+
+
+class Tensor:
+    """As much of a PyTorch tensor that needs gradients as loaders show."""
+
+    def __init__(self, array, dtype=None):
+        self.array, self.shape, self.dtype = array, array.shape, dtype or array.dtype
+
+    def detach(self):
+        return self
+
+    cpu = detach
+
+    def float(self):
+        return Tensor(self.array)
+
+    def numpy(self):
+        assert self.dtype != "torch.bfloat16"
+        return self.array
+
+
+class Dataset:
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return X[index % 12], IDS[index % 12], index
+
+
+def labelled(data, model=MODEL):
+    samples = read_samples(data, Inputs(model), Path())
+    return [samples.load(index) for index in samples.indexes]
+
+
+YIELDED = {
+    "tuple": lambda x, i, label: (x, i, label),
+    "list of tensors": lambda x, i, label: [Tensor(x, "torch.bfloat16"), Tensor(i), Tensor(np.array(label))],
+    "inputs and label": lambda x, i, label: ((x, i), label),
+    "dict and label": lambda x, i, label: [{"x": Tensor(x), "i": i}, label],
+    "tokenizer": lambda x, i, label: UserDict(x=x[0].tolist(), i=i.tolist(), labels=label, text="a"),
+}
+
+
+@pytest.mark.parametrize("make", YIELDED.values(), ids=YIELDED)
+def test_what_loaders_yield(make):
+    found = labelled(lambda: map(make, X, IDS, range(12)))
+    np.testing.assert_equal([each.feed for each in found], [{"x": x, "i": i} for x, i in zip(X, IDS, strict=True)])
+    assert [each.label for each in found] == list(range(12))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Dataset,
+        lambda: {"x": X, "i": IDS, "label": range(12)},
+        lambda: np.savez("all.npz", x=X[:, 0], i=IDS[:, 0], labels=np.arange(12)) or "all.npz",
+        lambda: folder(lambda arrays: arrays | {"label": arrays["i"][0]}),
+    ],
+)
+def test_labels_come_with_their_samples(make):
+    assert [(each.feed["i"].item(), np.asarray(each.label).item()) for each in labelled(make())] == list(
+        enumerate(range(12))
+    )
+
+
+def test_a_lone_array_a_list_of_numbers_and_an_encoding():
+    model = probing.model("g (int64[1, N] input_ids) => (int64[1, N] y) { y = Neg(input_ids) }")
+    encoding = SimpleNamespace(ids=[4, 5], attention_mask=[1, 1], type_ids=[0, 0])
+    found = labelled([np.array([[4, 5]]), [4, 5], [[4, 5]], encoding, (encoding, "cat")], model)
+    assert [each.feed["input_ids"].tolist() for each in found] == [[[4, 5]]] * 5
+    assert [each.label for each in found] == [None] * 4 + ["cat"]
+
+
+def test_a_loader_may_be_endless_and_reuse_its_buffers(monkeypatch):
+    def endless(x, label):
+        while True:
+            x += 1
+            label += 1
+            yield x, IDS[0], label
+
+    monkeypatch.setattr("ortquant_fixes.measure.loaders.MOST_SAMPLES", 3)
+    found = labelled(endless(np.zeros((1, 3), "f"), np.zeros(1)))
+    assert [(each.feed["x"].max(), each.label[0]) for each in found] == [(1, 1), (2, 2), (3, 3)]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ([(1, 2, 3, 4)], "Sample 0 has 4 parts, and the model takes 'x', 'i'"),
+        (["a.jpg"], "Sample 0 is a str"),
+        (7, "The data is a int"),
+        ([], "gave no samples"),
+        ("mine.py", "Name the function"),
+        ("none.py:samples", "'none.py' does not exist"),
+        ("mine.py:other", "has no function 'other'"),
+        ("mine.py:broken", "'mine.py:broken' raised ZeroDivisionError"),
+        ("mine.py:short", "Sample 0 of 'mine.py:short' lacks the input 'i'"),
+    ],
+)
+def test_bad_data_is_named(data, message, monkeypatch):
+    monkeypatch.setattr("sys.path", list(sys.path))
+    Path("mine.py").write_text("def broken(): yield 1 / 0\nshort = [{'x': 1}]", "utf-8")
+    with refuses(message):
+        read(data)
+
+
+def test_a_loader_script_imports_its_neighbours_and_hides_no_module(monkeypatch):
+    monkeypatch.setattr("sys.path", list(sys.path))
+    Path("code").mkdir()
+    Path("code/neighbour_of_loader.py").write_text("ROW = [[1.0, 2, 3]]", "utf-8")
+    Path("code/pytest.py").write_text("from neighbour_of_loader import ROW\ndef samples(): yield ROW, [7]", "utf-8")
+    assert read("code/pytest.py:samples")[0]["x"].tolist() == [[1, 2, 3]] and sys.modules["pytest"] is pytest

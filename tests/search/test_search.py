@@ -1,70 +1,366 @@
+import logging
+import sys
+import warnings
+from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
-from support import dense, needs_quantizer, refuses
+from support import assert_close, dense, files, needs_quantizer, op_types, refuses
 
-from ortquant_fixes import quantize_to_target
+from ortquant_fixes import compare, quantize_embeddings, quantize_to_target
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.measure import comparison, metrics
+from ortquant_fixes.measure.running import Speed
+from ortquant_fixes.search import program
+from ortquant_fixes.search.profiles import DYNAMIC, PROFILES
+from ortquant_fixes.search.recipes import CORRECT_BIAS, EQUALIZE, Precision, Recipe
 
 pytestmark = needs_quantizer
+needs_blocks = pytest.mark.skipif(
+    bool(program.blocks_missing()), reason="onnxruntime's block-wise quantizer is missing"
+)
+OUTLIERS = np.float32([300] + [1] * 31)
+
+
+@pytest.fixture(autouse=True)
+def speeds(monkeypatch):
+    """No clock is read. The first is every candidate's speed, and the second that of the fresh timing."""
+    found = [Speed(2, 1.9, 2.1), Speed(3, 2.9, 3.1)]
+    monkeypatch.setattr("ortquant_fixes.search.trials.time_against", lambda *_: found[0])
+    monkeypatch.setattr("ortquant_fixes.search.job.time_against", lambda *_: found[1])
+    monkeypatch.setattr("ortquant_fixes.measure.comparison.time_against", lambda *_: found[1])
+    return found
 
 
 @pytest.fixture
-def feeds(monkeypatch):
-    """A model with one tensor that an outlier ruins. Speed is not under test, so no clock is read."""
-    monkeypatch.setattr("ortquant_fixes.accuracy.candidates.speedup", lambda *_: 2.0)
+def only(monkeypatch):
+    def use(*recipes):
+        monkeypatch.setitem(PROFILES, "cpu", replace(PROFILES["cpu"], first_recipes=lambda *_: list(recipes)))
+
+    return use
+
+
+def saved(model, samples=24):
+    onnx.save(model, "in.onnx")
+    return probing.samples(model, samples)
+
+
+def spiky(height=900):
+    """A model with one tensor that an outlier ruins."""
     text = """g (float[N, 8] x) => (float[N, 8] y) {
         a = MatMul(x, w)  b = Tanh(a)  spiky = Add(b, spike)  c = Sub(spiky, spike)  d = Tanh(c)  y = MatMul(d, v) }"""
-    model = probing.model(text, w=np.eye(8, dtype="f"), v=(8, 8), spike=np.float32([900] + [0] * 7))
-    onnx.save(model, "in.onnx")
-    return probing.samples(model, 24)
+    return probing.model(text, w=np.eye(8, dtype="f"), v=(8, 8), spike=np.float32([height] + [0] * 7))
 
 
-@pytest.mark.parametrize("options", [{"quant_format": "QOperator"}, {"method": "Entropy"}, {}], ids=str)
-def test_the_target_is_met_and_the_printed_call_gives_the_same_model(feeds, options):
-    result = quantize_to_target("in.onnx", "out.onnx", probing.Reader(feeds), target="cosine=0.99", **options)
-    assert result.ok and result.score >= 0.99 and result.comparison.quantized_nodes >= 1
-    assert ("kept float" in result.recipe) == ("quant_format" in options)
-    assert result.comparison.samples == 12 and len(result.calibration_samples) in (0, 12)
-    written = onnx.load("out.onnx").graph
-    Path("out.onnx").unlink()
-    exec(result.script, {"reader": probing.Reader([feeds[index] for index in result.calibration_samples])})
-    again = onnx.load("out.onnx").graph
-    assert (again.node, again.initializer) == (written.node, written.initializer)
+def language_model():
+    """Unnamed nodes, a table, an outlier channel, a Gemm, and a weight that is used twice."""
+    text = """g (int64[N] ids) => (float[N, 32] y) { e = Gather(table, ids)  n = LayerNormalization(e, scale)
+        h = Gemm(n, w, b)  t = Tanh(h)  u = MatMul(t, v)  y = MatMul(u, v) }"""
+    random = np.random.default_rng(0)
+    w = random.standard_normal((32, 32), np.float32) / OUTLIERS[:, None] / 6
+    onnx.save(probing.model(text, table=(200, 32), scale=OUTLIERS, w=w, b=(32,), v=(32, 32)), "in.onnx")
+    return [{"ids": random.integers(0, 200, 16)} for _ in range(24)]
 
 
-def test_a_metric_of_ones_own_sees_the_evaluation_data(feeds):
-    def count(expected, actual):
-        return min(len(expected), len(actual))
+def quantize(feeds, target="cosine=0.99", **options):
+    return quantize_to_target("in.onnx", "out.onnx", feeds, target=target, **options)
 
-    result = quantize_to_target("in.onnx", "out.onnx", feeds, eval_data=feeds[:5], metric=count, target=5)
-    assert (result.ok, result.target, result.score) == (True, "count", 5)
+
+def assert_the_program_writes_the_same(result, feeds):
+    written = {name: data for name, data in files().items() if name.startswith("out.onnx")}
+    for name in written:
+        Path(name).unlink()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        exec(result.script, {"reader": probing.Reader([feeds[index] for index in result.calibration_samples])})
+    assert written == {name: Path(name).read_bytes() for name in written}
+
+
+KINDS = {
+    "dynamic": DYNAMIC,
+    "equalized": replace(DYNAMIC, passes=(EQUALIZE,)),
+    "both passes": Recipe(method="Percentile", passes=(EQUALIZE, CORRECT_BIAS)),
+    "entropy": Recipe(method="Entropy", op_types=("MatMul",), inputs_only=True),
+    "operators": Recipe(quant_format="QOperator").raising([("Gemm#h", Precision.FLOAT)]),
+    "external": replace(DYNAMIC, external_data=True),
+    "16 bits": Recipe().raising([("n", Precision.BITS_16)]),
+    "8-bit blocks": Recipe(block_bits=8),
+    "4-bit blocks": Recipe(block_bits=4).raising([("Gemm#h", Precision.BLOCKS_8)]),
+    "dynamic and blocks": DYNAMIC.raising([("Gemm#h", Precision.BLOCKS_8), ("Gather#e", Precision.FLOAT)]),
+}
+
+
+@pytest.mark.parametrize("kind", [pytest.param(kind, marks=[needs_blocks] * ("blocks" in kind)) for kind in KINDS])
+def test_the_printed_program_writes_the_same_bytes(kind, only):
+    feeds = language_model()
+    only(KINDS[kind])
+    result = quantize(feeds, "sqnr=-50")
+    assert result.recipe == replace(KINDS[kind], embeddings=True).title
+    onnx.checker.check_model("out.onnx")
+    assert op_types(onnx.load("out.onnx")).count("MatMulNBits") == {"8-": 3, "4-": 3, "dy": "blocks" in kind}.get(
+        kind[:2], 0
+    )
+    assert_the_program_writes_the_same(result, feeds)
+
+
+def test_equalization_and_the_table_are_used_where_they_help():
+    result = quantize(language_model(), dynamic=True)
+    assert result.ok and result.recipe == "dynamic; MatMul, LSTM, Attention; equalized; 8-bit embeddings"
+    assert result.candidates[0].score < 0.99 < result.candidates[1].score and len(result.calibration_samples) == 6
+    assert Path("out.onnx").stat().st_size == result.comparison.quantized_bytes == result.candidates[1].bytes
+
+
+@pytest.mark.parametrize(
+    ("step", "options"),
+    [(Precision.FLOAT, {"dynamic": True}), pytest.param(Precision.BLOCKS_8, {}, marks=needs_blocks)],
+)
+def test_a_dynamic_recipe_is_refined(only, step, options):
+    feeds = language_model()
+    only(DYNAMIC, Recipe(block_bits=4))
+    result = quantize(feeds, "cosine=0.93" if step is Precision.BLOCKS_8 else "cosine=0.99", **options)
+    assert result.ok and any(f"1 {step.value}" in each.recipe for each in result.candidates)
+    assert result.float_reasons in ({}, {"kept float to meet the target": 1})
+
+
+@pytest.mark.parametrize(
+    ("height", "options", "words"),
+    [
+        (900, {"quant_format": "QOperator"}, "nodes kept float"),
+        (1e6, {"activation_type": "QUInt16"}, "nodes kept float"),
+        (900, {"objective": "size"}, "tensors at 16 bits"),
+    ],
+)
+def test_the_harmful_tensor_goes_up_the_ladder(only, height, options, words):
+    only(Recipe())
+    feeds = saved(spiky(height))
+    result = quantize(feeds, preprocess=False, **options)
+    assert (
+        result.ok
+        and result.comparison.quantized_nodes == 2
+        and any(words in c.recipe for c in result.candidates if c.score > 0.99)
+    )
+    assert_the_program_writes_the_same(result, feeds)
+
+
+def test_branches_are_quantized_and_refined(only):
+    text = """g (float[N, 32] x, bool c) => (float[N, 32] y) { big = Mul(x, scale)  h = If(c) <
+        then_branch = a () => (float[N, 32] p) { p = MatMul(big, w) },
+        else_branch = b () => (float[N, 32] q) { r = MatMul(big, w)  q = MatMul(r, u) }>  y = MatMul(h, v) }"""
+    w = np.eye(32, dtype="f") / OUTLIERS[:, None]
+    only(DYNAMIC)
+    feeds = saved(probing.model(text, scale=OUTLIERS, w=w, u=(32, 32), v=(32, 32)))
+    result = quantize([feed | {"c": np.array(index % 3 == 0)} for index, feed in enumerate(feeds)], dynamic=True)
+    assert result.ok and result.float_reasons == {"kept float to meet the target": 2}
+    assert result.comparison.quantized_nodes == 2
+
+
+def test_a_detectors_head_stays_float():
+    text = """g (float[1, 4, 4, 4] x) => (float[1, 4, 4, 4] y) <float size = {640}> { b = Conv(x, wb)  c = Conv(x, wc)
+        boxes = Mul(b, size)  scores = Sigmoid(c)  y = Concat<axis = 1>(boxes, scores) }"""
+    result = quantize(saved(probing.model(text, wb=(2, 4, 1, 1), wc=(2, 4, 1, 1))), None)
+    assert result.comparison.quantized_nodes == 2 and result.comparison.agreement["y[scores]"]["sqnr"] > 15
+
+
+def test_the_verdict_rests_on_samples_that_neither_calibrated_nor_chose(only):
+    def metric(expected, actual, labels):
+        calls.append(set(labels))
+        return 1.0
+
+    only(Recipe(), Recipe(method="Percentile"))
+    calls, feeds = [], saved(dense(), 40)
+    result = quantize(list(zip(feeds, count())), 0.5, metric=metric)
+    calibration, selection = set(result.calibration_samples), set(result.selection_samples)
+    held_out = set(range(40)) - calibration - selection
+    assert (len(calibration), len(selection), len(held_out), result.comparison.samples) == (10, 10, 20, 20)
+    first = calls.index(held_out)
+    assert all(seen <= selection for seen in calls[:first]) and all(seen <= held_out for seen in calls[first:])
+    assert (result.ok, result.target, result.score, result.bound) == (
+        True,
+        "metric",
+        1,
+        pytest.approx(0.05 ** (1 / 20)),
+    )
+
+
+def test_a_metric_that_holds_the_labels_of_the_evaluation_data_still_scores(only):
+    def accuracy(expected, actual):
+        return np.mean([a["y"].shape == shape for a, shape in zip(actual, shapes, strict=True)])
+
+    only(Recipe())
+    feeds = saved(dense())
+    shapes = [feeds[0]["x"].shape] * 5
+    result = quantize(feeds[5:], 0.5, eval_data=feeds[:5], metric=accuracy)
+    assert (result.outcome, result.score, result.bound) == ("not shown", 1, None) and "`labels`" in result.verdict
     assert any("too few" in note for note in result.comparison.notes)
 
 
-def test_slower_than_float_is_a_failure(feeds, monkeypatch):
-    monkeypatch.setattr("ortquant_fixes.accuracy.candidates.speedup", lambda *_: 0.5)
-    result = quantize_to_target("in.onnx", "out.onnx", feeds, target="cosine=0.9")
-    assert not result.ok and "slower than float" in result.verdict and Path("out.onnx").exists()
+@pytest.mark.parametrize(
+    ("speed", "objective", "outcome", "words"),
+    [
+        (Speed(3, 2.9, 3.1), "speed", "met", "3.00x the speed of float (2.90 to 3.10)."),
+        (Speed(0.5, 0.4, 0.6), "speed", "missed", "slower than float"),
+        (Speed(0.5, 0.4, 0.6), "size", "met", "slower than float"),
+    ],
+)
+def test_the_fresh_timing_counts(only, speeds, speed, objective, outcome, words):
+    only(DYNAMIC)
+    speeds[1] = speed
+    result = quantize(saved(dense()), objective=objective)
+    assert (result.outcome, result.ok) == (outcome, outcome == "met") and words in result.verdict
+    assert (result.candidates[0].speedup, result.comparison.speedup_interval) == (2, [speed.low, speed.high])
 
 
-@pytest.mark.parametrize("target", ["top1=98", "accuracy=0.9", "cosine", 0.9])
-def test_a_bad_target(feeds, target):
-    with refuses("not understood"):
-        quantize_to_target("in.onnx", "out.onnx", feeds, target=target)
+@pytest.mark.parametrize("target", [None, "cosine=0.9", "no samples"])
+def test_quantizing_nothing_is_not_ok(target):
+    feeds = saved(probing.model("g (float[N, 4] x) => (float[N, 4] y) { y = Tanh(x) }"))
+    result = quantize(None, None) if target == "no samples" else quantize(feeds, target, dynamic=True)
+    assert not result.ok and "No Conv, MatMul or Gemm could be quantized" in result.verdict
 
 
-@pytest.mark.parametrize("quantize", [probing.static, probing.operators])
-def test_compare_finds_the_worst_tensor_and_an_absurd_scale(feeds, quantize):
-    model = onnx.load("in.onnx")
-    model.graph.initializer[2].CopyFrom(onnx.numpy_helper.from_array(np.float32([-1e9] + [0] * 7), "spike"))
-    onnx.save(model, "in.onnx")
-    onnx.save(quantize(model), "out.onnx")
-    found = comparison.compare("in.onnx", "out.onnx", feeds)
-    assert found.worst_tensors[0].name == "c" and "spiky_scale" in found.absurd_scales
+def test_the_time_limit_ends_the_search(monkeypatch):
+    """Each reading of the clock takes a second."""
+    monkeypatch.setattr("time.monotonic", count().__next__)
+    start, feeds = sys.modules["time"].monotonic(), saved(spiky())
+    result = quantize(feeds, "sqnr=140", time_limit=200)
+    assert 120 < sys.modules["time"].monotonic() - start <= 240 and len(result.candidates) > 1
+    assert any("time limit ended" in note for note in result.comparison.notes)
+
+
+def test_nothing_global_is_touched_or_printed(only, capsys):
+    def metric(expected, actual):
+        seen.append((sys.stdout, list(warnings.filters), list(logging.getLogger().handlers)))
+        return 1.0
+
+    only(Recipe(method="Percentile"), Recipe(block_bits=8))
+    seen, feeds = [], saved(dense())
+    metric([], [])
+    quantize(feeds, 0.5, metric=metric)
+    assert all(each == seen[0] for each in seen) and capsys.readouterr().out == ""
+
+
+def test_a_missing_package_and_a_failing_recipe_are_noted(only, monkeypatch):
+    def missing(name):
+        raise ImportError(name="onnx_ir")
+
+    monkeypatch.setattr(program, "importlib", type("", (), {"import_module": missing}))
+    only(Recipe(weight_type="Unheard"), DYNAMIC, Recipe(block_bits=8))
+    feeds = saved(dense())
+    notes = " ".join(quantize(feeds).comparison.notes)
+    assert "not tried: they need the package onnx_ir" in notes and "'static; every operator; MinMax' failed" in notes
+    only(Recipe(weight_type="Unheard"))
+    with pytest.raises(KeyError):
+        quantize(feeds)
+
+
+def test_see_the_notes_has_its_note():
+    text = """g (float[N, 4] x) => (float[N, 4] y, float[N, 4] z) {
+        y = MatMul(x, w)  m = Add(x, mask)  p = MatMul(m, v)  z = Tanh(p) }"""
+    feeds = saved(probing.model(text, w=(4, 4), v=np.eye(4, dtype="f"), mask=np.float32([-3e38, 0, 0, 0])))
+    result = quantize(feeds, None, method="MinMax")
+    assert result.float_reasons == {"cannot be quantized soundly; see the notes": 1}
+    assert any("Left in float" in note for note in result.comparison.notes)
+
+
+def test_working_in_place_is_said():
+    saved(dense())
+    assert "replaced the float model 'in.onnx'" in quantize_to_target("in.onnx", "in.onnx").comparison.notes[-1]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"objective": "beauty"}, "no objective 'beauty'"),
+        ({"profile": "gpu"}, "no profile 'gpu'. Choose among cpu, arm"),
+        ({"profile": "qnn", "dynamic": True}, "cannot use dynamic"),
+        ({"outputs": ["z"]}, "no output 'z'"),
+        ({"eval_data": [np.full((1, 4), np.nan)]}, "Sample 0 makes the float model's output 'y' NaN"),
+    ],
+)
+def test_refusals(options, message):
+    with refuses(message):
+        quantize(saved(dense()), **options)
+    assert not Path("out.onnx").exists()
+
+
+@pytest.mark.parametrize("options", [{"target": "top1=0.9"}, {"method": "MinMax"}, {"profile": "tensorrt"}], ids=str)
+def test_what_needs_samples(options):
+    with refuses("need samples"):
+        quantize_to_target("in.onnx", "out.onnx", **options)
+
+
+def convolutional():
+    text = """g (float[1, 4, 4, 4] x) => (float[1, 8] y) {
+        c = Conv(x, w, b)  r = Relu(c)  p = GlobalAveragePool(r)  f = Flatten(p)  y = Gemm(f, v, b) }"""
+    return probing.model(text, w=(8, 4, 3, 3), b=(8,), v=(8, 8))
+
+
+@pytest.mark.parametrize("profile", ["tensorrt", "qnn", "arm"])
+def test_a_profile_keeps_its_own_rules(profile):
+    feeds = saved(convolutional())
+    result = quantize(feeds, "cosine=0.9", profile=profile)
+    assert result.ok and result.comparison.quantized_nodes == 2 and result.comparison.broken_rules == []
+    assert (result.comparison.speedup is None) == (not PROFILES[profile].hardware.is_timed)
+    assert "reduce_range=True" not in result.script
+    assert_the_program_writes_the_same(result, feeds)
+
+
+def test_for_qnn_16_bits_are_the_next_step():
+    feeds = saved(spiky())
+    result = quantize(feeds, profile="qnn", preprocess=False, method="MinMax")
+    scores = {each.recipe.rpartition(" ")[2]: each.score for each in result.candidates}
+    assert result.ok and scores["MinMax"] < 0.99 < min(scores["bits"], scores["float"])
+    assert any("fixed shapes" in note for note in result.comparison.notes)
+    assert_the_program_writes_the_same(result, feeds)
+
+
+def test_an_option_that_breaks_the_profiles_rules_misses_the_target():
+    result = quantize(
+        saved(convolutional()), "cosine=0.5", profile="tensorrt", activation_type="QUInt8", method="MinMax"
+    )
+    assert result.outcome == "missed" and "rules for tensorrt" in result.verdict
+
+
+@pytest.mark.parametrize(
+    ("make", "profile", "words"),
+    [
+        (probing.static, "tensorrt", ["every zero point 0", "float biases"]),
+        (probing.dynamic, "tensorrt", ["only the QDQ format"]),
+        (probing.operators, "tensorrt", ["zero point 0", "(uint8)", "only the QDQ format", "contrib"]),
+        (probing.dynamic, "qnn", ["needs the QDQ format"]),
+        (probing.static, "qnn", []),
+    ],
+)
+def test_compare_lists_what_breaks_a_profiles_rules(make, profile, words):
+    feeds = saved(convolutional())
+    onnx.save(make(convolutional()), "out.onnx")
+    broken = compare("in.onnx", "out.onnx", profile=profile).comparison.broken_rules
+    assert len(broken) == len(words) and all(word in rule for word, rule in zip(words, broken, strict=True))
+    assert compare("in.onnx", "out.onnx", feeds, profile=profile, target="cosine=0.5").ok == (not words)
+
+
+@pytest.mark.parametrize("make", [probing.static, probing.operators])
+def test_compare_finds_the_worst_tensor_and_an_absurd_scale(make):
+    feeds = saved(spiky(-1e9))
+    onnx.save(make(spiky(-1e9)), "out.onnx")
+    found = compare("in.onnx", "out.onnx", feeds).comparison
+    assert found.worst_tensors[0].name in ("spiky", "c") and "spiky_scale" in found.absurd_scales
+
+
+@pytest.mark.parametrize("seconds", [20, 0])
+def test_tensors_are_ranked_by_harm_and_not_by_their_own_error(monkeypatch, seconds):
+    """`a` is the first to be rounded, and coarsely, but hardly reaches the output."""
+    text = """g (float[N, 32] x) => (float[N, 32] y) <float tiny = {1e-5}> { big = Mul(x, scale)  a = MatMul(big, w)
+        faint = Mul(a, tiny)  s = Add(x, faint)  b = MatMul(s, v)  y = Neg(b) }"""
+    model = probing.model(text, scale=OUTLIERS, w=np.eye(32, dtype="f") / OUTLIERS[:, None], v=(32, 32))
+    onnx.save(probing.dynamic(model), "out.onnx")
+    monkeypatch.setattr("ortquant_fixes.measure.comparison.TRACING_SECONDS", seconds)
+    found = compare("in.onnx", "out.onnx", saved(model)).comparison
+    tensors = {each.name: each for each in found.tensors}
+    assert tensors["a"].sqnr < 15 < 30 < tensors["b"].sqnr
+    assert [each.name for each in found.worst_tensors] == (["b", "a"] if seconds else [])
+    assert not seconds or tensors["b"].output_sqnr == pytest.approx(found.agreement["y"]["sqnr"], abs=2)
 
 
 def test_compare_finds_nodes_that_are_not_fused():
@@ -72,14 +368,59 @@ def test_compare_finds_nodes_that_are_not_fused():
     onnx.save(source, "in.onnx")
     for extra, unfused in (({}, []), ({"OpTypesToExcludeOutputQuantization": ["Conv"]}, ["y"])):
         onnx.save(probing.static(source, extra_options=extra), "out.onnx")
-        assert comparison.compare("in.onnx", "out.onnx", probing.samples(source)).unfused_nodes == unfused
+        assert compare("in.onnx", "out.onnx", probing.samples(source)).comparison.unfused_nodes == unfused
     onnx.save(dense(), "out.onnx")
-    with refuses("fail"):
-        comparison.compare("in.onnx", "out.onnx", probing.samples(source))
+    with refuses("Sample 0 makes 'out.onnx' fail"):
+        compare("in.onnx", "out.onnx", probing.samples(source))
 
 
-def test_metrics_on_known_values():
-    expected = [{"y": np.float32([[3, 4]])}, {"y": np.float32([[0, 5]])}]
-    actual = [{"y": np.float32([[4, 3]])}, {"y": np.float32([[0, 5]])}]
-    found = metrics.agreement(expected, actual)["y"]
-    assert found == pytest.approx({"top1": 0.5, "cosine": 0.98, "sqnr": 10 * np.log10(25)})
+@pytest.mark.parametrize(("kind", "dtype"), [("float", "f4"), ("float16", "f2")])
+def test_each_row_of_a_table_has_its_own_scale(kind, dtype):
+    table = (np.random.default_rng(0).standard_normal((128, 32)) * np.logspace(-2, 2, 128)[:, None]).astype(dtype)
+    table[1] = 0
+    text = f"""g (int64[N] ids, bool c) => ({kind}[N, 32] y) {{ y = If(c) <then_branch = a () => ({kind}[N, 32] p) {{
+        p = Gather(table, ids) }}, else_branch = b () => ({kind}[N, 32] q) {{ q = Gather(table, ids) }}> }}"""
+    saved(model := probing.model(text, table=table), 0)
+    assert quantize_embeddings("in.onnx", "out.onnx") == 1
+    assert Path("out.onnx").stat().st_size < table.size * 1.4
+    for ids in ([0, 1], [-1]):
+        assert_close(model, "out.onnx", 0.01, {"ids": np.array(ids), "c": np.array(len(ids) == 1)})
+
+
+@pytest.mark.parametrize(
+    ("body", "table", "exclude"),
+    [
+        ("y = Gather(table, ids)", (128, 31), ()),
+        ("y = Gather(table, ids)", (1000, 15), ()),
+        ("y = Gather(table, ids)", (128, 32), ("",)),
+        ("y = Gather(table, ids)", np.full((128, 32), np.inf, "f"), ()),
+        ("y = Gather<axis = 1>(table, ids)", (128, 32), ()),
+        ("y = Gather(table, ids)  z = Neg(table)", (128, 32), ()),
+    ],
+)
+def test_a_table_that_is_small_excluded_or_read_otherwise_stays(body, table, exclude):
+    saved(probing.model(f"g (int64[N] ids) => (float[A, B] y) {{ {body} }}", table=table), 0)
+    assert quantize_embeddings("in.onnx", "out.onnx", exclude=exclude) == 0
+    assert onnx.load("out.onnx") == onnx.load("in.onnx")
+
+
+@pytest.mark.parametrize(
+    ("pinned", "kinds"),
+    [
+        ({}, {"dynamic", "weights", "static"}),
+        ({"exclude": ("a",)}, {"dynamic", "weights", "static"}),
+        ({"per_channel": False}, {"dynamic", "static"}),
+        ({"dynamic": True}, {"dynamic"}),
+        ({"dynamic": False}, {"static"}),
+        ({"method": "Entropy"}, {"static"}),
+    ],
+)
+def test_an_option_of_the_users_holds_for_every_recipe(pinned, kinds):
+    recipes = PROFILES["cpu"].recipes(dense(), "speed", pinned)
+    assert {recipe.title.split()[0].rstrip(";") for recipe in recipes} == kinds
+    assert all(getattr(recipe, key) == value for recipe in recipes for key, value in pinned.items())
+
+
+def test_the_first_recipe_suits_the_model():
+    assert PROFILES["cpu"].recipes(dense(), "speed", {})[0] == DYNAMIC
+    assert PROFILES["cpu"].recipes(convolutional(), "speed", {})[0] == Recipe(method="Percentile")

@@ -1,0 +1,68 @@
+"""What `compare` and `quantize_to_target` return. The fields are those of the JSON; docs/accuracy.md describes them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class TensorError:
+    name: str
+    op_type: str
+    sqnr: float
+    lost: float  # Decibels below the worst of its inputs.
+    output_sqnr: float | None = None  # Of the outputs, with only the error that arises here.
+
+
+@dataclass
+class Comparison:
+    float_bytes: int
+    quantized_bytes: int
+    quantized_nodes: int
+    float_nodes: int
+    samples: int = 0
+    agreement: dict[str, dict[str, float | None]] = field(default_factory=dict)
+    speedup: float | None = None
+    tensors: list[TensorError] = field(default_factory=list)  # In the order of the network.
+    worst_tensors: list[TensorError] = field(default_factory=list)
+    absurd_scales: dict[str, str] = field(default_factory=dict)
+    unfused_nodes: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    speedup_interval: list[float] | None = None
+    profile: str = "cpu"
+    broken_rules: list[str] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class CompareResult:
+    ok: bool
+    verdict: str
+    outcome: str | None = None
+    target: str | None = None
+    target_value: float | None = None
+    score: float | None = None
+    bound: float | None = None
+    samples_needed: int | None = None
+    comparison: Comparison
+
+
+@dataclass
+class Trial:
+    recipe: str
+    score: float | None
+    speedup: float | None
+    chosen: bool
+    bound: float | None = None
+    speedup_interval: list[float] | None = None
+    bytes: int = 0
+
+
+@dataclass(kw_only=True)
+class QuantizeResult(CompareResult):
+    recipe: str
+    float_reasons: dict[str, int]
+    script: str
+    calibration_samples: list[int]
+    candidates: list[Trial]
+    objective: str = "speed"
+    selection_samples: list[int] = field(default_factory=list)

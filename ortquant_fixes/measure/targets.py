@@ -1,0 +1,69 @@
+"""What the user asks of a quantized model."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ortquant_fixes.errors import OrtQuantError
+from ortquant_fixes.graph.overwrites import split_loader
+from ortquant_fixes.measure.metrics import METRICS, Metric, complement
+from ortquant_fixes.measure.own_metric import OwnMetric
+from ortquant_fixes.measure.user_code import load_name
+
+MetricSource = Callable[..., float] | str | os.PathLike[str]
+_ROUNDING = 1e-12  # 9 of 10 reaches 0.9, whatever floating point makes of both.
+
+
+@dataclass(frozen=True)
+class Target:
+    metric: Metric
+    value: float
+    own: OwnMetric | None = None
+
+    @property
+    def name(self) -> str:
+        return self.metric.name
+
+    @property
+    def allowed_loss(self) -> float:
+        allowed = self.metric.allowed_loss(self.value)
+        return allowed + abs(allowed) * _ROUNDING
+
+    def score(self, loss: float) -> float | None:
+        return round(self.metric.score(loss), 14) if math.isfinite(loss) else None
+
+
+def _number(text: object) -> float:
+    try:
+        return float(str(text))
+    except ValueError:
+        return math.nan
+
+
+def _own(metric: MetricSource) -> OwnMetric:
+    if callable(metric):
+        return OwnMetric(metric)
+    if function := split_loader(metric):
+        return OwnMetric(load_name(*function))
+    raise OrtQuantError(f"The metric '{metric}' is not understood. Name a function of yours as file.py:function.")
+
+
+def parse_target(target: str | float | None, metric: MetricSource | None = None) -> Target | None:
+    if target is None:
+        if metric is not None:
+            raise OrtQuantError("A metric needs a target: the number that it must reach.")
+        return None
+    if metric is not None and math.isfinite(value := _number(target)):
+        own = _own(metric)
+        return Target(Metric(own.name, lambda _: None, complement, complement, math.isfinite, ""), value, own)
+    name, _, number = str(target).partition("=")
+    known = METRICS.get(name.strip().lower().replace("-", "_"))
+    if metric is None and known and known.accepts(value := _number(number)):
+        return Target(known, value)
+    raise OrtQuantError(
+        f"The target {target!r} is not understood. Write top1=0.98, cosine=0.99 (both at most 1), sqnr=30 (in dB), "
+        "accuracy_drop=0.01 or perplexity_rise=0.02 (both fractions); with a metric of your own, give a number."
+    )

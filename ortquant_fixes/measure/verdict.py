@@ -1,0 +1,82 @@
+"""Say whether a target is met, and never more than the samples show."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from ortquant_fixes.errors import listing
+from ortquant_fixes.measure.judging import Evaluation
+from ortquant_fixes.measure.running import Speed
+from ortquant_fixes.measure.targets import Target
+
+MET, NOT_SHOWN, MISSED = "met", "not shown", "missed"
+_BEST_FIRST = (MET, NOT_SHOWN, MISSED)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: str
+    reasons: str
+    score: float | None = None
+    bound: float | None = None
+    samples_needed: int | None = None
+
+    @property
+    def text(self) -> str:
+        return f"Target {self.outcome}: {self.reasons}"
+
+    def also(self, outcome: str, reason: str) -> Verdict:
+        """With one more condition. The worse outcome holds."""
+        worse = max(self.outcome, outcome, key=_BEST_FIRST.index)
+        return replace(self, outcome=worse, reasons=f"{self.reasons} {reason}")
+
+
+def _figure(value: float, target: float) -> str:
+    """With enough digits to tell it from the target."""
+    digits = next((digits for digits in range(4, 12) if f"{value:.{digits}g}" != f"{target:.{digits}g}"), 4)
+    return f"{value:.{digits}g}"
+
+
+def resized_note(evaluation: Evaluation) -> str:
+    outputs = listing([f"{name!r} in {count}" for name, count in evaluation.resized.items()])
+    return (
+        f"An output's length differs from float's ({outputs} of {evaluation.samples} samples), so its values cannot "
+        "be compared. Judge it with a metric of your own, or choose other outputs with --outputs."
+    )
+
+
+def judge_accuracy(target: Target, evaluation: Evaluation, is_held_out: bool = True) -> Verdict:
+    if not evaluation.losses:
+        nothing = f"no sample could be judged by {target.name}."
+        return Verdict(
+            NOT_SHOWN, f"{target.name} is unknown. {resized_note(evaluation)}" if evaluation.resized else nothing
+        )
+    score, bound = target.score(evaluation.loss), target.score(evaluation.bound) if is_held_out else None
+    if score is None:
+        return Verdict(MISSED, f"{target.name} is not a finite number.")
+    side = "most" if target.metric.lower_is_better else "least"
+    sure = "" if bound is None else f" (at {side} {_figure(bound, target.value)} with 95% confidence)"
+    reasons = (
+        f"{target.name} is {_figure(score, target.value)}{sure} on {evaluation.samples} samples, "
+        f"and the target is {target.value:g}."
+    )
+    if evaluation.loss > target.allowed_loss:
+        return Verdict(MISSED, reasons, score, bound)
+    if is_held_out and evaluation.bound <= target.allowed_loss:
+        return Verdict(MET, reasons, score, bound)
+    counts = []
+    for losses in evaluation.losses:
+        count = losses.samples_needed(target.allowed_loss)
+        if count is None:
+            return Verdict(NOT_SHOWN, f"{reasons} That is too close for more samples to settle.", score, bound)
+        counts.append(count * evaluation.samples // len(losses))  # A loss may stand for several samples.
+    advice = f"About {max(counts)} held-out samples would settle it."
+    return Verdict(NOT_SHOWN, f"{reasons} {advice}", score, bound, max(counts))
+
+
+def judge_speed(speed: Speed) -> tuple[str, str]:
+    """Whether the model is at least as fast as float, and that in words."""
+    pace = f"It runs at {speed.ratio:.2f}x the speed of float ({speed.low:.2f} to {speed.high:.2f})"
+    if speed.ratio < 1:
+        return MISSED, f"{pace}, so it is slower than float."
+    return (NOT_SHOWN, f"{pace}, so it may be no faster.") if speed.low < 1 else (MET, f"{pace}.")

@@ -1,0 +1,186 @@
+"""The search's decisions: what to try next, and what to choose. The models are made and measured elsewhere."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from ortquant_fixes.measure.running import Speed
+from ortquant_fixes.search.profiles import SIZE
+from ortquant_fixes.search.ranking import Culprit
+from ortquant_fixes.search.recipes import Precision, Recipe
+
+# Timings differ by this much from run to run, so a smaller gain is not worth any accuracy. Likewise for sizes.
+_SAME_SPEED, _SAME_SIZE = 1.05, 1.03
+_SHARE_FOR_WHOLE_RECIPES = 0.35
+_SIMILAR_NOISE = 4
+_FLOAT_BITS = 32
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A quantized model, as measured on the selection samples. Lower losses are better."""
+
+    recipe: Recipe
+    loss: float
+    forecast: float  # What the bound on the held-out samples is likely to stay below.
+    cautious_forecast: float  # What it is all but sure to stay below.
+    noise: float
+    size: int
+    speed: Speed | None  # None where the profile's speed cannot be measured.
+    bits: float = 8  # Then this stands in for time: the mean precision of the nodes.
+    is_quantized: bool = True
+
+    @property
+    def time(self) -> float:
+        return 1 / self.speed.ratio if self.speed else self.bits
+
+
+class Trials(Protocol):
+    def attempt(self, recipe: Recipe) -> Candidate | None:
+        """None if the recipe fails, or there is no time for it."""
+
+    def rank(self, base: Candidate) -> list[Culprit]:
+        """Empty if there is no time for it."""
+
+    def ladder(self, recipe: Recipe) -> list[Precision]: ...
+
+    def share_of_time_used(self) -> float: ...
+
+
+def _near_least(
+    candidates: Sequence[Candidate], cost: Callable[[Candidate], float], tolerance: float
+) -> list[Candidate]:
+    least = min(map(cost, candidates))
+    return [each for each in candidates if cost(each) <= least * tolerance]
+
+
+class Strategy:
+    """`allowed` is the target as a loss. That loss grows as the noise's energy to the power `exponent`."""
+
+    def __init__(self, trials: Trials, allowed: float, objective: str, float_size: int, exponent: float = 1) -> None:
+        self.trials, self.allowed, self.by_size, self.exponent = trials, allowed, objective == SIZE, exponent
+        self.float_size = float_size
+        self.tried: list[Candidate] = []
+
+    def _attempt(self, recipe: Recipe) -> Candidate | None:
+        candidate = self.trials.attempt(recipe)
+        if candidate and candidate not in self.tried:
+            self.tried.append(candidate)
+        return candidate
+
+    def _is_likely(self, candidate: Candidate) -> bool:
+        """Whether the held-out samples are likely to confirm it."""
+        return candidate.is_quantized and candidate.forecast <= self.allowed
+
+    def _is_sure(self, candidate: Candidate) -> bool:
+        return candidate.is_quantized and candidate.cautious_forecast <= self.allowed
+
+    def _is_fast_enough(self, candidate: Candidate) -> bool:
+        return self.by_size or candidate.speed is None or candidate.speed.low >= 1
+
+    def _is_cheaper(self, first: Candidate, second: Candidate) -> bool:
+        """By a margin that counts."""
+        is_smaller = first.size * _SAME_SIZE < second.size
+        if self.by_size or not (self._is_fast_enough(first) or self._is_fast_enough(second)):
+            return is_smaller
+        return first.time * _SAME_SPEED < second.time or (is_smaller and first.time <= second.time * _SAME_SPEED)
+
+    def _could_win(self, candidate: Candidate) -> bool:
+        """Whether a more precise, and so dearer, version of it could still be chosen."""
+        return all(self._is_cheaper(candidate, other) for other in self.tried if self._is_likely(other))
+
+    def run(self, recipes: Sequence[Recipe]) -> None:
+        """Whole recipes first. If they take long, the rest of them wait until the promising ones are refined."""
+        waiting, refined = list(recipes), list[Candidate]()
+        wholes: list[Candidate] = []
+        while True:
+            bases = [each for each in wholes if each not in refined and self._is_worth_refining(each)]
+            is_early = len(recipes) - len(waiting) < 2 or self.trials.share_of_time_used() < _SHARE_FOR_WHOLE_RECIPES
+            if waiting and (is_early or not bases):
+                recipe = waiting.pop(0)
+                if not self._is_too_dear(recipe) and (candidate := self._attempt(recipe)):
+                    wholes.append(candidate)
+            elif bases:
+                refined.append(base := self._most_promising(bases))
+                ranked = self.trials.rank(base)
+                for step in self.trials.ladder(base.recipe):
+                    if self._could_win(base):
+                        self._refine(base, [each for each in ranked if step in each.remedies], step)
+            else:
+                return
+
+    def _is_too_dear(self, recipe: Recipe) -> bool:
+        """Known without building it, from a candidate that differs only in its numbers."""
+        twins = [each for each in self.tried if each.recipe.structure == recipe.structure]
+        sure = [each for each in self.tried if self._is_sure(each)]
+        return any(self._is_cheaper(winner, twin) for twin in twins for winner in sure)
+
+    def _is_worth_refining(self, base: Candidate) -> bool:
+        return base.is_quantized and not self._is_likely(base) and self._could_win(base)
+
+    def _most_promising(self, bases: Sequence[Candidate]) -> Candidate:
+        """Of those that are about as accurate as any, the cheapest."""
+        bases = [each for each in bases if self._is_fast_enough(each)] or bases
+        close = _near_least(bases, lambda each: each.noise, _SIMILAR_NOISE)
+        return min(self._cheapest(close), key=lambda each: each.noise)
+
+    def _cheapest(self, candidates: Sequence[Candidate]) -> list[Candidate]:
+        """Among candidates as fast, the smallest. Where none is faster than float, only size tells them apart."""
+        if not self.by_size and any(map(self._is_fast_enough, candidates)):
+            candidates = _near_least(candidates, lambda each: each.time, _SAME_SPEED)
+        return _near_least(candidates, lambda each: each.size, _SAME_SIZE)
+
+    def _first_count(self, base: Candidate, ranked: Sequence[Culprit]) -> int:
+        """Harms add up, so the loss that must go tells roughly how many to raise."""
+        share_left = min(max(self.allowed / base.forecast, 0), 1) ** (1 / self.exponent) if base.forecast > 0 else 0
+        removed = list(itertools.accumulate(each.harm for each in ranked))
+        count = next(count for count, harm in enumerate(removed, 1) if harm >= removed[-1] * (1 - share_left))
+        return min(count, max(len(ranked) // 4, 1))
+
+    def _refine(self, base: Candidate, ranked: Sequence[Culprit], step: Precision) -> None:
+        """Double the number of raised tensors until that is enough or too dear, then halve the gap."""
+        if not ranked:
+            return
+        too_few, enough, count, cheap = 0, None, self._first_count(base, ranked), base
+        dear: Candidate | None = None
+        while count not in (too_few, enough):
+            candidate = self._attempt(
+                base.recipe.raising(name for each in ranked[:count] for name in each.remedies[step])
+            )
+            if candidate is None:
+                return
+            if self._is_likely(candidate) or not candidate.is_quantized or not self._could_win(candidate):
+                enough, dear = count, candidate
+            else:
+                too_few, cheap = count, candidate
+            if dear and self._is_likely(dear) and not self._could_win(cheap):
+                return
+            count = min(2 * count, len(ranked)) if enough is None else (too_few + enough) // 2
+            if enough is not None and (enough - too_few) * 8 <= enough:
+                return
+
+    def _surest_of_the_cheap(self, likely: Sequence[Candidate]) -> Candidate:
+        """The cheapest of many is often one that was lucky. Up to half of its gain is given for one that is sure."""
+        cheapest = min(self._cheapest(likely), key=lambda each: each.noise)
+
+        def gain(candidate: Candidate) -> float:
+            if self.by_size or not self._is_fast_enough(cheapest):
+                return 1 - candidate.size / self.float_size
+            return 1 - (candidate.time if candidate.speed else candidate.bits / _FLOAT_BITS)
+
+        sure = [each for each in likely if self._is_sure(each) and gain(each) >= gain(cheapest) / 2]
+        return min(self._cheapest(sure), key=lambda each: each.noise) if sure else cheapest
+
+    def best(self) -> Candidate:
+        """The cheapest that is likely to be confirmed; else the one with the best chance; else the most accurate."""
+        usable = [each for each in self.tried if each.is_quantized] or self.tried
+        fast = [each for each in usable if self._is_fast_enough(each)]
+        for group in (fast, usable):
+            if likely := [each for each in group if self._is_likely(each)]:
+                return self._surest_of_the_cheap(likely)
+            if reaching := [each for each in group if each.loss <= self.allowed]:
+                return min(reaching, key=lambda each: (each.forecast, each.noise))
+        return min(usable, key=lambda each: (each.loss, each.noise))
