@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto
 
-from ortquant_fixes.errors import OrtQuantError
+from ortquant_fixes.errors import OrtQuantError, warn
+from ortquant_fixes.fixes.release import release_is
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.loading import ModelSource
 from ortquant_fixes.graph.weights import Weights
@@ -47,6 +48,11 @@ class WeightRounding:
     def __post_init__(self) -> None:
         if (self.weight_type, self.reduce_range) not in _INTEGERS:
             raise OrtQuantError(f"Bias correction is for the weight types QInt8 and QUInt8, not {self.weight_type!r}.")
+
+    @property
+    def is_predictable(self) -> bool:
+        """Older releases overrule the other options, in ways that depend on the operator and the format."""
+        return (self.per_channel and self.weight_type == "QInt8") or release_is(">=1.21")
 
     def applies_to(self, layer: Layer) -> bool:
         node = layer.node.proto
@@ -84,10 +90,13 @@ def _channel_means(model: ModelProto, watched: list[int], samples: Samples, weig
 def bias_corrected(
     model: ModelProto, samples: Samples, weights: Weights, rounding: WeightRounding
 ) -> tuple[ModelProto, int]:
-    """A new model, and how many layers were corrected. `model` has its large weights in `weights`, the current store.
+    """The result, and how many layers were corrected. `model` has its large weights in `weights`, the current store.
 
     A MatMul without a bias is left alone, as an Add after it would cost time and be rounded itself.
     """
+    if not rounding.is_predictable:
+        warn("No bias was corrected: before onnxruntime 1.21 that needs per-channel QInt8 weights.")
+        return model, 0
     flow = Dataflow(copy_of(model))
     layers = [
         [layer for layer in group.layers if rounding.applies_to(layer) and layer.bias.slot != APPENDED]

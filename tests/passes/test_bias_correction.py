@@ -4,9 +4,10 @@ import numpy as np
 import onnx
 import pytest
 from onnxruntime.quantization import QuantType
-from support import needs_quantizer, op_types, refuses, run
+from support import needs_quantizer, op_types, refuses, run, warns
 
 from ortquant_fixes.fixes import probing
+from ortquant_fixes.passes import bias_correction
 from ortquant_fixes.passes.bias_correction import WeightRounding, correct_bias
 
 LAYERS = {
@@ -45,6 +46,8 @@ def with_weight_of(quantized, model):
 )
 def test_the_mean_error_of_onnxruntimes_rounding_is_cancelled(layer, per_channel, reduce_range, weight_type):
     model, options = build(*layer), {"per_channel": per_channel, "reduce_range": reduce_range}
+    if not WeightRounding(per_channel, reduce_range, weight_type).is_predictable:
+        pytest.skip("this release rounds such weights in its own way")
     noise = probing.samples(model, 1)[0]["x"]
     channels = np.arange(1, 17, dtype=np.float32) if len(layer[2]) == 2 else np.float32([5, 6, 7, 8])
     mean = np.zeros_like(noise) + channels.reshape(-1, *[1] * (len(layer[2]) - 2))
@@ -78,6 +81,15 @@ def test_a_matmul_gets_no_new_node():
 @pytest.mark.parametrize("rows", [np.full((4, 16), np.nan, np.float32), np.zeros((0, 16), np.float32)])
 def test_a_layer_without_a_mean_is_left_alone(rows):
     assert correct_bias(build("float[N, 16]", "y = Gemm(x, w, b)", (16, 6)), "out.onnx", [{"x": rows}]) == 0
+
+
+@pytest.mark.parametrize("options", [{"per_channel": False}, {"weight_type": "QUInt8"}])
+def test_old_releases_get_only_the_correction_that_fits_them(options, monkeypatch):
+    model = build(*LAYERS["gemm"])
+    monkeypatch.setattr(bias_correction, "release_is", lambda releases: releases != ">=1.21")
+    assert correct_bias(model, "out.onnx", probing.samples(model)) == 1
+    with warns("before onnxruntime 1.21"):
+        assert correct_bias(model, "out.onnx", probing.samples(model), **options) == 0
 
 
 def test_a_channel_of_zeros_has_no_error():

@@ -5,6 +5,8 @@ from collections import Counter
 import numpy as np
 import onnx
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from support import graphs, op_types, run
 
 from ortquant_fixes.fixes import probing
@@ -304,3 +306,22 @@ def test_leveling_shrinks_only_the_columns_that_stand_out():
 def test_the_usual_peak_counts_what_each_column_stands_for():
     assert usual_peak(np.array([9, 1, 2]), np.array([1, 10, 9])) == 2
     assert usual_peak(np.array([9, 1, 2]), np.array([3, 10, 7])) == 9
+
+
+# Each takes one or two earlier tensors. Constants repeat, so that many are shared.
+OPERATIONS = [
+    *("MatMul({0}, w)", "MatMul({0}, v)", "Gemm({0}, u)", "Gemm<transB=1>({0}, w, b)", "Gemm<beta=0.5>({0}, v, a)"),
+    *("Gemm({0}, u, {1})", "Add({0}, b)", "Add(a, {0})", "Mul({0}, a)", "Mul({0}, two)", "Div({0}, positive)"),
+    *("LayerNormalization({0}, a, b)", "LayerNormalization({0}, c)", "Relu({0})", "Tanh({0})", "Identity({0})"),
+    *("Reshape({0}, flat)", "Transpose<perm=[1, 0]>({0})", "Add({0}, {1})", "Mul({0}, {1})"),
+]
+STEPS = st.lists(st.tuples(st.sampled_from(OPERATIONS), st.integers(0, 2), st.integers(0, 3)), min_size=2, max_size=8)
+
+
+@given(STEPS, st.booleans(), st.booleans(), st.booleans())
+def test_random_graphs_keep_their_results(steps, shift, scale, levels):
+    lines = ["t0 = Identity(x)"]
+    for index, (operation, *back) in enumerate([*steps, ("MatMul({0}, w)", 0)]):
+        lines.append(f"t{index + 1} = " + operation.format(*(f"t{max(index - each, 0)}" for each in back)))
+    outputs = f"float[8, 8] t{len(steps) + 1}, float[8, 8] t{len(steps) // 2}"
+    rewrite(build("  ".join(lines), "float[8, 8] x", outputs), shift, scale, levels, tolerance=1e-3)
