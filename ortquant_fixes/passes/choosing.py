@@ -10,7 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ortquant_fixes.passes.dataflow import Array
-from ortquant_fixes.passes.rewriting import Transform
+from ortquant_fixes.passes.folding import find_fold
+from ortquant_fixes.passes.layers import APPENDED, Group
+from ortquant_fixes.passes.rewriting import Transform, nodes_needed
 from ortquant_fixes.passes.statistics import Moments
 from ortquant_fixes.passes.trials import Error, Scheme, Trial, WeightSample
 
@@ -32,11 +34,20 @@ class Choice(NamedTuple):
 class Costs(NamedTuple):
     """How many nodes each part of a transform would add. `leveling` is None where it cannot be done."""
 
-    shift: int
+    shift: float
     scale: int
     leveling: int | None
 
-    def of(self, transform: Transform) -> int:
+    @classmethod
+    def in_group(cls, group: Group) -> Costs:
+        """A new bias counts half, as onnxruntime fuses it into a dynamically quantized MatMul."""
+        shift, scale = max(nodes_needed(find_fold(activation)) for activation in group.activations)
+        layers = group.distinct_layers
+        new_biases = sum(layer.bias.slot == APPENDED for layer in layers)
+        can_level = not any(layer.is_conv or layer.has_computed_bias for layer in group.layers)
+        return cls(shift + new_biases / 2, scale, len(layers) if can_level else None)
+
+    def of(self, transform: Transform) -> float:
         nodes = 0 if transform.shift is None else self.shift
         nodes += 0 if transform.scale is None else self.scale
         return nodes + (self.leveling if self.leveling and transform.levels_outputs else 0)

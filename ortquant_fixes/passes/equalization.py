@@ -20,7 +20,7 @@ from ortquant_fixes.passes.dataflow import Dataflow
 from ortquant_fixes.passes.files import opened
 from ortquant_fixes.passes.folding import find_fold
 from ortquant_fixes.passes.layers import Group, find_groups
-from ortquant_fixes.passes.rewriting import nodes_needed, rewritten
+from ortquant_fixes.passes.rewriting import rewritten
 from ortquant_fixes.passes.running import Session
 from ortquant_fixes.passes.statistics import Statistics
 from ortquant_fixes.passes.trials import Trial, WeightSample
@@ -82,9 +82,7 @@ def _best_transform(group: Group, statistics: Statistics) -> Choice | None:
         return None
     layers = group.distinct_layers
     trial = Trial([WeightSample.of(layer, len(layers)) for layer in layers], statistics.held_out, statistics.moments)
-    shift_nodes, scale_nodes = max(nodes_needed(find_fold(activation)) for activation in group.activations)
-    can_level = not any(layer.is_conv or layer.has_computed_bias for layer in group.layers)
-    return choose(trial, layers[0].is_conv, Costs(shift_nodes, scale_nodes, len(layers) if can_level else None))
+    return choose(trial, layers[0].is_conv, Costs.in_group(group))
 
 
 def _choose_all(groups: list[Group], statistics: dict[int, Statistics]) -> dict[int, Choice]:

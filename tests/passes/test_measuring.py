@@ -179,6 +179,21 @@ def test_a_small_gain_is_not_taken():
     assert chosen({"scale": 0.49}) is None and chosen({"scale": 0.51}) == ("scale", 0.51)
 
 
+@pytest.mark.parametrize(
+    ("body", "costs"),
+    [
+        ("t = LayerNormalization(x, a, a)  y = Gemm(t, w)", (0, 0, 1)),
+        ("t = Mul(x, a)  p = MatMul(t, w)  q = MatMul(t, v)  y = Mul(p, q)", (2, 0, 2)),
+        ("y = Gemm(x, w, x)", (1.5, 1, None)),
+        ("t = Conv(x, k)  y = Conv(t, k2)", (0, 0, None)),
+    ],
+)
+def test_costs_count_the_nodes_that_would_be_added(body, costs):
+    weights = {"a": (2,), "w": (2, 2), "v": (2, 2), "k": (2, 2, 1), "k2": (2, 2, 1)}
+    model = probing.model(f"g (float[N] x) => (float[N] y) {{ {body} }}", **weights)
+    assert Costs.in_group(find_groups(Dataflow(model))[-1]) == costs
+
+
 def test_each_node_must_pay_for_itself():
     assert chosen({"scale": 1.2}, Costs(0, 1, None)) is None and chosen({"scale": 1.3}, Costs(1, 1, None))
     assert chosen({"scale": 3, "mean scale": 3.7}, Costs(1, 0, None))[0] == "scale"
