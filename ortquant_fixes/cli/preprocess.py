@@ -50,6 +50,8 @@ def _preprocess(source: str, output: str, options: dict[str, Any]) -> None:
 
 def _preprocess_and_equalize(source: str, output: Path, data: str, options: dict[str, Any]) -> str:
     """Nothing is written to `output` before the result is checked. Return what was done, in one line."""
+    import onnx
+
     from ortquant_fixes.graph import saving
     from ortquant_fixes.graph.data_files import require_inside
     from ortquant_fixes.graph.loading import load
@@ -65,13 +67,18 @@ def _preprocess_and_equalize(source: str, output: Path, data: str, options: dict
         )
         if location and external.one_file:
             require_inside(location, output)
+    with scratch() as unused:
+        inputs = Inputs(outline(load(source, unused)))
     with scratch() as weights:
         # The samples come first, so that a slip in them shows before the long work.
-        inputs = Inputs(outline(load(source, weights)))
         samples, prepared = read_samples(data, inputs, weights.folder), weights.new_path()
         one_file = {"save_as_external_data": True, "all_tensors_to_one_file": True, "external_data_location": None}
         _preprocess(source, str(prepared), options | one_file)
-        result, report = equalized(weights.set_aside(load(prepared, weights)), samples, weights)
+        model = onnx.load(prepared, load_external_data=False)  # Its data is in the store's folder already.
+        weights.settle(model)
+        result, report = equalized(weights.set_aside(model), samples, weights)
+        if output.exists():  # Saving clears away an earlier result's data files, unless it knows them as the input's.
+            load(source, weights)
         saving.save(result, output, weights, external, Path(source))
     for notice in inputs.notices:
         warn(notice)

@@ -18,13 +18,12 @@ from ortquant_fixes.fixes.release import release_is
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.loading import ModelSource
 from ortquant_fixes.graph.weights import Weights
-from ortquant_fixes.measure.progress import progress
 from ortquant_fixes.measure.samples import Samples
 from ortquant_fixes.passes.dataflow import Array, Dataflow
 from ortquant_fixes.passes.editing import Editor
 from ortquant_fixes.passes.files import opened
 from ortquant_fixes.passes.layers import APPENDED, Layer, find_groups
-from ortquant_fixes.passes.running import Session
+from ortquant_fixes.passes.running import Session, each_sample
 
 # onnxruntime's integers for a weight, by its type and `reduce_range`. It rounds the signed type symmetrically.
 _INTEGERS = {
@@ -79,8 +78,8 @@ def _channel_means(model: ModelProto, watched: list[int], samples: Samples, weig
     session = Session(model, weights, watched)
     totals: dict[int, Array] = {}
     counts = dict.fromkeys(watched, 0)
-    for number, feed in enumerate(progress(samples, "Collecting means")):
-        for index, rows in session.run(feed, number)[1]:
+    for sample in each_sample(samples, "Collecting means"):
+        for index, rows in session.run(sample)[1]:
             totals[index] = totals.get(index, 0) + rows.sum(axis=0, dtype=np.float64)
             counts[index] += len(rows)
     means = {index: (totals[index] / counts[index]).astype(np.float32) for index in watched if counts[index]}

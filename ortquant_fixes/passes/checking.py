@@ -9,14 +9,23 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from onnx import ModelProto, TensorProto
 
+from ortquant_fixes.graph import walk
 from ortquant_fixes.passes.dataflow import Array
 
 # The relative error of an output that counts as rounding.
-FLOAT32_TOLERANCE, FLOAT16_TOLERANCE = 2e-4, 1e-2
+_FLOAT32_TOLERANCE, _FLOAT16_TOLERANCE = 2e-4, 1e-2
 _MOST_VALUES = 4096
 # Rounding can tip a near tie, as in an ArgMax.
 _MOST_CHANGED_INTEGERS = 0.01
+
+
+def tolerance_for(model: ModelProto) -> float:
+    """Float16 anywhere in a model rounds all that follows it."""
+    types = {tensor.data_type for tensor, _ in walk.tensors(model)}
+    types.update(walk.attribute(node, "to") for node in walk.nodes(model.graph) if walk.is_op(node, "Cast"))
+    return _FLOAT16_TOLERANCE if TensorProto.FLOAT16 in types else _FLOAT32_TOLERANCE
 
 
 @functools.lru_cache(maxsize=16)

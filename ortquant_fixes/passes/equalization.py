@@ -7,21 +7,22 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto
 
 from ortquant_fixes.errors import OrtQuantError, listing, warn
 from ortquant_fixes.graph.loading import ModelSource
 from ortquant_fixes.graph.weights import Weights
+from ortquant_fixes.measure.conforming import Sample
 from ortquant_fixes.measure.progress import progress
 from ortquant_fixes.measure.samples import Samples
-from ortquant_fixes.passes.checking import FLOAT16_TOLERANCE, FLOAT32_TOLERANCE, Reference, sound_subset
+from ortquant_fixes.passes.checking import Reference, sound_subset, tolerance_for
 from ortquant_fixes.passes.choosing import Choice, Costs, choose
 from ortquant_fixes.passes.dataflow import Dataflow
 from ortquant_fixes.passes.files import opened
 from ortquant_fixes.passes.folding import find_fold
 from ortquant_fixes.passes.layers import Group, find_groups
 from ortquant_fixes.passes.rewriting import rewritten
-from ortquant_fixes.passes.running import Session
+from ortquant_fixes.passes.running import Session, each_sample
 from ortquant_fixes.passes.statistics import Statistics
 from ortquant_fixes.passes.trials import Trial, WeightSample
 
@@ -66,14 +67,14 @@ def _observe(
 ) -> dict[int, Statistics]:
     session, statistics = Session(model, weights, watched), {index: Statistics() for index in watched}
 
-    def observe(feed: Any, number: int) -> None:  # A function, so that one sample's tensors go before the next come.
-        outputs, activations = session.run(feed, number)
+    def observe(sample: Sample) -> None:  # A function, so that one sample's tensors go before the next come.
+        outputs, activations = session.run(sample)
         reference.add(outputs)
         for index, rows in activations:
             statistics[index].add(rows)
 
-    for number, feed in enumerate(progress(samples, "Collecting statistics")):
-        observe(feed, number)
+    for sample in each_sample(samples, "Collecting statistics"):
+        observe(sample)
     return statistics
 
 
@@ -104,8 +105,7 @@ def equalized(model: ModelProto, samples: Samples, weights: Weights) -> tuple[Mo
     if len(samples) < 2:
         warn("Nothing was equalized: one sample cannot both suggest a scale and test it. Give more, such as 64.")
         return model, Equalization(len(watched))
-    is_half = any(group.layers[0].weight.tensor.data_type == TensorProto.FLOAT16 for group in groups)
-    reference = Reference(weights.new_path(".npy"), FLOAT16_TOLERANCE if is_half else FLOAT32_TOLERANCE)
+    reference = Reference(weights.new_path(".npy"), tolerance_for(model))
     choices = _choose_all(groups, _observe(model, watched, samples, weights, reference))
     if not choices:
         return model, Equalization(len(watched))
@@ -116,8 +116,7 @@ def equalized(model: ModelProto, samples: Samples, weights: Weights) -> tuple[Mo
     def keeps_results(candidate: ModelProto) -> bool:
         try:
             session = Session(candidate, weights)
-            feeds = enumerate(progress(samples, "Checking the results"))
-            return reference.matches(session.run(feed, number)[0] for number, feed in feeds)
+            return reference.matches(session.run(sample)[0] for sample in each_sample(samples, "Checking the results"))
         except OrtQuantError:  # The original did load and run.
             return False
 

@@ -14,11 +14,17 @@ from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of, set_attribute
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.weights import Weights
-from ortquant_fixes.measure.conforming import Feed
+from ortquant_fixes.measure.conforming import Sample
+from ortquant_fixes.measure.progress import progress
+from ortquant_fixes.measure.samples import Samples
 from ortquant_fixes.passes.dataflow import Array, Dataflow
 from ortquant_fixes.passes.layers import Layer, find_groups
 
 _RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli")
+
+
+def each_sample(samples: Samples, what: str) -> Iterator[Sample]:
+    return map(samples.load, progress(samples.indexes, what))
 
 
 def _expose_input(layer: Layer, names: Names) -> str:
@@ -72,13 +78,12 @@ class Session:
                 for layer in activation.first_readers():
                     yield index, _expose_input(layer, names), activation.axis
 
-    def run(self, feed: Feed, number: int) -> tuple[list[Any], Iterator[tuple[int, Array]]]:
-        """The model's outputs, and each watched activation that ran: its group, and its values with a column per
-        channel. `number` is the sample's, for an error."""
+    def run(self, sample: Sample) -> tuple[list[Any], Iterator[tuple[int, Array]]]:
+        """The model's outputs, and for each watched activation that ran, its group and a column per channel."""
         try:
-            results = dict(zip(self._fetched, self._session.run(self._fetched, feed), strict=True))
+            results = dict(zip(self._fetched, self._session.run(self._fetched, sample.feed), strict=True))
         except Exception as error:
-            raise OrtQuantError(f"Sample {number} makes the model fail: {one_line(error)} Check the data.") from error
+            raise OrtQuantError(f"{sample.name} makes the model fail: {one_line(error)} Check the data.") from error
         activations = (
             (index, _as_rows(results[name], axis)) for index, name, axis in self._watched if results[name].size
         )

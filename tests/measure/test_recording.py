@@ -7,9 +7,9 @@ import onnxruntime
 import pytest
 from support import no_warning, refuses, warns
 
+from ortquant_fixes import record
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.measure.conforming import Inputs
-from ortquant_fixes.measure.recording import record
 from ortquant_fixes.measure.samples import read_samples
 
 NEGATE = probing.model("g (float[N] x) => (float[N] y) { y = Neg(x) }")

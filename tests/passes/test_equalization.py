@@ -1,3 +1,4 @@
+import functools
 import itertools
 from pathlib import Path
 
@@ -7,10 +8,10 @@ import pytest
 from onnxruntime import quantization
 from support import files, needs_quantizer, no_warning, op_types, refuses, run, upstream, warns
 
+from ortquant_fixes import Equalization, equalize
 from ortquant_fixes.cli.main import main
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.passes import equalization
-from ortquant_fixes.passes.equalization import Equalization, equalize
 
 WIDTH = 32
 OUTLIERS = np.float32([200, 30] + [1] * (WIDTH - 2))
@@ -40,8 +41,8 @@ def decibels(path, feed):
     return 10 * np.log10(np.sum(wanted**2) / max(np.sum((wanted - got) ** 2), 1e-30))
 
 
-def dynamic(source, _):
-    quantization.quantize_dynamic(source, "q.onnx", per_channel=True, reduce_range=True)
+def dynamic(source, _, **options):
+    quantization.quantize_dynamic(source, "q.onnx", per_channel=True, reduce_range=True, **options)
 
 
 def per_tensor(source, _):
@@ -139,6 +140,21 @@ def test_layers_inside_nested_branches_are_measured_when_they_run():
     assert (report.examined, report.changed) == (2, 1) and decibels("out.onnx", samples[0]) > 100
 
 
+@needs_quantizer
+def test_upstream_gains_on_a_weight_that_a_branch_owns():
+    kind = f"float[N, {WIDTH}]"
+    then, otherwise = f"a () => ({kind} p) {{ p = MatMul(x, w) }}", f"b () => ({kind} q) {{ q = Relu(x) }}"
+    save(f"y = If<then_branch = {then}, else_branch = {otherwise}>(on)", ", bool on")
+    model = onnx.load("in.onnx")
+    model.graph.node[0].attribute[0].g.initializer.append(model.graph.initializer.pop())
+    model.graph.node[0].name = "choice"
+    onnx.save(model, "in.onnx")
+    samples = [feed | {"on": np.array(True)} for feed in feeds(factor=OUTLIERS)]
+    equalize("in.onnx", "out.onnx", samples)
+    assert gain(functools.partial(dynamic, extra_options={"EnableSubgraph": True}), samples) > 20
+    assert "MatMulInteger" in op_types(onnx.load("q.onnx"))
+
+
 def test_a_layer_may_read_a_graph_output():
     save(outputs=f", float[N, {WIDTH}] t")
     with no_warning():
@@ -177,8 +193,8 @@ def test_a_rewrite_that_does_not_load_is_undone(monkeypatch):
 
 
 def test_a_model_whose_results_vary_is_left_alone(monkeypatch):
-    def drifting(self, feed, number, original=equalization.Session.run, calls=itertools.count(1)):  # noqa: B008
-        outputs, activations = original(self, feed, number)
+    def drifting(self, sample, original=equalization.Session.run, calls=itertools.count(1)):  # noqa: B008
+        outputs, activations = original(self, sample)
         return [outputs[0] * next(calls)], activations
 
     monkeypatch.setattr(equalization.Session, "run", drifting)
@@ -241,6 +257,16 @@ def test_the_command_preprocesses_equalizes_and_says_what_it_gained(capsys):
     assert wrote.startswith("Wrote out.onnx") and "cast from float64" in printed.err
     assert op_types(onnx.load("out.onnx")) == ["Mul", "MatMul"] and decibels("out.onnx", feeds()[0]) > 100
     assert sorted(path.name for path in Path().iterdir()) == ["data", "in.onnx", "out.onnx"]
+
+
+def test_the_command_keeps_a_data_file_that_the_input_shares_with_the_earlier_output():
+    save()
+    store(feeds())
+    assert main(["preprocess", "in.onnx", "out.onnx", "--save-as-external-data", "--all-tensors-to-one-file"]) == 0
+    Path("copy.model").write_bytes(Path("out.onnx").read_bytes())
+    before = Path("out.onnx.data").read_bytes()
+    assert main(["preprocess", "copy.model", "out.onnx", "--data", "data"]) == 0
+    assert Path("out.onnx.data").read_bytes() == before
 
 
 def test_the_command_honours_the_flags_for_external_data():

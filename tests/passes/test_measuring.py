@@ -7,7 +7,7 @@ import pytest
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.passes import choosing
-from ortquant_fixes.passes.checking import Reference, sound_subset
+from ortquant_fixes.passes.checking import Reference, sound_subset, tolerance_for
 from ortquant_fixes.passes.choosing import DYNAMIC, PER_TENSOR, STATIC, Costs, candidate_scales, choose
 from ortquant_fixes.passes.dataflow import Dataflow
 from ortquant_fixes.passes.layers import find_groups
@@ -259,6 +259,14 @@ def test_results_may_differ_by_rounding_only(size):
     assert matches([values, values], [values, values * 1.0009])
     assert not matches([values, values], [values, values * 1.0011])
     assert Path("reference.npy").stat().st_size < 70_000
+
+
+@pytest.mark.parametrize(
+    ("to", "dtype", "tolerance"), [(1, np.float32, 2e-4), (10, np.float32, 1e-2), (1, np.float16, 1e-2)]
+)
+def test_float16_anywhere_widens_the_tolerance(to, dtype, tolerance):
+    model = probing.model(f"g (float[N] x) => (float[N] y) {{ y = Cast<to={to}>(x) }}", w=np.ones(1, dtype))
+    assert tolerance_for(model) == tolerance
 
 
 def test_an_output_near_zero_is_judged_by_its_usual_size():
