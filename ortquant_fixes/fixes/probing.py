@@ -101,6 +101,11 @@ def operators(source: ModelProto, **options: Any) -> ModelProto:
     return static(source, **{"quant_format": form, "activation_type": unsigned, "weight_type": unsigned, **options})
 
 
+def float8(source: ModelProto, **options: Any) -> ModelProto:
+    kind, method = upstream().QuantType.QFLOAT8E4M3FN, upstream().CalibrationMethod.Distribution
+    return static(source, activation_type=kind, weight_type=kind, calibrate_method=method, **options)
+
+
 def dynamic(source: ModelProto, **options: Any) -> ModelProto:
     with saved(source) as paths:
         upstream().quantize_dynamic(*paths, **{"weight_type": upstream().QuantType.QUInt8, **options})

@@ -72,11 +72,13 @@ def rename_by_scope(graph: GraphProto, choose: Callable[[GraphProto, Container[s
     visit(graph, ChainMap(), ChainMap())
 
 
-def separate_node_names(graph: GraphProto) -> dict[str, list[str]]:
+def separate_node_names(graph: GraphProto, across_graphs: bool = False) -> dict[str, list[str]]:
     """Rename nodes that repeat a name within one graph, which onnxruntime refuses. Return the new names by old."""
     names, renamed = Names.of_nodes(graph), dict[str, list[str]]()
+    seen: set[str] = set()
     for scope in walk.graphs(graph):
-        seen = set()
+        if not across_graphs:
+            seen.clear()
         for node in scope.node:
             if node.name in seen:
                 fresh = names.fresh(node.name)
@@ -85,3 +87,20 @@ def separate_node_names(graph: GraphProto) -> dict[str, list[str]]:
             elif node.name:
                 seen.add(node.name)
     return renamed
+
+
+def separate_scopes(graph: GraphProto) -> dict[str, str]:
+    """Rename what a subgraph defines under a name that another graph uses too. Return the old names by new."""
+    if not any(map(walk.subgraphs, graph.node)):
+        return {}
+    names, seen, old_names = Names.of_values(graph), set[str](), {}
+
+    def choose(scope: GraphProto, _around: Container[str]) -> dict[str, str]:
+        defined = sorted(walk.defined_names(scope))
+        renamed = {name: names.fresh(name) if name in seen else name for name in defined}
+        seen.update(defined)
+        old_names.update({new: old for old, new in renamed.items() if new != old})
+        return renamed
+
+    rename_by_scope(graph, choose)
+    return old_names

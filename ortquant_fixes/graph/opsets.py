@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 import onnx
-from onnx import ModelProto, ValueInfoProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from ortquant_fixes.errors import OrtQuantError, one_line
 from ortquant_fixes.graph import walk
@@ -55,7 +57,7 @@ def upgraded(model: ModelProto, version: int) -> ModelProto:
         ) from error
     restore_references(model, result)
     if start < 11 <= version:
-        _keep_resize_sampling(result)
+        _keep_resize_sampling(result, may_shrink=start == 10)
     if start < 13 <= version:
         _keep_hardmax_flattening(result)
     if start < 18 <= version:
@@ -95,24 +97,55 @@ def _with_nested_scans(model: ModelProto) -> ModelProto:
     return result
 
 
-def _keep_resize_sampling(model: ModelProto) -> None:
-    """The converter leaves Upsample and Resize-10 with opset 11's defaults, which sample elsewhere."""
-    for scope in walk.graphs(model.graph):
-        constants = {tensor.name: tensor for tensor in scope.initializer}
-        makers = {node.output[0]: node for node in scope.node if walk.is_op(node, "Constant")}
+def _keep_resize_sampling(model: ModelProto, may_shrink: bool) -> None:
+    """The converter leaves Upsample and Resize-10 with opset 11's defaults, which sample elsewhere.
+
+    A nearest Resize-10 rounds up along an axis that shrinks, and down along one that grows. Later ones round all axes
+    alike, so a node that may do both becomes two.
+    """
+    names, scopes = Names.of_values(model.graph), list(walk.graphs(model.graph))
+    given = Counter(name for scope in scopes for name in walk.defined_names(scope))
+    constants = {tensor.name: tensor for scope in scopes for tensor in scope.initializer}
+    makers = {node.output[0]: node for node in walk.nodes(model.graph) if walk.is_op(node, "Constant")}
+    for scope in reversed(scopes):
+        nodes = []
         for node in scope.node:
-            if walk.is_op(node, "Resize"):
-                name = walk.operand(node, 2)
-                scales = constant_tensor(makers[name]) if name in makers else constants.get(name)
-                shrinks = scales is not None and bool((numpy_helper.to_array(scales) < 1).any())
-                set_attribute(node, "coordinate_transformation_mode", "asymmetric")
-                set_attribute(node, "nearest_mode", "ceil" if shrinks else "floor")
+            nodes.append(node)
+            if not walk.is_op(node, "Resize"):
+                continue
+            name = walk.operand(node, 2)
+            known = constant_tensor(makers[name]) if name in makers else constants.get(name)
+            scales = numpy_helper.to_array(known) if known is not None and given[name] == 1 else None
+            is_nearest = walk.attribute(node, "mode", b"nearest") == b"nearest"
+            shrinks = may_shrink and (scales is None or bool((scales < 1).any()))
+            set_attribute(node, "coordinate_transformation_mode", "asymmetric")
+            set_attribute(node, "nearest_mode", "ceil" if shrinks else "floor")
+            if is_nearest and shrinks and (scales is None or (scales > 1).any()):
+                nodes[-1:] = _shrink_then_grow(node, names)
+        if len(nodes) > len(scope.node):
+            set_nodes(scope, nodes)
+
+
+def _shrink_then_grow(node: NodeProto, names: Names) -> list[NodeProto]:
+    one, down, up, shrunk = (names.fresh(f"{node.output[0]}_{part}") for part in ("one", "down", "up", "shrunk"))
+    first, second = copy_of(node), copy_of(node)
+    first.ClearField("name")
+    first.input[2], first.output[0] = down, shrunk
+    second.input[0], second.input[2] = shrunk, up
+    set_attribute(second, "nearest_mode", "floor")
+    return [
+        helper.make_node("Constant", [], [one], value=helper.make_tensor("", TensorProto.FLOAT, [], [1])),
+        helper.make_node("Min", [node.input[2], one], [down]),
+        helper.make_node("Max", [node.input[2], one], [up]),
+        first,
+        second,
+    ]
 
 
 def _keep_hardmax_flattening(model: ModelProto) -> None:
     """Before opset 13 Hardmax takes all axes from `axis` on as one. The converter keeps that only for Softmax."""
     names = Names.of_values(model.graph)
-    for scope in walk.graphs(model.graph):
+    for scope in reversed(list(walk.graphs(model.graph))):  # Inner ones first, as each edit copies its nodes.
         if not any(walk.is_op(node, "Hardmax") for node in scope.node):
             continue
         nodes = []

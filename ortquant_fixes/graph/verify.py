@@ -8,6 +8,7 @@ from onnx import ModelProto
 from ortquant_fixes.errors import one_line
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.functions import called_key, local_functions
+from ortquant_fixes.graph.order import sort_nodes
 from ortquant_fixes.graph.weights import is_external, outline, point_at
 
 _WINDOW, _FEW_SUBGRAPHS = 256, 64
@@ -19,6 +20,11 @@ def stubbed(model: ModelProto) -> ModelProto:
     for tensor, _ in walk.tensors(light, nested_only=True):
         if is_external(tensor):
             point_at(tensor, "#", 0, 0)
+    return light
+
+
+def sorted_stub(model: ModelProto) -> ModelProto:
+    sort_nodes((light := stubbed(model)).graph)
     return light
 
 

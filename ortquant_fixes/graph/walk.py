@@ -69,6 +69,15 @@ def nodes(body: GraphProto | FunctionProto) -> Iterator[NodeProto]:
             yield from nodes(subgraph)
 
 
+def branches(graph: GraphProto) -> Iterator[GraphProto]:
+    """The If branches of a graph, and theirs. Unlike what lies inside a loop, each runs at most once per sample."""
+    for node in graph.node:
+        if is_op(node, "If"):
+            for branch in subgraphs(node):
+                yield branch
+                yield from branches(branch)
+
+
 def tensors(model: ModelProto, nested_only: bool = False) -> Iterator[tuple[TensorProto, bool]]:
     """Every dense tensor, and whether it is an initializer. The order is that of onnx's external data files."""
     for graph in islice(graphs(model.graph), nested_only, None):

@@ -11,7 +11,6 @@ from typing import Any
 from onnx import ModelProto
 
 from ortquant_fixes.fixes import probing, seams
-from ortquant_fixes.fixes.hosts.job import JOB
 from ortquant_fixes.fixes.hosts.opening import annotated, mark_as_reloaded
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.graph import weights
@@ -56,7 +55,7 @@ FIX = Fix(
     releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(
-        JOB,
+        *_COPIES,
         Patch(seams.RELOAD, _reload, replaces=True),
     ),
     relies_on=(seams.QUANTIZER.only("load_model_with_shape_infer"),),

@@ -17,15 +17,17 @@ from ortquant_fixes.fixes.hosts.request import Mode, Request, mode_of
 from ortquant_fixes.graph import walk, weights
 from ortquant_fixes.graph.constants import constant_tensor
 from ortquant_fixes.graph.edit import copy_of
-from ortquant_fixes.graph.names import Names
+from ortquant_fixes.graph.names import Names, rename_values, separate_scopes
 from ortquant_fixes.graph.types import FLOAT_TYPES
 from ortquant_fixes.patching.selection import current
 
 
 def retyped(entry: Any, dtype: Any) -> Any:
     """A calibrated range in another float type."""
-    low, high = (np.asarray(bound, dtype) for bound in entry.range_value)
-    return type(entry)(lowest=low, highest=high)
+    entry = copy.copy(entry)
+    for name in vars(entry).keys() & {"lowest", "highest", "avg", "std"}:
+        setattr(entry, name, np.asarray(getattr(entry, name), dtype))
+    return entry
 
 
 class Plan:
@@ -45,7 +47,21 @@ class Plan:
         self._notes: dict[str, dict[str, None]] = {}
         self._names: Names | None = None
         self._copied: set[str] = set()
+        # Steps look tensors up by name, so while they run, no two graphs define the same one.
+        self._shared_names = separate_scopes(self.graph)
         self.refresh()
+
+    @property
+    def reaches_subgraphs(self) -> bool:
+        """Whether upstream builds a quantizer for each subgraph."""
+        return self.request.enters_subgraphs and self.mode is not Mode.QDQ
+
+    def restore_shared_names(self) -> None:
+        """Not after a decision about a subgraph: it is kept by name, and upstream's bytes are lost anyway."""
+        is_decided = self.reaches_subgraphs and (self._notes or self.mode is Mode.OPERATORS)
+        if self._shared_names and not is_decided:
+            rename_values(self.graph, lambda name: self._shared_names.get(name, name))
+            self.refresh()
 
     def refresh(self) -> None:
         scopes = list(walk.graphs(self.graph))
@@ -55,7 +71,7 @@ class Plan:
         self.types.update({name: tensor.data_type for name, tensor in self.initializers.items()})
         self.all_nodes = list(walk.nodes(self.graph))
         self._constants = {node.output[0]: node for node in self.all_nodes if walk.is_op(node, "Constant")}
-        wanted = self.request.wanted_nodes(self.model)
+        wanted = filter(self.request.wants, self.all_nodes if self.reaches_subgraphs else self.graph.node)
         # A Gemm that dynamic quantization has not turned into a MatMul by now stays as it is.
         self._wanted = [(self.key(node), node) for node in wanted if node.op_type in self.request.op_types]
         self.quantizer.value_infos = walk.value_infos(self.graph)
@@ -130,10 +146,12 @@ class Plan:
         tensor = constant_tensor(self._constants[name]) if name in self._constants else self.initializers.get(name)
         return None if tensor is None else weights.to_array(tensor)
 
-    def add_variant(self, source: str, name: str, values: NDArray[Any] | None = None) -> str:
-        """Add an initializer beside `source`, with the same overrides: a copy, or one with other values."""
+    def add_variant(
+        self, source: str, name: str, values: NDArray[Any] | None = None, scope: GraphProto | None = None
+    ) -> str:
+        """Add an initializer, by default beside `source`, with the same overrides: a copy, or one with other values."""
         tensor = copy_of(self.initializers[source]) if values is None else weights.from_array(values, name)
-        tensor.name, scope = name, self.scope_of[source]
+        tensor.name, scope = name, self.scope_of[source] if scope is None else scope
         scope.initializer.append(tensor)
         self.names.taken.add(name)
         self.initializers[name], self.scope_of[name], self.types[name] = scope.initializer[-1], scope, tensor.data_type
@@ -152,6 +170,11 @@ class Plan:
 
     def note_float(self, node: NodeProto, reason: str, tensor: str = "") -> None:
         self.note(f"Left in float, as {reason}", walk.describe(node) + (f" (tensor {tensor!r})" if tensor else ""))
+
+    def adopt(self, other: Plan) -> None:
+        """Take the model and the notes of another run in place of this one's."""
+        self.model.CopyFrom(other.model)
+        self.graph, self._notes = self.model.graph, other._notes
 
     def summary(self) -> str:
         return " ".join(f"{what}: {listing(list(subjects))}." for what, subjects in self._notes.items())

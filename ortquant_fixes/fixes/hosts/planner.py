@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-from onnx import NodeProto
+from onnx import ModelProto, NodeProto
 
 from ortquant_fixes.errors import warn
 from ortquant_fixes.fixes import seams
@@ -43,6 +43,7 @@ def _make_plan(proceed: Any, quantizer: Any, *args: Any, **kwargs: Any) -> Any:
     plan = quantizer._ortquant_plan = Plan(quantizer)
     for step in steps(PLAN):
         step(plan)
+    plan.restore_shared_names()
     return proceed(quantizer, *args, **kwargs)
 
 
@@ -87,4 +88,6 @@ PLAN = Stage[Callable[[Plan], None]]("planner: plan", PLANNER)
 # Gets the quantizer of the node's own graph too. Returns the reason to leave the node in float, or None.
 VETO = Stage[Callable[[Plan, Any, NodeProto], str | None]]("planner: veto", PLANNER)
 FINISH = Stage[Callable[[Plan], None]]("planner: finish", PLANNER)
+# When a session does not load the quantized model: edits that, and returns whether it did.
+MAKE_LOADABLE = Stage[Callable[[ModelProto], bool]]("planner: make loadable", PLANNER)
 CHECK = Stage[Callable[[Plan], None]]("planner: check", PLANNER)

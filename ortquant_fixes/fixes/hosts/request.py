@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -65,6 +65,8 @@ class Request:
     reduce_range: bool = False
     weight_type: int = TensorProto.UINT8
     activation_type: int = TensorProto.UINT8
+    # Made to quantize_static or quantize_dynamic, and not by a client that builds the quantizer itself.
+    is_whole_job: bool = False
 
     @classmethod
     def of(cls, mode: Mode, arguments: Mapping[str, Any]) -> Request:
@@ -86,16 +88,31 @@ class Request:
         else:
             is_operators = arguments["quant_format"] is probing.upstream().QuantFormat.QOperator
             mode, default = Mode.OPERATORS if is_operators else Mode.QDQ, static_op_types()
-        return cls.of(mode, {**arguments, "op_types_to_quantize": arguments["op_types_to_quantize"] or default})
+        request = cls.of(mode, {**arguments, "op_types_to_quantize": arguments["op_types_to_quantize"] or default})
+        request.is_whole_job = True
+        return request
 
     @property
     def weights_differ(self) -> bool:
-        """Whether weights are to be quantized differently from activations."""
-        return self.per_channel or self.reduce_range or self.weight_type != self.activation_type
+        """Whether weights are to get another type, or more scales, than activations."""
+        return self.per_channel or self.weight_type != self.activation_type
 
     @property
     def enters_subgraphs(self) -> bool:
         return bool(self.extra.get("EnableSubgraph"))
+
+    @property
+    def writes_contrib_operators(self) -> bool:
+        """Whether QDQ nodes below opset 21 are those of com.microsoft, which alone take 4 and 16 bits there."""
+        entries = [entry for each in (self.extra.get("TensorQuantOverrides") or {}).values() for entry in each]
+        entries += [entry["convert"] for entry in entries if "convert" in entry]
+        types = {
+            self.weight_type,
+            self.activation_type,
+            *(e["quant_type"].tensor_type for e in entries if "quant_type" in e),
+        }
+        eight_bits = {TensorProto.INT8, TensorProto.UINT8, TensorProto.FLOAT8E4M3FN}
+        return bool(self.extra.get("UseQDQContribOps")) or not types <= eight_bits
 
     def extended_lists(self) -> dict[str, list[str]]:
         """The arguments to which `alias` has added names."""
@@ -128,5 +145,9 @@ class Request:
         return is_included and not (self.excluded and any(name in self.excluded for name in names))
 
     def wanted_nodes(self, model: ModelProto) -> Iterator[NodeProto]:
-        nested = self.enters_subgraphs and self.mode is not Mode.QDQ
-        return filter(self.wants, walk.nodes(model.graph) if nested else model.graph.node)
+        nodes: Iterable[NodeProto] = model.graph.node
+        if self.enters_subgraphs and self.mode is Mode.QDQ:
+            nodes = (node for scope in (model.graph, *walk.branches(model.graph)) for node in scope.node)
+        elif self.enters_subgraphs:
+            nodes = walk.nodes(model.graph)
+        return filter(self.wants, nodes)

@@ -43,7 +43,7 @@ def _weight(plan: Plan, node: NodeProto, index: int, axis: int | None) -> Role:
         return _ACTIVATION
     rank = len(plan.initializers[name].dims)
     if plan.mode is Mode.QDQ:
-        if name in plan.overrides or getattr(quantizer, "block_size", None):
+        if name in plan.overrides or (getattr(quantizer, "block_size", None) and rank == 2):
             return _WEIGHT  # The user decides.
         if node.op_type in ("MatMul", *NORMS):
             axis = quantizer.qdq_op_type_per_channel_support_to_axis.get(node.op_type, axis)

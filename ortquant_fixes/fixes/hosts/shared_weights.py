@@ -7,6 +7,7 @@ from typing import NamedTuple
 from onnx import NodeProto
 
 from ortquant_fixes.fixes.hosts.plan import Plan
+from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.fixes.hosts.roles import Form, Role, roles
 from ortquant_fixes.graph import walk
 
@@ -20,7 +21,7 @@ class Use(NamedTuple):
 
 class Uses(NamedTuple):
     quantized: list[Use]  # In order.
-    is_read_as_float: bool
+    is_read_as_float: bool  # By a node that would get the quantized form, dequantized.
     is_output: bool
 
 
@@ -41,5 +42,10 @@ def shared_initializers(plan: Plan) -> dict[str, Uses]:
                 role = roles(plan, node).get(slot) if id(node) in wanted else None
                 if role and (role.form is not Form.FOLLOWS or any(use.role.form is not Form.BIAS for use in quantized)):
                     quantized.append(Use(position, node, slot, role))
-            result[name] = Uses(quantized, len(quantized) < len(found), name in outputs)
+            taken = {(use.position, use.slot) for use in quantized}
+            as_float = [position for position, _, slot in found if (position, slot) not in taken]
+            if plan.mode is not Mode.QDQ and quantized:
+                # These formats go through the nodes once, and a node that came earlier keeps the float original.
+                as_float = [position for position in as_float if position >= quantized[0].position]
+            result[name] = Uses(quantized, bool(as_float), name in outputs)
     return result

@@ -1,4 +1,4 @@
-"""A preprocessed model takes the same inputs, gives the same outputs and keeps its metadata."""
+"""A preprocessed model takes the same inputs and gives the same outputs."""
 
 from __future__ import annotations
 
@@ -25,8 +25,6 @@ def _restore(model: ModelProto, run: Run) -> ModelProto:
         original = declared.get(value.name, value)
         if not is_ranked(value.type) and is_ranked(original.type):
             value.type.CopyFrom(original.type)
-        if original.doc_string:
-            value.doc_string = original.doc_string
     for scope in walk.graphs(graph):  # The checker refuses an annotation without a type.
         remove_where(scope.value_info, lambda value: not value.HasField("type"))
     return model

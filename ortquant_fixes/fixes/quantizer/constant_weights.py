@@ -13,10 +13,12 @@ from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.graph import walk, weights
 from ortquant_fixes.graph.constants import constant_names, constant_tensor
 from ortquant_fixes.graph.edit import copy_of, remove_where
+from ortquant_fixes.graph.names import rename_values, separate_scopes
 from ortquant_fixes.graph.opsets import fit_ir_version
 from ortquant_fixes.graph.types import FLOAT_TYPES
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 
+_DENSE = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _DYNAMIC_SLOTS = {"MatMul": (1,), "Gemm": (1,), "Conv": (1,), "Attention": (1,), "LSTM": (1, 2), "Gather": (0,)}
 
 
@@ -24,7 +26,7 @@ def _slots(node: NodeProto, request: Request) -> tuple[int, ...]:
     """The inputs at which upstream crashes, or skips what was asked, unless it finds an initializer."""
     if request.mode is Mode.DYNAMIC:
         return _DYNAMIC_SLOTS.get(node.op_type, ())
-    if request.mode is Mode.CALIBRATION or node.op_type not in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
+    if request.mode is Mode.CALIBRATION or node.op_type not in _DENSE:
         return ()
     # Otherwise upstream quantizes the weight as an activation, which is sound and the same precision.
     weight = (1,) if request.weights_differ else ()
@@ -48,10 +50,14 @@ def _value(name: str, producers: dict[str, NodeProto], initializers: dict[str, T
 
 def _lift(model: ModelProto, request: Request) -> bool:
     wanted = {walk.operand(node, index) for node in request.wanted_nodes(model) for index in _slots(node, request)}
+    if wanted.isdisjoint(name for node in walk.nodes(model.graph) for name in node.output[:]):
+        return False
+    old_names = separate_scopes(model.graph)  # Each name then has one meaning.
+    wanted = {walk.operand(node, index) for node in request.wanted_nodes(model) for index in _slots(node, request)}
     producers: dict[str, NodeProto] = {}
     initializers: dict[str, TensorProto] = {}
     spent: set[str] = set()
-    for scope in walk.graphs(model.graph):  # Outer scopes come first, and a sibling's names are overwritten.
+    for scope in walk.graphs(model.graph):  # Outer scopes come first.
         initializers.update({tensor.name: tensor for tensor in scope.initializer})
         producers.update({node.output[0]: node for node in scope.node if len(node.output) == 1})
         outputs = {value.name for value in scope.output} if scope is not model.graph else set()
@@ -68,6 +74,8 @@ def _lift(model: ModelProto, request: Request) -> bool:
     if spent:
         _drop_unread(model, spent)
         fit_ir_version(model)
+    if old_names:
+        rename_values(model.graph, lambda name: old_names.get(name, name))
     return bool(spent)
 
 
@@ -83,6 +91,16 @@ def _drop_unread(model: ModelProto, candidates: set[str]) -> None:
 
 
 def _name_computed_weights(plan: Plan) -> None:
+    if plan.mode is not Mode.DYNAMIC and plan.request.reduce_range:
+        for node in plan.wanted:
+            if (
+                node.op_type in _DENSE
+                and node.input[1] not in plan.initializers
+                and plan.constant(node.input[1]) is not None
+            ):
+                plan.note(
+                    "reduce_range misses weights in Constant nodes (quant_pre_process folds them)", repr(node.input[1])
+                )
     if plan.mode is Mode.DYNAMIC and plan.quantizer.q_matmul_const_b_only:
         computed = constant_names(plan.graph) - plan.initializers.keys()
         for node in list(plan.wanted):

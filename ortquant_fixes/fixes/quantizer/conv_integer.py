@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from onnx import TensorProto
 
-from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.plan import Plan
-from ortquant_fixes.fixes.hosts.planner import PLAN
+from ortquant_fixes.fixes.hosts.planner import PLAN, plan_of
 from ortquant_fixes.fixes.hosts.request import Mode
-from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
 
 
-def _use_uint8(plan: Plan) -> None:
-    if plan.mode is not Mode.DYNAMIC or plan.quantizer.weight_qType != TensorProto.INT8:
-        return
-    for node in list(plan.wanted):
-        if node.op_type == "Conv" and plan.float_initializer(name := node.input[1]) and name not in plan.overrides:
-            if plan.scope_of[name] is plan.graph:
-                plan.override(name, [{"quant_type": probing.upstream().QuantType.QUInt8}])
+def _find_weights(plan: Plan) -> None:
+    found = plan.state[FIX.name] = set()
+    if plan.mode is Mode.DYNAMIC and plan.quantizer.weight_qType == TensorProto.INT8:
+        for name in (node.input[1] for node in plan.wanted if node.op_type == "Conv"):
+            if plan.float_initializer(name) and name not in plan.overrides:
+                found.add(name)
                 plan.note("Quantized to uint8, as this onnxruntime has no ConvInteger for int8", f"weight {name!r}")
-            else:
-                plan.keep_float(node, "this onnxruntime has no ConvInteger for int8 weights")
+
+
+def _use_uint8(proceed: Any, quantizer: Any, weight: TensorProto, qType: int, *args: Any, **kwargs: Any) -> Any:
+    plan = plan_of(quantizer)
+    is_for_conv = plan and plan.plain(weight.name) in plan.state[FIX.name]
+    return proceed(quantizer, weight, TensorProto.UINT8 if is_for_conv else qType, *args, **kwargs)
 
 
 def _probe() -> bool:
@@ -34,5 +39,5 @@ FIX = Fix(
     fault="Dynamic quantization with its default int8 weights writes a ConvInteger that no CPU kernel runs.",
     releases=">=1.18,<1.24",
     probe=_probe,
-    cure=(Step(PLAN, _use_uint8),),
+    cure=(Step(PLAN, _find_weights), Patch(seams.operators("quantize_initializer", "weight qType"), _use_uint8)),
 )

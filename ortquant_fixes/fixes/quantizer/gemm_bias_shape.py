@@ -25,6 +25,8 @@ def _flatten_bias(plan: Plan, node: NodeProto, axis: int) -> None:
 
 
 def _flatten_biases(plan: Plan) -> None:
+    if not getattr(plan.quantizer, "quantize_bias", True):
+        return
     for node in plan.wanted:
         found = roles(plan, node) if node.op_type == "Gemm" else {}
         if 1 in found and 2 in found and found[1].form is Form.CHANNELS:

@@ -30,10 +30,16 @@ def _normalize(plan: Plan) -> None:
             continue
         # Upstream sets beta to 1, and divides the bias by it where it should multiply.
         beta = walk.attribute(node, "beta", 1.0)
-        if beta != 1 and (beta != 0 or release_is("<1.32")):
+        # Release 1.32 takes beta = 0 into account, if it quantizes the bias.
+        is_zeroed = (
+            release_is(">=1.32")
+            and getattr(plan.quantizer, "quantize_bias", True)
+            and not plan.request.extra.get("BlockSize")
+        )
+        if beta != 1 and not (beta == 0 and is_zeroed):
             _fold(plan, node, 2, "beta")
         # The integer kernel multiplies the bias by alpha too.
-        if walk.attribute(node, "alpha", 1.0) != 1:
+        if walk.attribute(node, "alpha", 1.0) != 1 and getattr(plan.quantizer, "quantize_bias", True):
             if node.input[1] not in plan.initializers:
                 plan.keep_float(node, "the integer Gemm would apply alpha to the bias")
                 continue

@@ -11,7 +11,6 @@ from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import CHECK, PLAN
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.graph import verify
-from ortquant_fixes.graph.order import sort_nodes
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 
 
@@ -21,8 +20,7 @@ def _remember(plan: Plan) -> None:
 
 
 def _check(plan: Plan) -> None:
-    after = verify.stubbed(plan.model)
-    sort_nodes(after.graph)  # Upstream sorts only when it saves.
+    after = verify.sorted_stub(plan.model)  # Upstream sorts only when it saves.
     if fault := verify.new_fault(plan.state[FIX.name], after):
         advice = f"{fault} Leave that node out with nodes_to_exclude, and report this."
         if plan.is_final:

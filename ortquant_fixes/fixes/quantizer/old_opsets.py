@@ -21,14 +21,15 @@ def _needed_opset(model: ModelProto, request: Request, opset: int) -> int:
     needed = opset if opset >= _QUANTIZATION else _BASE
     if request.mode is not Mode.QDQ or opset >= _FLOAT16:
         return needed
-    is_contrib = request.extra.get("UseQDQContribOps")
-    nodes = list(request.wanted_nodes(model))
-    types = {name: value.type.tensor_type.elem_type for name, value in walk.value_infos(model.graph).items()}
+    is_contrib = request.writes_contrib_operators
+    nodes, scopes = list(request.wanted_nodes(model)), list(walk.graphs(model.graph))
+    value_infos = {name: value for scope in scopes for name, value in walk.value_infos(scope).items()}
+    types = {name: value.type.tensor_type.elem_type for name, value in value_infos.items()}
     if not is_contrib and any(
         types.get(name) == TensorProto.FLOAT16 for n in nodes for name in (*n.input[:], *n.output[:])
     ):
         return _FLOAT16
-    matrices = {tensor.name for tensor in model.graph.initializer if len(tensor.dims) > 1}
+    matrices = {tensor.name for scope in scopes for tensor in scope.initializer if len(tensor.dims) > 1}
     dense = [node for node in nodes if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul")]
     by_option = request.per_channel and any(node.input[1] in matrices for node in dense)
     by_override = any(

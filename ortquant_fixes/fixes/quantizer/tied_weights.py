@@ -11,9 +11,6 @@ from ortquant_fixes.fixes.hosts.shared_weights import Use, Uses, shared_initiali
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES, release_is
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 
-# Inputs that steer a computation, where a rounded value gives another shape, or NaN for a negative base.
-_EXACT_SLOTS = {("Resize", 1), ("Resize", 2), ("Upsample", 1), ("Range", 0), ("Range", 1), ("Range", 2), ("OneHot", 1)}
-
 
 def _serves(plan: Plan, first: Use, later: Use) -> bool:
     """Whether the form made for one use is right for another."""
@@ -34,7 +31,7 @@ def _float_readers_are_served(plan: Plan, first: Use) -> bool:
     return first.role.form is not Form.PRIVATE
 
 
-def _groups_to_copy(plan: Plan, uses: Uses, must_stay_exact: bool) -> list[list[Use]]:
+def _groups_to_copy(plan: Plan, uses: Uses) -> list[list[Use]]:
     groups: dict[object, list[Use]] = {}
     for use in (use for use in uses.quantized if use.role.form is not Form.BIAS):
         first = next(iter(groups.values()), [use])[0]
@@ -42,20 +39,14 @@ def _groups_to_copy(plan: Plan, uses: Uses, must_stay_exact: bool) -> list[list[
         groups.setdefault(None if use is first or _serves(plan, first, use) else form, []).append(use)
     found = list(groups.values())
     is_read = uses.is_read_as_float or uses.is_output
-    if found and is_read and (must_stay_exact or not _float_readers_are_served(plan, found[0][0])):
+    if found and is_read and not _float_readers_are_served(plan, found[0][0]):
         return found
     return found[1:]
 
 
 def _copy_weights(plan: Plan) -> None:
-    exact = {
-        name
-        for node in plan.all_nodes
-        for slot, name in enumerate(node.input[:])
-        if (node.op_type, slot) in _EXACT_SLOTS
-    }
     for name, uses in shared_initializers(plan).items():
-        for group in _groups_to_copy(plan, uses, name in exact):
+        for group in _groups_to_copy(plan, uses):
             copy = plan.add_variant(name, plan.names.fresh(name))
             for use in group:
                 use.node.input[use.slot] = copy

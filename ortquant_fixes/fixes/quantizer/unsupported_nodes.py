@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import onnx
 from onnx import NodeProto
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.plan import Plan
-from ortquant_fixes.fixes.hosts.planner import PLAN
+from ortquant_fixes.fixes.hosts.planner import PLAN, VETO
 from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.fixes.hosts.roles import roles
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
@@ -65,9 +67,21 @@ def _keep_float(plan: Plan) -> None:
     for node in list(plan.wanted):
         if reason := _reason(plan, node):
             plan.keep_float(node, reason)
-    if plan.mode is Mode.QDQ and plan.quantizer.enable_subgraph_quantization:
-        for node in filter(walk.subgraphs, plan.graph.node):
-            plan.note("The QDQ format ignores EnableSubgraph, so subgraphs stay float", walk.describe(node))
+
+
+def _veto_computed_bias(plan: Plan, quantizer: Any, node: NodeProto) -> str | None:
+    """Upstream leaves such a Gemm in float too, but only after it has promised its operands' other readers integers."""
+    if plan.mode is not Mode.OPERATORS or node.op_type != "Gemm" or is_foreign(plan.operator_class(node)):
+        return None
+    if not walk.operand(node, 2) or quantizer.is_input_a_initializer(node.input[2]):
+        return None
+    fresh = {
+        name
+        for name in node.input[:2]
+        if name not in quantizer.quantized_value_map and plan.plain(name) not in plan.initializers
+    }
+    others = (other for other in plan.wanted if plan.key(other) != plan.key(node))
+    return "its bias is computed" if fresh and any(not fresh.isdisjoint(other.input) for other in others) else None
 
 
 def _probe() -> bool:
@@ -82,5 +96,5 @@ FIX = Fix(
     fault="A node that has no quantized form, such as a Conv with a computed operand, crashes it or comes out wrong.",
     releases=QUANTIZER_RELEASES,
     probe=_probe,
-    cure=(Step(PLAN, _keep_float),),
+    cure=(Step(PLAN, _keep_float), Step(VETO, _veto_computed_bias)),
 )

@@ -1,4 +1,4 @@
-"""What a model declares about its outputs survives inference."""
+"""The sizes that a model declares for its outputs survive inference."""
 
 from __future__ import annotations
 
@@ -30,8 +30,6 @@ def _keep_declarations(proceed: Any, inference: Any) -> None:
         for axis in range(len(inferred)) if len(inferred) == len(declared) else ():
             if _is_better(view, declared[axis], inferred[axis]):
                 kind.tensor_type.shape.dim[axis].CopyFrom(original.type.tensor_type.shape.dim[axis])
-        if original.doc_string or getattr(original, "metadata_props", None):
-            value.CopyFrom(original)
         if kind.WhichOneof("value"):
             value.type.CopyFrom(kind)
         if value.name in inference.known_vi_:  # Its value_info entry must not disagree.
@@ -46,7 +44,7 @@ def _probe() -> bool:
 FIX = Fix(
     name="declared-outputs",
     kind=Kind.CORRECTNESS,
-    fault="Shape inference erases the sizes and descriptions that a model declares for its outputs.",
+    fault="Shape inference erases the sizes that a model declares for its outputs.",
     releases=">=1.16",
     probe=_probe,
     cure=(Patch(method("_update_output_from_vi", ""), _keep_declarations),),

@@ -47,7 +47,6 @@ def test_constants_keep_their_types_also_as_text(flags):
 def test_the_interface_of_an_ir3_model_stays():
     text = "g (float[2, 4] x, float[4, 4] w) => (float[2, 4] y) { t = Transpose(w)  y = MatMul(x, t) }"
     source = probing.model(text, opset=9, ir_version=3, w=(4, 4))
-    source.graph.output[0].doc_string = "scores"
     helper.set_model_props(source, {"author": "us"})
     result = probing.preprocessed(source)
     assert [value.name for value in result.graph.input] == ["x"] and result.graph.output[0] == source.graph.output[0]

@@ -1,0 +1,87 @@
+"""With `BlockSize`, a weight that cannot take blocks gets the scales that it would get without.
+
+Upstream has blocks only for integer matrices. A bias beside such a matrix stays float: no one scale fits it.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from onnx import TensorProto
+
+from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes.hosts.plan import Plan
+from ortquant_fixes.fixes.hosts.planner import PLAN, root_plan
+from ortquant_fixes.fixes.hosts.roles import roles
+from ortquant_fixes.graph import walk
+from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
+
+
+def _takes_blocks(quantizer: Any, name: str) -> bool:
+    weight = quantizer.model.get_initializer(name)
+    return weight is not None and len(weight.dims) == 2 and quantizer.weight_qType != TensorProto.FLOAT8E4M3FN
+
+
+def _parameters(proceed: Any, quantizer: Any) -> Any:
+    everything, size = quantizer.tensors_to_quantize, quantizer.block_size
+    if not size:
+        return proceed(quantizer)
+    others = {name: info for name, info in everything.items() if not _takes_blocks(quantizer, name)}
+    if plan := root_plan(quantizer):
+        for name, info in others.items():
+            if info.tensor_type.name == "WEIGHT" and quantizer.model.get_initializer(name) is not None:
+                plan.note("Quantized without blocks, which only integer matrices take", f"weight {name!r}")
+    try:
+        quantizer.tensors_to_quantize = {name: info for name, info in everything.items() if name not in others}
+        blocked = proceed(quantizer)
+        quantizer.tensors_to_quantize, quantizer.block_size = others, 0
+        return blocked | proceed(quantizer)
+    finally:
+        quantizer.tensors_to_quantize, quantizer.block_size = everything, size
+
+
+def _find_biases(plan: Plan) -> None:
+    size = getattr(plan.quantizer, "block_size", 0)
+    found = plan.state[FIX.name] = set()
+    for node in plan.wanted:
+        if size and 2 in roles(plan, node) and _takes_blocks(plan.quantizer, node.input[1]):
+            rows, columns = plan.initializers[node.input[1]].dims
+            # One block along the rows is a scale per column, which a bias can take.
+            is_per_column = rows <= size and not walk.attribute(node, "transB", 0) and not plan.request.per_channel
+            if not is_per_column or plan.initializers[node.input[2]].dims != [columns]:
+                found.add(node.input[1])
+
+
+def _keep_bias_float(
+    proceed: Any,
+    quantizer: Any,
+    node_name: str,
+    bias_name: str,
+    input_name: str,
+    weight_name: str,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    plan = root_plan(quantizer)
+    if plan is None or plan.plain(weight_name) not in plan.state[FIX.name]:
+        proceed(quantizer, node_name, bias_name, input_name, weight_name, *args, **kwargs)
+
+
+def _probe() -> bool:
+    text = "g (float[2, 8] x) => (float[2, 8] y) { n = LayerNormalization(x, gain)  y = Gemm(n, w, b) }"
+    source = probing.model(text, 21, 10, gain=(8,), w=(8, 8), b=(8,))
+    return probing.differs(source, probing.static(source, extra_options={"BlockSize": 4}))
+
+
+FIX = Fix(
+    name="block-weights",
+    kind=Kind.CORRECTNESS,
+    fault="`BlockSize` crashes on a weight that is not a matrix, and on a bias.",
+    releases=">=1.32",
+    probe=_probe,
+    cure=(
+        Step(PLAN, _find_biases),
+        Patch(seams.qdq("_calc_initializer_quant_params"), _parameters),
+        Patch(seams.qdq("quantize_bias_tensor", "node_name bias_name input_name weight_name"), _keep_bias_float),
+    ),
+)

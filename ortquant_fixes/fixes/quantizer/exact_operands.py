@@ -1,0 +1,106 @@
+"""An operand that steers a computation is not rounded for the sake of another node that reads it too.
+
+A rounded scale or bound gives another shape, and a rounded exponent gives NaN for a negative base.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+from onnx import NodeProto
+
+from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes.hosts.plan import Plan
+from ortquant_fixes.fixes.hosts.planner import FINISH, PLAN
+from ortquant_fixes.fixes.hosts.request import Mode
+from ortquant_fixes.fixes.hosts.roles import Form, roles
+from ortquant_fixes.fixes.hosts.shared_weights import shared_initializers
+from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
+from ortquant_fixes.graph import walk
+from ortquant_fixes.patching.fix import Fix, Kind, Step
+
+_EXACT_SLOTS = {"Resize": (1, 2), "Upsample": (1,), "Range": (0, 1, 2), "OneHot": (1,), "Pow": (1,)}
+
+
+def _exact_reads(plan: Plan) -> Iterator[tuple[NodeProto, int]]:
+    """Where the user asks to quantize the reader itself, and upstream quantizes that input for it, that stands."""
+    wanted = {plan.key(node) for node in plan.wanted}
+    for node in plan.all_nodes:
+        for slot in _EXACT_SLOTS.get(node.op_type, ()):
+            if plan.is_float(walk.operand(node, slot)) and not (plan.key(node) in wanted and slot in roles(plan, node)):
+                yield node, slot
+
+
+def _independent_of_values(plan: Plan) -> set[str]:
+    """The tensors that are computed from constants and shapes alone."""
+    found = set(plan.initializers)
+    for node in plan.all_nodes:
+        is_derived = found.issuperset(walk.reads(node)) and not node.op_type.startswith("Random")
+        if is_derived or node.op_type in ("Shape", "Size"):
+            found.update(node.output)
+    return found
+
+
+def _protect(plan: Plan) -> None:
+    reads = list(_exact_reads(plan))
+    computed = plan.state[FIX.name] = set()
+    if not reads:
+        return
+    producers, fixed = {name: node for node in plan.all_nodes for name in node.output}, _independent_of_values(plan)
+    wanted, visited = {plan.key(node) for node in plan.wanted}, set()
+    for node, slot in reads:  # The list grows: the nodes that compute such an operand need their inputs exact too.
+        name = node.input[slot]
+        if name in producers and name in fixed:
+            computed.add(name)
+            if plan.key(producer := producers[name]) not in visited:
+                visited.add(plan.key(producer))
+                if plan.key(producer) in wanted and any(
+                    r.form is not Form.FOLLOWS for r in roles(plan, producer).values()
+                ):
+                    plan.keep_float(producer, "it computes a scale, bound or exponent that must be exact")
+                plan.float_nodes.add(plan.key(producer))
+                reads += [(producer, index) for index, source in enumerate(producer.input) if plan.is_float(source)]
+    quantized = {name for name, uses in shared_initializers(plan).items() if uses.quantized}
+    copies: dict[str, str] = {}
+    for node, slot in reads:
+        if (name := node.input[slot]) in quantized:
+            if name not in copies:
+                copies[name] = plan.add_variant(name, plan.names.fresh(name))
+            node.input[slot] = copies[name]
+
+
+def _read_before_rounding(plan: Plan) -> None:
+    """QDQ gives every reader the rounded form of a computed tensor."""
+    names = plan.state[FIX.name]
+    if plan.mode is not Mode.QDQ or not names:
+        return
+    nodes = list(walk.nodes(plan.graph))
+    integers = {n.output[0]: n.input[0] for n in nodes if n.op_type == "QuantizeLinear" and n.input[0] in names}
+    sources = {
+        n.output[0]: integers[n.input[0]] for n in nodes if n.op_type == "DequantizeLinear" and n.input[0] in integers
+    }
+    for node in nodes:
+        for slot, name in enumerate(node.input):
+            is_exact = slot in _EXACT_SLOTS.get(node.op_type, ()) or plan.key(node) in plan.float_nodes
+            if name in sources and is_exact:
+                node.input[slot] = sources[name]
+
+
+def _probe() -> bool:
+    text = "g (float[2, 2] x) => (float[2, 2] y) { h = Mul(x, e)  p = Pow(h, e)  y = Add(h, p) }"
+    source = probing.model(text, e=np.array([2, 7], np.float32))
+    return probing.differs(source, probing.static(source, op_types_to_quantize=["Mul"]))
+
+
+FIX = Fix(
+    name="exact-operands",
+    kind=Kind.CORRECTNESS,
+    fault="An exponent, or the scales of a Resize, are rounded because another node reads them too.",
+    releases=QUANTIZER_RELEASES,
+    probe=_probe,
+    cure=(
+        Step(PLAN, _protect),
+        Step(FINISH, _read_before_rounding),
+    ),
+)

@@ -1,0 +1,48 @@
+"""A float16 tensor gets a float16 range, and so a scale of its own type.
+
+Upstream gives every Softmax a float32 range, and so does its calibration cache for the histogram methods.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes.hosts.plan import Plan, retyped
+from ortquant_fixes.fixes.hosts.planner import PLAN, root_plan
+from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
+from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
+
+
+def _match_types(plan: Plan) -> None:
+    for name, entry in list(plan.ranges.items()):
+        if plan.types.get(name) == TensorProto.FLOAT16 and getattr(entry, "lowest", np.float16()).dtype != np.float16:
+            plan.ranges[name] = retyped(entry, np.float16)
+
+
+def _match_after_adjusting(proceed: Any, quantizer: Any) -> None:
+    proceed(quantizer)
+    if plan := root_plan(quantizer):
+        _match_types(plan)
+
+
+def _probe() -> bool:
+    source = probing.model("g (float16[2, 4] x) => (float16[2, 4] y) { y = Softmax(x) }", 19, 9)
+    return probing.differs(source, probing.static(source))
+
+
+FIX = Fix(
+    name="range-types",
+    kind=Kind.CORRECTNESS,
+    fault="A float16 tensor gets a float32 scale, after a Softmax or from the calibration cache.",
+    releases=QUANTIZER_RELEASES,
+    probe=_probe,
+    cure=(
+        Step(PLAN, _match_types),
+        Patch(seams.ADJUST_RANGES, _match_after_adjusting),
+    ),
+    split_from=("half-precision",),
+)

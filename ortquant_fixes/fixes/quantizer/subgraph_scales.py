@@ -1,0 +1,55 @@
+"""A subgraph gets its own copies of the scales that it dequantizes with. onnxruntime's optimizer looks only there."""
+
+from __future__ import annotations
+
+from onnx import GraphProto, ModelProto, TensorProto
+
+from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes.hosts.planner import MAKE_LOADABLE
+from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.names import Names
+from ortquant_fixes.patching.fix import Fix, Kind, Step
+
+
+def _copy_inward(model: ModelProto) -> bool:
+    names, changed = Names.of_values(model.graph), False
+
+    def visit(scope: GraphProto, outer: dict[str, TensorProto]) -> None:
+        nonlocal changed
+        own, copies = walk.defined_names(scope), dict[str, str]()
+        for node in scope.node:
+            for slot, name in enumerate(node.input):
+                if node.op_type == "DequantizeLinear" and slot and name in outer and name not in own:
+                    if name not in copies:
+                        scope.initializer.append(outer[name])
+                        scope.initializer[-1].name = copies[name] = names.fresh(name)
+                    node.input[slot], changed = copies[name], True
+        if subgraphs := [subgraph for node in scope.node for subgraph in walk.subgraphs(node)]:
+            visible = outer | {tensor.name: tensor for tensor in scope.initializer}
+            for subgraph in subgraphs:
+                visit(subgraph, visible)
+
+    visit(model.graph, {})
+    return changed
+
+
+def _probe() -> bool:
+    branch = """() => (float[2, 64] {0}) {{
+        e = Gather(table, ids)  h = MatMul(e, w)  t = Transpose(table)  {0} = MatMul(h, t) }}"""
+    text = f"""g (float[1] x) => (float[2, 64] y) <int64[2] ids = {{1, 2}}> {{ c = Cast<to = 9>(x)
+        y = If(c) <then_branch = a {branch.format("u")}, else_branch = b {branch.format("v")}> }}"""
+    source = probing.model(text, table=(64, 32), w=(32, 32))
+    result = probing.dynamic(source, extra_options={"EnableSubgraph": True})
+    return probing.differs(source, result, optimize=True) or any(t.name == "table" for t in result.graph.initializer)
+
+
+FIX = Fix(
+    name="subgraph-scales",
+    kind=Kind.CORRECTNESS,
+    fault="A decoder whose branches share a tied embedding does not load in a default session.",
+    releases=">=1.25",
+    probe=_probe,
+    cure=(Step(MAKE_LOADABLE, _copy_inward),),
+    needs=("default-session",),
+    report="microsoft/onnxruntime#28306",
+)
