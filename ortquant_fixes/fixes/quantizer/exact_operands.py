@@ -88,8 +88,8 @@ def _read_before_rounding(plan: Plan) -> None:
 
 
 def _probe() -> bool:
-    text = "g (float[2, 2] x) => (float[2, 2] y) { h = Mul(x, e)  p = Pow(h, e)  y = Add(h, p) }"
-    source = probing.model(text, e=np.array([2, 7], np.float32))
+    text = "g (float[2, 2] x) => (float[2, 2] y) { h = Mul(x, e)  p = Pow(x, e)  y = Add(h, p) }"
+    source = probing.model(text, e=np.array([7, 2], np.float32))
     return probing.differs(source, probing.static(source, op_types_to_quantize=["Mul"]))
 
 

@@ -30,10 +30,14 @@ def _check(plan: Plan) -> None:
 
 def _probe() -> bool:
     source = probing.model("g (float[2, 4] x) => (float[2, 4] y) { y = MatMul(x, w) }", w=(4, 4))
+    tools, calibrate = probing.upstream(), probing.upstream("quantization.calibrate")
     # A scale of another type than its tensor is invalid.
     overrides = {"x": [{"scale": np.array(0.1, np.float16), "zero_point": np.array(0, np.int8)}]}
-    options = {"TensorQuantOverrides": overrides}
-    return not probing.complains(lambda: probing.static(source, extra_options=options), "QuantizeLinear")
+    bounds = (np.float32(-1), np.float32(1))
+    ranges = calibrate.TensorsData(tools.CalibrationMethod.MinMax, {"x": bounds, "y": bounds})
+    signed, options = tools.QuantType.QInt8, {"TensorQuantOverrides": overrides}
+    quantizer = tools.QDQQuantizer(source, False, False, signed, signed, ranges, [], [], ["MatMul"], options)
+    return not probing.complains(quantizer.quantize_model, "QuantizeLinear")
 
 
 FIX = Fix(
