@@ -2,9 +2,9 @@
 
     python benchmarks/verdicts.py [--runs 200] [--draws 2000]
 
-The first table runs the whole search on a small network, each time with fresh samples and a target within about one
-standard error of what its candidates truly reach. The truth is the chosen model's score on 20,000 other samples. The
-second table tries the bound alone, on losses of known mean, with the target just past the truth: the worst case.
+The first table runs the whole search on one layer, each time with fresh samples, and with a target just above what its
+most accurate candidate truly reaches: the worst case. The truth is a model's score on 100,000 other samples. The
+second table tries the bound alone, likewise, on losses of known mean.
 """
 
 from __future__ import annotations
@@ -25,21 +25,16 @@ import onnxruntime
 import ortquant_fixes
 from ortquant_fixes.measure.bounds import Losses
 
-WIDTH, CLASSES, TRUTH_SAMPLES = 32, 10, 20_000
+WIDTH, CLASSES, TRUTH_SAMPLES = 32, 10, 100_000
 GIVEN = {"top1": 300, "cosine": 80}
-# Static recipes, as a dynamic one would round a batch of samples differently from single ones.
-OPTIONS = {"method": "MinMax", "objective": "size", "preprocess": False, "time_limit": 3}
+OPTIONS = {"profile": "tensorrt", "preprocess": False}  # It judges no speed, so no clock plays a part.
 
 
 def write_network(path):
-    random = np.random.default_rng(0)
-    model = onnx.parser.parse_model(
-        f'<ir_version: 8, opset_import: ["": 17]> g (float[N, {WIDTH}] x) => (float[N, {CLASSES}] y) '
-        "{ h = MatMul(x, w)  t = Tanh(h)  y = MatMul(t, v) }"
-    )
-    for name, columns in (("w", WIDTH), ("v", CLASSES)):
-        weight = random.standard_normal((WIDTH, columns), np.float32) / np.float32(WIDTH**0.5)
-        model.graph.initializer.append(onnx.numpy_helper.from_array(weight, name))
+    text = f"g (float[N, {WIDTH}] x) => (float[N, {CLASSES}] y) {{ y = MatMul(x, w) }}"
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {text}')
+    weight = np.random.default_rng(0).standard_normal((WIDTH, CLASSES), np.float32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
     onnx.save(model, path)
 
 
@@ -50,7 +45,11 @@ def draw(random, count):
 
 def scores(original, quantized, inputs, metric):
     """One per sample. Written apart from the product's own measuring."""
-    a, b = (onnxruntime.InferenceSession(str(path)).run(None, {"x": inputs})[0] for path in (original, quantized))
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    sessions = (onnxruntime.InferenceSession(str(path), options) for path in (original, quantized))
+    a, b = (session.run(None, {"x": inputs})[0] for session in sessions)
     if metric == "top1":
         return a.argmax(1) == b.argmax(1)
     return np.sum(a * b, 1, np.float64) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
@@ -61,10 +60,9 @@ def whole_searches(folder, metric, runs):
     others = draw(random, TRUTH_SAMPLES)
     outcomes, false = [], 0
     for _ in range(runs):
-        data = draw(random, GIVEN[metric])
-        ortquant_fixes.quantize_to_target(source, output, data[: min(len(data) // 2, 64)], **OPTIONS)
-        plain = scores(source, output, others, metric)
-        target = min(plain.mean() + random.uniform(-1, 1) * plain.std() / math.sqrt(len(data) / 2), 1)
+        data = {"x": draw(random, GIVEN[metric])}
+        ortquant_fixes.quantize_to_target(source, output, data, target="cosine=1", **OPTIONS)
+        target = scores(source, output, others, metric).mean() + 1e-9
         result = ortquant_fixes.quantize_to_target(source, output, data, target=f"{metric}={target}", **OPTIONS)
         outcomes.append(result.outcome)
         false += result.ok and scores(source, output, others, metric).mean() < target

@@ -27,7 +27,7 @@ def _sample_files(data: object) -> Iterator[Path]:
     if loader := split_loader(data):
         yield loader[0]
     elif Path(data).is_dir():
-        for pattern in ("*", "test_data_set_*/*"):
+        for pattern in ("*", "*/*"):
             yield from (path for path in Path(data).glob(pattern) if path.suffix.lower() in _SAMPLE_SUFFIXES)
     else:
         yield Path(data)

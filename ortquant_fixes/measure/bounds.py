@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +12,10 @@ from numpy.typing import NDArray
 RISK = 0.05
 LEAST_SAMPLES = 10  # Fewer say too little about their own spread for a bootstrap.
 _RESAMPLES, _VALUES_AT_ONCE = 2000, 2**20
-_NORMAL_80, _NORMAL_95, _NORMAL_98 = 0.842, 1.645, 2.054
+_NORMAL_80, _NORMAL_95 = 0.842, 1.645
+_LEAST_ERRING = 5
+_TAIL, _MOST_BEYOND_WORST = 4, 25  # benchmarks/verdicts.py shows what these are worth.
+_OUTLIER_FACTOR = 20
 _MOST_SAMPLES_ADVISED = 10**5
 
 
@@ -31,15 +33,6 @@ def binomial_bound(errors: float, count: int) -> float:
     return high
 
 
-def _mean_and_error(loss: NDArray[Any], weight: NDArray[Any]) -> tuple[Any, Any]:
-    """A ratio of sums along the last axis, and its standard error."""
-    total = np.maximum(weight.sum(-1), np.finfo(np.float64).tiny)
-    with np.errstate(over="ignore", invalid="ignore"):
-        mean, count = loss.sum(-1) / total, loss.shape[-1]
-        squares = np.square(loss - mean[..., None] * weight).sum(-1)
-        return mean, np.sqrt(squares * count / max(count - 1, 1)) / total
-
-
 @dataclass(frozen=True)
 class Losses:
     """A loss and a weight per sample. The mean loss is the ratio of their sums."""
@@ -52,35 +45,49 @@ class Losses:
         return len(self.loss)
 
     @cached_property
+    def _total_weight(self) -> float:
+        return float(max(self.weight.sum(), np.finfo(np.float64).tiny))
+
+    @cached_property
     def mean(self) -> float:
-        return float(_mean_and_error(self.loss, self.weight)[0])
+        return float(self.loss.sum()) / self._total_weight
 
     @cached_property
     def _error(self) -> float:
-        return float(_mean_and_error(self.loss, self.weight)[1])
+        """The mean's standard error."""
+        if not math.isfinite(self.mean):
+            return math.inf
+        squares = np.square(self.loss - self.mean * self.weight).sum()
+        return math.sqrt(squares * len(self) / max(len(self) - 1, 1)) / self._total_weight
+
+    def _unseen_loss(self) -> float:
+        """The loss, per unit of weight, of a bad sample that these ones may have missed.
+
+        It lies far out on the tail that the median and the 90th percentile suggest. Losses that are positive amounts
+        have tails of orders of magnitude, as clipping is rare and costly, so theirs is followed on a log scale.
+        """
+        each = self.mean + (self.loss - self.mean * self.weight) / np.maximum(self.weight, self.weight.mean())
+        least, median, high, worst = np.quantile(each, [0, 0.5, 0.9, 1])
+        if self.are_counts:
+            return float(min(max(median + _TAIL * (high - median), worst), 1))
+        if least >= 0 and median > 0:
+            log_factor = min(_TAIL * math.log(high / median), math.log(_MOST_BEYOND_WORST * worst / median))
+            return float(max(median * math.exp(log_factor), worst))
+        return float(max(median + _TAIL * (high - median), worst))
 
     @cached_property
     def _bootstrap_margin(self) -> float:
-        """How far above the mean the studentized bootstrap's bound lies. Infinite where too few samples differ."""
-        # Losses have long tails, of which a few samples see little. So one more sample is added: as bad as the worst
-        # for counts, which have a limit, and otherwise twice as far from the mean.
-        excess = self.loss - self.mean * self.weight
-        worst = np.argmax(excess)
-        added = self.loss[worst] if self.are_counts else self.loss[worst] + excess[worst]
-        loss, weight = np.append(self.loss, added), np.append(self.weight, self.weight[worst])
-        mean, error = _mean_and_error(loss, weight)
-        noise = abs(mean) * 1e-9
-        if error <= noise:
-            return 0.0
-        random, scores = np.random.default_rng(0), []
+        """How far the bound lies above the mean, by a Bayesian bootstrap of the samples and of one unseen bad one."""
+        if self._error <= abs(self.mean) * 1e-9 or math.isinf(self._error):
+            return self._error
+        weight = np.append(self.weight, self.weight.mean())
+        loss = np.append(self.loss, self._unseen_loss() * weight[-1])
+        random, means = np.random.default_rng(0), []
         rows = min(max(_VALUES_AT_ONCE // len(loss), 1), _RESAMPLES)
         for _ in range(_RESAMPLES // rows):
-            picks = random.integers(0, len(loss), (rows, len(loss)))
-            means, errors = _mean_and_error(loss[picks], weight[picks])
-            with np.errstate(divide="ignore", invalid="ignore"):
-                scores.append(np.where(errors > noise, (mean - means) / errors, np.where(means < mean, np.inf, 0)))
-        ordered = np.sort(np.concatenate(scores))
-        return float(mean - self.mean + max(ordered[int(len(ordered) * (1 - RISK))], _NORMAL_95) * error)
+            shares = random.standard_exponential((rows, len(loss)))
+            means.append(shares @ loss / (shares @ weight))
+        return float(max(np.quantile(np.concatenate(means), 1 - RISK) - self.mean, _NORMAL_95 * self._error))
 
     def _binomial_bound(self, count: int) -> float:
         """Each sample is one trial. Errors and corrections are bounded apart, and their margins add in squares."""
@@ -91,21 +98,16 @@ class Losses:
         return self.mean + math.hypot(above, below)
 
     def _is_binomial(self, count: int) -> bool:
-        """With one answer per sample that is exact, and with no spread among the samples it is all that there is."""
-        return self.are_counts and (self.weight.max() == 1 or count < LEAST_SAMPLES or not self._bootstrap_margin)
+        """With one answer per sample that is exact. With hardly an error seen, a bootstrap says nothing."""
+        is_too_little = count < LEAST_SAMPLES or np.count_nonzero(self.loss > 0) < _LEAST_ERRING
+        return self.are_counts and bool(self.weight.max() == 1 or is_too_little)
 
     def _bound(self, count: int) -> float:
         """The bound that `count` samples like these would give."""
         if self._is_binomial(count):
             return self._binomial_bound(count)
         bound = self.mean + self._bootstrap_margin * math.sqrt(len(self) / count)
-        if self.are_counts:
-            return min(bound, self._binomial_bound(count))
-        if math.isinf(bound):  # Nearly all samples lose the same. The others are rare events, as bad as the worst.
-            each = self.loss / np.maximum(self.weight, self.weight.mean() * 1e-9)
-            rate = binomial_bound(np.mean(each > np.median(each)) * count, count)
-            return self.mean + rate * float(each.max() - each.min())
-        return bound
+        return min(bound, self._binomial_bound(count)) if self.are_counts else bound
 
     @cached_property
     def bound(self) -> float:
@@ -113,16 +115,21 @@ class Losses:
         return self._bound(len(self)) if self.are_counts or len(self) >= LEAST_SAMPLES else math.inf
 
     def forecast(self, count: int, allowed: float, cautious: bool = False) -> float:
-        """What the bound on `count` other samples stays below, about 4 times in 5, or if `cautious` 49 in 50.
+        """What the bound on `count` other samples stays below, about 4 times in 5, or if `cautious` 19 in 20.
 
         Where even a flawless model's bound would not come down to `allowed`, it is the mean's forecast instead.
         """
-        drift = (_NORMAL_98 if cautious else _NORMAL_80) * self._error * math.sqrt(1 + len(self) / count)
+        drift = (_NORMAL_95 if cautious else _NORMAL_80) * self._error * math.sqrt(1 + len(self) / count)
         if self._is_binomial(count):
             return drift + (self._bound(count) if binomial_bound(0, count) <= allowed else self.mean)
         if len(self) < LEAST_SAMPLES <= count:  # A bootstrap of so few is erratic.
             return drift + self.mean + 2 * _NORMAL_95 * self._error * math.sqrt(len(self) / count)
         return drift + (self._bound(count) if count >= LEAST_SAMPLES else self.mean)
+
+    def outlier_allowance(self, count: int) -> float:
+        """How much one sample that is far worse than any of these would add to the bound on `count` others."""
+        is_amount = not self.are_counts and self.loss.min() >= 0 and count >= LEAST_SAMPLES
+        return self.mean * _OUTLIER_FACTOR * binomial_bound(0, count) if is_amount else 0
 
     def samples_needed(self, allowed: float) -> int | None:
         """About how many samples like these bring the bound down to `allowed`. None if no sensible number does."""

@@ -20,11 +20,12 @@ _ENCODING_FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "tok
 
 
 def _plain(value: Any) -> Any:
-    """A PyTorch tensor as an array, wherever it lives; anything else as it is."""
-    if not hasattr(value, "detach"):
+    """A framework's tensor as an array, wherever it lives; anything else as it is."""
+    if not hasattr(value, "numpy"):
         return value
-    value = value.detach().cpu()
-    return (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
+    for method in ("detach", "cpu"):
+        value = getattr(value, method)() if hasattr(value, method) else value
+    return (value.float() if str(getattr(value, "dtype", "")) == "torch.bfloat16" else value).numpy()
 
 
 def _is_encoding(value: Any) -> bool:
@@ -35,7 +36,7 @@ def _is_encoding(value: Any) -> bool:
 def _is_group(value: Any) -> bool:
     """A DataLoader turns tuples into lists, but a list of numbers is an array."""
     if isinstance(value, list) and value:
-        return isinstance(value[0], Mapping) or bool(getattr(value[0], "shape", ())) or _is_group(value[0])
+        return isinstance(value[0], Mapping) or bool(getattr(_plain(value[0]), "shape", ())) or _is_group(value[0])
     return isinstance(value, tuple)
 
 

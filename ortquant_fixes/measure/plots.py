@@ -11,9 +11,15 @@ from ortquant_fixes.errors import printable
 from ortquant_fixes.measure.metrics import MOST_DECIBELS
 from ortquant_fixes.measure.results import TensorError
 
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 760, 320, 76, 30, 14, 44
-_LABEL_WIDTH, _LABEL_HEIGHT, _MOST_TICKS = 16, 12, 10
-_NEAR_ONE = ("top1", "cosine")
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 760, 380, 76, 30, 14, 44
+_LABEL_WIDTH, _LABEL_HEIGHT = 16, 12
+_NEAR_ONE, _USUAL_TARGET = ("top1", "cosine"), 0.99
+# From the target, a step that is just worth seeing.
+_UNITS: dict[str, Callable[[float], float]] = {
+    "sqnr": lambda _: 1,
+    "accuracy_drop": lambda target: target / 4,
+    "perplexity_rise": lambda target: target / 4,
+}
 
 
 def text(value: object) -> str:
@@ -41,23 +47,29 @@ class Scale:
 
 
 def score_scale(metric: str, scores: Sequence[float], target: float | None) -> Scale:
-    """Agreements crowd below 1, so their distance from 1 is logarithmic. Losses are so away from 0, on both sides."""
-    values = [*scores] if target is None else [*scores, target]
+    """Widest around the target, and ever narrower away from it, so that a hopeless candidate takes little room."""
     if metric in _NEAR_ONE:
-        least = min((1 - value for value in values if value < 1), default=0.01) / (2 if max(values) >= 1 else 1)
-        most = min(max(1 - min(values), least * 1.01), 1)
-        gaps = [factor * 10.0**power for power in range(0, -16, -1) for factor in (1, 0.5, 0.2)]
-        first = max(place for place, gap in enumerate(gaps) if gap >= most)
-        last = min((place for place, gap in enumerate(gaps) if gap <= least and place > first), default=len(gaps) - 1)
-        shown = gaps[first : last + 1] if last - first < _MOST_TICKS else gaps[first - first % 3 : last + 3 : 3]
-        return Scale([1 - gap for gap in shown], lambda value: -math.log(max(1 - value, shown[-1])))
-    if metric in ("accuracy_drop", "perplexity_rise") and target:
-        steps = [target * factor for factor in (0.5, 1, 2, 5, 20, 100, 1000, 10**4)]
-        ticks = [*(-step for step in reversed(steps)), 0, *steps]
-        first = max((place for place, tick in enumerate(ticks) if tick <= min(*values, 0)), default=0)
-        last = min((place for place, tick in enumerate(ticks) if tick >= max(values)), default=len(ticks) - 1)
-        return Scale(ticks[first : last + 1], lambda value: math.asinh(2 * value / steps[1]))
-    return Scale(_even_ticks(values))
+        gap = 1 - (target or _USUAL_TARGET) or 1 - _USUAL_TARGET
+        factors = (1e6, 1e3, 100, 10, 5, 2, 1.5, 1, 0.7, 0.5, 0.2, 0.1, 0.01)
+        ticks = sorted({max(round(1 - gap * factor, 12), 0) for factor in factors} | {1})
+
+        def distance(value: float) -> float:
+            return -4 * math.log(max((1 - value) / gap, 1e-4))
+
+    elif target and metric in _UNITS:
+        unit = _UNITS[metric](target)
+        steps = (1, 2, 4, 8, 20, 80, 400)
+        ticks = [target + step * unit for step in (*(-step for step in reversed(steps)), 0, *steps)]
+
+        def distance(value: float) -> float:
+            return (value - target) / unit
+
+    else:
+        return Scale(_even_ticks([*scores] if target is None else [*scores, target]))
+    values = [*scores] if target is None else [*scores, target]
+    first = max((place for place, tick in enumerate(ticks) if tick < min(values)), default=0)
+    last = min((place for place, tick in enumerate(ticks) if tick > max(values)), default=len(ticks) - 1)
+    return Scale(ticks[min(first, len(ticks) - 2) : max(last, 1) + 1], lambda value: math.asinh(distance(value)))
 
 
 class _Plot:
@@ -68,7 +80,11 @@ class _Plot:
             f'<g transform="translate(13 {(_HEIGHT - _BOTTOM) / 2}) rotate(-90)">',
             f'<text text-anchor="middle">{text(y_title)}</text></g>',
         ]
+        last = math.inf
         for tick in up.ticks:
+            if last - self.y(tick) < _LABEL_HEIGHT:
+                continue
+            last = self.y(tick)
             self.path("grid", f"M{_LEFT} {self.y(tick)}H{_WIDTH - _RIGHT}")
             self.parts.append(f'<text x="{_LEFT - 8}" y="{self.y(tick) + 4}" text-anchor="end">{tick:.10g}</text>')
         for tick in across.ticks:
@@ -128,17 +144,18 @@ def tradeoff_plot(points: Sequence[Point], cost_title: str, metric: str, target:
     if target is not None:
         plot.path("rule", f"M{_LEFT} {plot.y(target)}H{_WIDTH - _RIGHT}")
         plot.parts.append(f'<text x="{_LEFT + 6}" y="{plot.y(target) - 4}">target</text>')
-    labelled: list[tuple[float, float]] = []
     for point in sorted(points, key=lambda point: point.is_chosen):
         x, y = plot.x(point.cost), plot.y(point.score)
         if point.bound is not None:
             plot.path("whisker", f"M{x} {y}V{plot.y(point.bound)}m-3 0h6")
         if point.cost_interval:
             plot.path("whisker", f"M{plot.x(point.cost_interval[0])} {y}H{plot.x(point.cost_interval[1])}")
-        plot.dot(point.cost, point.score, "good" if point.is_chosen else "point", 4 + 2 * point.is_chosen, point.hint)
-        x, y = x + 7, y - 4
-        while any(abs(x - left) < _LABEL_WIDTH and abs(y - top) < _LABEL_HEIGHT for left, top in labelled):
-            y += _LABEL_HEIGHT
-        labelled.append((x, y))
-        plot.parts.append(f'<text x="{x:.1f}" y="{y:.1f}">{text(point.label)}</text>')
+        kind, radius = ("good", 6) if point.is_chosen else ("point", 4)
+        plot.dot(point.cost, point.score, kind, radius, f"{point.label}: {point.hint}")
+    labelled: list[tuple[float, float]] = []
+    for point in sorted(points, key=lambda point: not point.is_chosen):
+        x, y = plot.x(point.cost) + 7, plot.y(point.score) - 4
+        if all(abs(x - left) >= _LABEL_WIDTH or abs(y - top) >= _LABEL_HEIGHT for left, top in labelled):
+            labelled.append((x, y))
+            plot.parts.append(f'<text x="{x:.1f}" y="{y:.1f}">{text(point.label)}</text>')
     return plot.svg()

@@ -99,7 +99,7 @@ def _against_float(result: CompareResult) -> list[str]:
     score = result.score if result.target else min(cosines, default=None)
     if score is None or found.speedup is None:
         return []
-    point = Point("quantized", "quantized", found.speedup, score, True, result.bound, found.speedup_interval)
+    point = Point("quantized", result.verdict, found.speedup, score, True, result.bound, found.speedup_interval)
     plot = tradeoff_plot([point], "speed against float", result.target or "cosine", result.target_value)
     return ["<h2>Accuracy against speed</h2>", plot]
 

@@ -53,6 +53,12 @@ def _detached(value: Any, feed: Feed) -> Any:
     return value.copy() if is_shared else value
 
 
+class RunError(OrtQuantError):
+    """A model failed on a sample."""
+
+    label: str  # The model's.
+
+
 class Runner:
     def __init__(
         self, path: Path, label: str, threads: int = 1, level: Any = sessions.ALL, config: Mapping[str, str] = {}
@@ -73,7 +79,9 @@ class Runner:
         try:
             values = self.session.run(names, sample.feed)
         except Exception as error:
-            raise OrtQuantError(f"{sample.name} makes {self.label} fail: {one_line(error)} Check the data.") from error
+            failure = RunError(f"{sample.name} makes {self.label} fail: {one_line(error)} Check the data.")
+            failure.label = self.label
+            raise failure from error
         return {name: _detached(value, sample.feed) for name, value in zip(names, values, strict=True)}
 
 

@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from ortquant_fixes.errors import MissingFileError, OrtQuantError, one_line
+from ortquant_fixes.errors import MissingFileError, OrtQuantError, listing, one_line
 from ortquant_fixes.graph.types import dims_of
 from ortquant_fixes.measure.conforming import Inputs, Sample
 
@@ -113,4 +113,11 @@ def from_path(inputs: Inputs, path: Path, scratch: Path) -> list[Callable[[], Sa
     if files := _in_order(path, r"[^.].*\.npz") or _in_order(path, r"[^.].*\.npy"):
         return [partial(_load_file, inputs, file) for file in files]
     folders = [path] if _in_order(path, r"input_\d+\.pb") else _in_order(path, r"test_data_set_\d+")
-    return [partial(_load_test_data, inputs, folder) for folder in folders]
+    if folders:
+        return [partial(_load_test_data, inputs, folder) for folder in folders]
+    # `record` writes a folder for each model.
+    folders = sorted({file.parent for file in path.glob("*/[!.]*.npz")})
+    if len(folders) > 1:
+        names = listing([f"'{folder}'" for folder in folders])
+        raise OrtQuantError(f"'{path}' holds several folders of samples: {names}. Give the one for this model.")
+    return from_path(inputs, folders[0], scratch) if folders else []

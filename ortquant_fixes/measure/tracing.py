@@ -181,9 +181,11 @@ class Trace:
         found, errors = model.run(sample, [model.own[name] for name in given], given, replaces=True), {}
         for name, value in given.items():
             own = found[model.own[name]]
-            if own.shape == value.shape and _differ(own, value):
-                with np.errstate(all="ignore"):
-                    errors[name] = np.nan_to_num(value - own)
+            if own.shape == value.shape:
+                own = np.where(np.isfinite(own), own, np.nan_to_num(value))  # An earlier error made it so.
+                if _differ(own, value):
+                    with np.errstate(all="ignore"):
+                        errors[name] = np.nan_to_num(value - own)
         return errors
 
     def _measure_harm(

@@ -86,7 +86,10 @@ class Job:
         found = self._judge(choice, quantized, facts, judge, parts)
         deadline = min(time.monotonic() + request.clock.tracing_seconds, request.clock.end)
         models = builder.float_model(choice.recipe), quantized.model
-        comparison.add_trace(facts, models, parts.held_out, judge, self.weights, deadline)
+        if time.monotonic() < deadline:
+            comparison.add_trace(facts, models, parts.held_out, judge, self.weights, deadline)
+        else:
+            facts.notes.append("The time limit left no time to trace the error; `compare` does that.")
         return self._finish(choice, quantized, found, parts)
 
     def _builder(self, calibration: Samples) -> Builder:

@@ -85,5 +85,7 @@ class Recipe:
         parts += self.passes
         if self.embeddings:
             parts.append("8-bit embeddings")
-        parts += [f"{len(self.at(step))} {step.value}" for step in Precision if self.at(step)]
+        for step in Precision:
+            if count := len(self.at(step)):
+                parts.append(f"{count} {step.value.replace('s ', ' ', 1) if count == 1 else step.value}")
         return "; ".join(parts)

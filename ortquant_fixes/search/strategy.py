@@ -88,9 +88,21 @@ class Strategy:
             return is_smaller
         return first.time * _SAME_SPEED < second.time or (is_smaller and first.time <= second.time * _SAME_SPEED)
 
+    def _keeps_half_the_gain(self, candidate: Candidate, other: Candidate) -> bool:
+        """The cheapest of many is often one that was lucky, and being sure is worth up to half of its gain."""
+
+        def gain(each: Candidate) -> float:
+            if self.by_size or not self._is_fast_enough(other):
+                return 1 - each.size / self.float_size
+            return 1 - (each.time if each.speed else each.bits / _FLOAT_BITS)
+
+        return gain(candidate) >= min(gain(other), gain(other) / 2)
+
     def _could_win(self, candidate: Candidate) -> bool:
         """Whether a more precise, and so dearer, version of it could still be chosen."""
-        return all(self._is_cheaper(candidate, other) for other in self.tried if self._is_likely(other))
+        beats_the_sure = all(self._is_cheaper(candidate, other) for other in self.tried if self._is_sure(other))
+        likely = (other for other in self.tried if self._is_likely(other))
+        return beats_the_sure and all(self._keeps_half_the_gain(candidate, other) for other in likely)
 
     def run(self, recipes: Sequence[Recipe]) -> None:
         """Whole recipes first. If they take long, the rest of them wait until the promising ones are refined."""
@@ -101,7 +113,7 @@ class Strategy:
             is_early = len(recipes) - len(waiting) < 2 or self.trials.share_of_time_used() < _SHARE_FOR_WHOLE_RECIPES
             if waiting and (is_early or not bases):
                 recipe = waiting.pop(0)
-                if not self._is_too_dear(recipe) and (candidate := self._attempt(recipe)):
+                if not self._is_beaten(recipe) and (candidate := self._attempt(recipe)):
                     wholes.append(candidate)
             elif bases:
                 refined.append(base := self._most_promising(bases))
@@ -112,14 +124,19 @@ class Strategy:
             else:
                 return
 
-    def _is_too_dear(self, recipe: Recipe) -> bool:
+    def _is_beaten(self, recipe: Recipe) -> bool:
         """Known without building it, from a candidate that differs only in its numbers."""
         twins = [each for each in self.tried if each.recipe.structure == recipe.structure]
         sure = [each for each in self.tried if self._is_sure(each)]
-        return any(self._is_cheaper(winner, twin) for twin in twins for winner in sure)
+
+        def beats(winner: Candidate, twin: Candidate) -> bool:
+            is_far_noisier = twin.noise > winner.noise * _SIMILAR_NOISE
+            return self._is_cheaper(winner, twin) or (is_far_noisier and not self._is_cheaper(twin, winner))
+
+        return any(beats(winner, twin) for twin in twins for winner in sure)
 
     def _is_worth_refining(self, base: Candidate) -> bool:
-        return base.is_quantized and not self._is_likely(base) and self._could_win(base)
+        return base.is_quantized and not self._is_sure(base) and self._could_win(base)
 
     def _most_promising(self, bases: Sequence[Candidate]) -> Candidate:
         """Of those that are about as accurate as any, the cheapest."""
@@ -135,7 +152,8 @@ class Strategy:
 
     def _first_count(self, base: Candidate, ranked: Sequence[Culprit]) -> int:
         """Harms add up, so the loss that must go tells roughly how many to raise."""
-        share_left = min(max(self.allowed / base.forecast, 0), 1) ** (1 / self.exponent) if base.forecast > 0 else 0
+        forecast = base.cautious_forecast
+        share_left = min(max(self.allowed / forecast, 0), 1) ** (1 / self.exponent) if forecast > 0 else 0
         removed = list(itertools.accumulate(each.harm for each in ranked))
         count = next(count for count, harm in enumerate(removed, 1) if harm >= removed[-1] * (1 - share_left))
         return min(count, max(len(ranked) // 4, 1))
@@ -147,31 +165,23 @@ class Strategy:
         too_few, enough, count, cheap = 0, None, self._first_count(base, ranked), base
         dear: Candidate | None = None
         while count not in (too_few, enough):
-            candidate = self._attempt(
-                base.recipe.raising(name for each in ranked[:count] for name in each.remedies[step])
-            )
+            raised = (name for each in ranked[:count] for name in each.remedies[step])
+            candidate = self._attempt(base.recipe.raising(raised))
             if candidate is None:
                 return
-            if self._is_likely(candidate) or not candidate.is_quantized or not self._could_win(candidate):
+            if self._is_sure(candidate) or not candidate.is_quantized or not self._could_win(candidate):
                 enough, dear = count, candidate
             else:
                 too_few, cheap = count, candidate
-            if dear and self._is_likely(dear) and not self._could_win(cheap):
+            if dear and self._is_sure(dear) and not self._could_win(cheap):
                 return
             count = min(2 * count, len(ranked)) if enough is None else (too_few + enough) // 2
             if enough is not None and (enough - too_few) * 8 <= enough:
                 return
 
     def _surest_of_the_cheap(self, likely: Sequence[Candidate]) -> Candidate:
-        """The cheapest of many is often one that was lucky. Up to half of its gain is given for one that is sure."""
         cheapest = min(self._cheapest(likely), key=lambda each: each.noise)
-
-        def gain(candidate: Candidate) -> float:
-            if self.by_size or not self._is_fast_enough(cheapest):
-                return 1 - candidate.size / self.float_size
-            return 1 - (candidate.time if candidate.speed else candidate.bits / _FLOAT_BITS)
-
-        sure = [each for each in likely if self._is_sure(each) and gain(each) >= gain(cheapest) / 2]
+        sure = [each for each in likely if self._is_sure(each) and self._keeps_half_the_gain(each, cheapest)]
         return min(self._cheapest(sure), key=lambda each: each.noise) if sure else cheapest
 
     def best(self) -> Candidate:

@@ -17,7 +17,7 @@ from ortquant_fixes.graph.loading import load
 from ortquant_fixes.measure.comparison import TIMING_SECONDS, TRACING_SECONDS
 from ortquant_fixes.measure.judging import Evaluation, Judge
 from ortquant_fixes.measure.quantized_tensors import heavy_nodes
-from ortquant_fixes.measure.running import Loaded, Speed, model_bytes, time_against
+from ortquant_fixes.measure.running import Loaded, RunError, Speed, model_bytes, time_against
 from ortquant_fixes.measure.samples import OutOfTime
 from ortquant_fixes.measure.splitting import Split
 from ortquant_fixes.measure.tracing import Trace
@@ -47,6 +47,13 @@ class Clock:
     @property
     def tracing_seconds(self) -> float:
         return min(TRACING_SECONDS, self.limit / 15)
+
+
+class _RecipeError(Exception):
+    """One recipe failed, and others may work."""
+
+    def __init__(self, cause: Exception) -> None:
+        self.cause = cause
 
 
 def is_quantized(model: ModelProto, recipe: Recipe) -> bool:
@@ -100,7 +107,7 @@ class RealTrials:
         """Leave time for the verdict, its timing, the trace and the saving. From now on, reading samples can stop."""
         clock = self.clock
         judging = min(1.3 * seconds_per_sample * self.held_out_count, _MOST_SHARE_FOR_VERDICT * clock.limit)
-        self._deadline = clock.end - judging - clock.timing_seconds - clock.tracing_seconds / 2 - building_seconds
+        self._deadline = clock.end - judging - clock.timing_seconds - clock.tracing_seconds - 2 * building_seconds
         self.builder.calibration = self.builder.calibration.until(self._deadline)
         self.selection = self.selection.until(self._deadline)
 
@@ -132,14 +139,18 @@ class RealTrials:
                     return earlier
             model = load(built.path, self.builder.weights)
             runner = self.profile.hardware.open(built.path, "the quantized model", self.judge.threads)
-            runner.run(self.selection.load(self.selection.indexes[0]))
         except (OSError, MemoryError):
             raise
-        except Exception as error:  # Upstream raises all kinds, and the next recipe may well work.
+        except Exception as error:  # Upstream raises all kinds.
             raise _RecipeError(error) from error
         start += self.builder.seconds_in_float_steps - in_float_steps
         built_at = time.monotonic()
-        evaluation = self.judge.evaluate(runner, self.selection, final=False)
+        try:
+            evaluation = self.judge.evaluate(runner, self.selection, final=False)
+        except RunError as error:
+            if error.label != runner.label:
+                raise
+            raise _RecipeError(error) from error
         seconds_per_sample = (time.monotonic() - built_at) / len(self.selection)
         # Models that differ only in their numbers are equally fast, so noise in timing must not choose among them.
         operators = frozenset(Counter(node.op_type for node in walk.nodes(model.graph)).items())
@@ -150,7 +161,12 @@ class RealTrials:
         allowed = self.judge.target.allowed_loss if self.judge.target else math.inf
 
         def forecast(cautious: bool) -> float:
-            found = (each.forecast(self.held_out_count, allowed, cautious) for each in evaluation.losses)
+            # Room for an outlier costs a little speed, but it would cost much size.
+            count, leaves_room = self.held_out_count, cautious and self.objective != SIZE and not self.judge.own
+            found = (
+                each.forecast(count, allowed, cautious) + (each.outlier_allowance(count) if leaves_room else 0)
+                for each in evaluation.losses
+            )
             return max(found, default=math.inf)
 
         candidate = Candidate(
@@ -178,9 +194,8 @@ class RealTrials:
         # The samples that suffer most decide the score, and show best what causes it.
         worst = sorted(evaluation.noise, key=lambda index: -evaluation.noise[index])[: max(len(self.selection) // 2, 4)]
         try:
-            trace = Trace(
-                original, Loaded.of(built.path, weights).model, self.selection.take(worst), self.judge, weights
-            )
+            quantized = Loaded.of(built.path, weights).model
+            trace = Trace(original, quantized, self.selection.take(worst), self.judge, weights)
             trace.run(now + (self._deadline - now) * _SHARE_FOR_RANKING, every_tensor=False)
         except OutOfTime:
             self.ran_out = True
@@ -189,8 +204,3 @@ class RealTrials:
             self.failures.append((base.recipe, OrtQuantError(f"its tensors could not be ranked. {error}")))
             return []
         return ranking.culprits(base.recipe, original, trace, self.objective == SIZE)
-
-
-class _RecipeError(Exception):
-    def __init__(self, cause: Exception) -> None:
-        self.cause = cause

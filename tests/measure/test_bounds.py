@@ -66,7 +66,36 @@ def test_on_many_normal_samples_the_bound_is_near_the_textbooks():
 
 
 def test_a_rare_loss_counts_as_a_rare_event():
-    assert amounts([2] + [0] * 19).bound == pytest.approx(0.1 + 2 * binomial_bound(1, 20))
+    assert amounts([2] + [0] * 19).bound == pytest.approx(2 * binomial_bound(1, 20), rel=0.04)
+
+
+@pytest.mark.parametrize(
+    ("losses", "unseen"),
+    [
+        (amounts([1] * 16 + [2] * 4), 2**4),
+        (amounts([1] * 16 + [100] * 4), 2500),
+        (amounts([1] * 19 + [9]), 9),
+        (amounts([-1] * 16 + [1] * 4), 7),
+        (counts([1] * 16 + [2] * 4, 100), 0.05),
+        (counts([10] * 16 + [90] * 4, 100), 1),
+    ],
+)
+def test_the_unseen_sample_lies_further_out_the_longer_the_tail_is(losses, unseen):
+    assert losses._unseen_loss() == pytest.approx(unseen)
+
+
+def test_a_bootstrap_of_counts_needs_five_samples_that_err():
+    assert counts([1] * 4 + [0] * 36, 100).bound == pytest.approx(binomial_bound(1, 40))
+    assert counts([1] * 5 + [0] * 35, 100).bound < 0.01
+
+
+def test_room_for_an_outlier_is_for_amounts_only():
+    assert amounts([1, 3]).outlier_allowance(59) == pytest.approx(2 * 20 * 0.0495, rel=1e-3)
+    assert [
+        amounts([1, 3]).outlier_allowance(9),
+        amounts([-1, 3]).outlier_allowance(59),
+        counts([1]).outlier_allowance(59),
+    ] == [0] * 3
 
 
 def test_the_bound_covers_a_long_tail():
@@ -86,7 +115,7 @@ def test_the_forecast_leaves_a_margin_that_shrinks_with_more_samples():
     losses = amounts([1, 3] * 10)
     error = math.sqrt(1 / 19)
     assert losses.forecast(20, 9) == pytest.approx(losses.bound + 0.842 * error * math.sqrt(2))
-    assert losses.forecast(20, 9, cautious=True) == pytest.approx(losses.bound + 2.054 * error * math.sqrt(2))
+    assert losses.forecast(20, 9, cautious=True) == pytest.approx(losses.bound + 1.645 * error * math.sqrt(2))
     assert losses.mean < losses.forecast(80, 9) < losses.forecast(20, 9)
     assert losses.forecast(5, 9) == pytest.approx(2 + 0.842 * error * math.sqrt(5))
     assert amounts([1, 3]).forecast(50, 9) == pytest.approx(2 + 0.842 * math.sqrt(1.04) + 2 * 1.645 * 0.2)

@@ -41,6 +41,7 @@ FORMS = {
     "folder": folder,
     "wider-types": lambda: folder(lambda a: {"x": a["x"].astype(">f8"), "i": a["i"].astype(np.int32), "label": 1}),
     "no-batch-axis": lambda: folder(lambda a: {name: array[0] for name, array in a.items()}),
+    "recorded": lambda: folder() and ".",
     "test-data": protobuf_folders,
     "stacked": lambda: np.savez_compressed("all.npz", x=X, i=IDS) or "all.npz",
     "one-batch": lambda: np.savez("all.npz", x=np.asfortranarray(X[:, 0]), i=IDS[:, 0]) or "all.npz",
@@ -172,6 +173,12 @@ def test_bad_data_is_named(data, message, monkeypatch):
     Path("mine.py").write_text("def broken(): yield 1 / 0\nshort = [{'x': 1}]", "utf-8")
     with refuses(message):
         read(data)
+
+
+def test_folders_of_several_models_are_not_mixed():
+    Path(folder()).rename("other")
+    with refuses("several folders of samples: 'data', 'other'"):
+        read(folder() and ".")
 
 
 def test_a_loader_script_imports_its_neighbours_and_hides_no_module(monkeypatch):

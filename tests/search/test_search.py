@@ -12,7 +12,8 @@ from support import assert_close, dense, files, needs_quantizer, op_types, refus
 
 from ortquant_fixes import compare, quantize_embeddings, quantize_to_target
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.measure.running import Speed
+from ortquant_fixes.measure.hardware import Hardware
+from ortquant_fixes.measure.running import Runner, Speed
 from ortquant_fixes.search import program
 from ortquant_fixes.search.profiles import DYNAMIC, PROFILES
 from ortquant_fixes.search.recipes import CORRECT_BIAS, EQUALIZE, Precision, Recipe
@@ -120,7 +121,7 @@ def test_a_dynamic_recipe_is_refined(only, step, options):
     feeds = language_model()
     only(DYNAMIC, Recipe(block_bits=4))
     result = quantize(feeds, "cosine=0.93" if step is Precision.BLOCKS_8 else "cosine=0.99", **options)
-    assert result.ok and any(f"1 {step.value}" in each.recipe for each in result.candidates)
+    assert result.ok and any(f"1 node {step.value[6:]}" in each.recipe for each in result.candidates)
     assert result.float_reasons in ({}, {"kept float to meet the target": 1})
 
 
@@ -129,12 +130,12 @@ def test_a_dynamic_recipe_is_refined(only, step, options):
     [
         (900, {"quant_format": "QOperator"}, "nodes kept float"),
         (1e6, {"activation_type": "QUInt16"}, "nodes kept float"),
-        (900, {"objective": "size"}, "tensors at 16 bits"),
+        (900, {"objective": "size"}, "at 16 bits"),
     ],
 )
 def test_the_harmful_tensor_goes_up_the_ladder(only, height, options, words):
     only(Recipe())
-    feeds = saved(spiky(height))
+    feeds = saved(spiky(height), 60)
     result = quantize(feeds, preprocess=False, **options)
     assert (
         result.ok
@@ -254,6 +255,19 @@ def test_a_missing_package_and_a_failing_recipe_are_noted(only, monkeypatch):
         quantize(feeds)
 
 
+def test_a_sample_that_fails_a_candidate_fails_only_that_one(only, monkeypatch):
+    def opened(_, path, label, threads):
+        runner = Runner(path, label, threads)
+        if "MatMulInteger" in op_types(onnx.load(path, load_external_data=False)):
+            runner.session = None
+        return runner
+
+    monkeypatch.setattr(Hardware, "open", opened)
+    only(DYNAMIC, Recipe())
+    result = quantize(saved(dense()), "cosine=0.5")
+    assert result.recipe.startswith("static") and "makes the quantized model fail" in result.comparison.notes[0]
+
+
 def test_see_the_notes_has_its_note():
     text = """g (float[N, 4] x) => (float[N, 4] y, float[N, 4] z) {
         y = MatMul(x, w)  m = Add(x, mask)  p = MatMul(m, v)  z = Tanh(p) }"""
@@ -307,7 +321,7 @@ def test_a_profile_keeps_its_own_rules(profile):
 
 
 def test_for_qnn_16_bits_are_the_next_step():
-    feeds = saved(spiky())
+    feeds = saved(spiky(), 60)
     result = quantize(feeds, profile="qnn", preprocess=False, method="MinMax")
     scores = {each.recipe.rpartition(" ")[2]: each.score for each in result.candidates}
     assert result.ok and scores["MinMax"] < 0.99 < min(scores["bits"], scores["float"])

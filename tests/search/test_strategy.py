@@ -82,7 +82,7 @@ def test_for_size_too_certainty_is_worth_half_of_the_gain(size, winner):
 def test_the_harms_tell_how_many_to_raise_first():
     trials = Trials([made_up("a", 3.5, 9)], harms=[1] * 3 + [0.01] * 29)
     assert search(trials).at(FLOAT) == [0, 1, 2] and trials.log[1] == ("a", 3)
-    trials = Trials([made_up("a", 1.8, 9)], harms=[0.5, 0.5, 0.3, 0.3] + [0.005] * 28)
+    trials = Trials([made_up("a", 1.65, 9)], harms=[0.5, 0.5, 0.3, 0.3] + [0.005] * 28)
     search(trials, exponent=0.5)
     assert trials.log[1] == ("a", 3)
 
@@ -90,6 +90,12 @@ def test_the_harms_tell_how_many_to_raise_first():
 def test_the_count_doubles_and_then_the_gap_is_halved():
     trials = Trials([made_up("a", 5.5, 9)], harms=[1] * 5 + [0] * 11, claimed=[9] + [0] * 15)
     assert len(search(trials).raised) == 5 and [count for _, count in trials.log] == [0, 1, 2, 4, 8, 6, 5]
+
+
+def test_a_candidate_that_is_only_likely_is_refined_until_it_is_sure():
+    assert len(search(Trials([made_up("a", 0.9)], harms=[0.1, 0.1])).raised) == 1
+    trials = Trials([made_up("a", 0.9, speed=1.3)], harms=[0.001] * 64, claimed=[9] + [0] * 63)
+    assert not search(trials).raised and max(count for _, count in trials.log) == 2
 
 
 def test_the_next_step_of_the_ladder_comes_before_float():
@@ -102,8 +108,9 @@ def test_what_cannot_beat_a_good_candidate_is_not_refined():
     assert search(trials).method == "good" and len(trials.log) == 2
 
 
-def test_a_variant_of_a_recipe_that_is_too_slow_is_not_built():
-    wholes = [made_up("good", speed=3), made_up("slow", 2)]
+@pytest.mark.parametrize(("loss", "speed"), [(2, 2), (2.1, 3)])
+def test_a_variant_of_a_recipe_that_is_slower_or_far_noisier_is_not_built(loss, speed):
+    wholes = [made_up("good", speed=3), made_up("slow", loss, speed)]
     variants = [replace(each, recipe=replace(each.recipe, method=f"{each.recipe.method} too")) for each in wholes]
     search(trials := Trials(wholes + variants))
     assert [name for name, _ in trials.log] == ["good", "slow", "good too"]

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, TensorProto, ValueInfoProto
+from onnx import ModelProto, ValueInfoProto
 
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts import calibration
@@ -68,12 +68,6 @@ class _Direct:
         return Extremes(self.widths, low, high)
 
 
-def _has_float16(model: ModelProto) -> bool:
-    """The CPU computes float16 in float32, and rounds where a tensor becomes an output. That would move the ranges."""
-    values = (*model.graph.input, *model.graph.value_info, *model.graph.output)
-    return any(value.type.tensor_type.elem_type == TensorProto.FLOAT16 for value in values)
-
-
 def _postpone_graph(proceed: Any, calibrator: Any) -> None:
     """Only inside `quantize_static`: a client that owns a calibrator may use its graph and its session."""
     job = job_of(calibrator)
@@ -82,7 +76,6 @@ def _postpone_graph(proceed: Any, calibrator: Any) -> None:
         and job.light_path
         and "_ortquant_direct" not in vars(calibrator)
         and not getattr(calibrator, "per_channel", False)
-        and not _has_float16(calibrator.model)
     ):
         calibrator._ortquant_direct = _Direct(calibrator, job.weights)
     else:
