@@ -208,4 +208,4 @@ CATALOGUE = (
 
 FINGERPRINTS = Fingerprints(Path(__file__).with_name("fingerprints.json"))
 # onnxruntime.transformers imports the shape inference a second time, under its bare name.
-INSTALLER = Installer(CATALOGUE, release.version, FINGERPRINTS, twins={shape_view.MODULE: "symbolic_shape_infer"})
+INSTALLER = Installer(CATALOGUE, release.version, FINGERPRINTS, aliases={shape_view.MODULE: "symbolic_shape_infer"})

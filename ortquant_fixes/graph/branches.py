@@ -14,12 +14,13 @@ from ortquant_fixes.graph.order import sort_nodes
 
 
 def _branch_constants(scope: GraphProto, outer: set[str]) -> list[tuple[GraphProto, set[str]]]:
-    """Each branch with its own constants. `outer` holds those that the main graph has, or will get."""
+    """Each If branch that defines constants, with their names. `outer` are those that the main graph has or gets."""
     found = []
     for node in scope.node:
         for subgraph in walk.subgraphs(node):
             own = constant_names(subgraph, outer) - outer if walk.is_op(node, "If") else set()
-            found += [(subgraph, own)] if own else []
+            if own:
+                found.append((subgraph, own))
             found += _branch_constants(subgraph, outer | own)
     return found
 
@@ -48,9 +49,10 @@ def hoist_branch_constants(graph: GraphProto) -> None:
         remove_where(branch.value_info, lambda value, moved=moved: value.name in moved)  # type: ignore[misc]
         for output in branch.output:
             if output.name in moved:
-                # A branch must give its outputs itself. An Identity would be folded into a constant of the branch
-                # again, and a sequence is never folded.
-                source, packed, first, output.name = output.name, *(names.fresh(output.name) for _ in range(3))
+                # A branch must compute its outputs itself. The optimizer would fold an Identity into a constant of the
+                # branch again, but it never folds a sequence. So the value goes into one and out again.
+                source = output.name
+                packed, first, output.name = names.fresh(source), names.fresh(source), names.fresh(source)
                 graph.initializer.append(helper.make_tensor(first, TensorProto.INT64, [], [0]))
                 branch.node.append(helper.make_node("SequenceConstruct", [source], [packed]))
                 branch.node.append(helper.make_node("SequenceAt", [packed, first], [output.name]))

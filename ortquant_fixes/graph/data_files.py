@@ -52,11 +52,20 @@ def _referenced_bytes(model: ModelProto) -> Counter[str]:
     return sizes
 
 
-def own_files(output: Path, inputs: Collection[Path], wanted: str | None = None) -> set[str]:
-    """The data files that an earlier run wrote for this output and that nothing else is known to need.
+def _is_file_inside(folder: Path, location: str, size: int) -> bool:
+    """Whether `location` names a file of this size in the folder, and not one elsewhere by way of a link or `..`."""
+    if ".." in Path(location).parts or Path(location).is_absolute():
+        return False
+    file = folder / location
+    return file.resolve() == file and file.is_file() and file.stat().st_size == size
 
-    The model at `output` must account for every byte of the file. It must also come from these tools, unless the file
-    has the very name that is now `wanted` for its successor's data.
+
+def own_files(output: Path, inputs: Collection[Path], wanted: str | None = None) -> set[str]:
+    """The data files of the model that is now at `output`, which may be replaced or deleted along with it.
+
+    A file counts only if that model uses all of its bytes, it is none of the job's `inputs`, and no other model in the
+    folder refers to it. The model must also have been written by the quantizer or by preprocessing, unless the file has
+    the very name that is `wanted` for the new data.
     """
     earlier = _parse(output)
     marks = {earlier.producer_name, *(entry.key for entry in earlier.metadata_props)}
@@ -66,21 +75,19 @@ def own_files(output: Path, inputs: Collection[Path], wanted: str | None = None)
         location
         for location, size in _referenced_bytes(earlier).items()
         if (is_ours or location == wanted)
-        and (file := (folder / location).resolve()) == folder / location
-        and ".." not in Path(location).parts
-        and not Path(location).is_absolute()
-        and file.is_file()
-        and file.stat().st_size == size
-        and file not in inputs
+        and _is_file_inside(folder, location, size)
+        and folder / location not in inputs
     }
-    for neighbour in folder.glob("*.onnx") if own else ():
+    if not own:
+        return own
+    for neighbour in folder.glob("*.onnx"):
         if neighbour.name != output.name and not neighbour.name.startswith(".ortquant-"):
             own -= set(_referenced_bytes(_parse(neighbour)))
     return own
 
 
 class FileNames:
-    """Hands out names in the output's folder that hold nothing of anyone else's."""
+    """Hands out names for data files. A name is either unused in the output's folder, or one of `own`."""
 
     def __init__(self, output: Path, own: Collection[str]) -> None:
         self.output, self.own = output, own
@@ -88,6 +95,7 @@ class FileNames:
         self.numbers = count(1)
 
     def claim(self, wanted: str | None) -> str:
+        """The wanted name if it is free, or else `<output>.<number>.data`. Case is ignored, as on Windows."""
         name = wanted
         while not name or name.casefold() in self.given or self._is_foreign(name):
             name = f"{self.output.name}.{next(self.numbers)}.data"

@@ -57,6 +57,6 @@ def inline_functions(model: ModelProto) -> None:
                 node.attribute.extend(a for a in functions[called_key(node)].attribute_proto if a.name not in given)
     model.CopyFrom(onnx.inliner.inline_local_functions(model))
     used = {node.domain for node in walk.nodes(model.graph)}
-    spent = {domain for domain, _, _ in functions} - used - set(walk.DEFAULT_DOMAINS)
-    remove_where(model.opset_import, lambda entry: entry.domain in spent)
+    unused = {domain for domain, _, _ in functions} - used - set(walk.DEFAULT_DOMAINS)
+    remove_where(model.opset_import, lambda entry: entry.domain in unused)
     separate_node_names(model.graph)

@@ -11,7 +11,10 @@ from ortquant_fixes.graph.edit import set_nodes
 
 
 def inline_branches(graph: GraphProto, conditions: Mapping[str, bool]) -> None:
-    """Edit the main graph's If nodes whose condition is known. One that shares a name with another graph stays."""
+    """Inline the main graph's If nodes whose condition is in `conditions`.
+
+    An If stays as it is when its branch defines a name that the main graph has already.
+    """
     taken, nodes = walk.defined_names(graph), list[NodeProto]()
     for node in graph.node:
         if not walk.is_op(node, "If") or node.input[0] not in conditions:

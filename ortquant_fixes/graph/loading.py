@@ -88,7 +88,7 @@ def _require_model(model: ModelProto, source: ModelSource) -> None:
 
 
 def read(path: Path, weights: Weights) -> ModelProto:
-    """Like `load`, but only the files are judged. The graph may be a part of another, and read that one's values."""
+    """Like `load`, but checks only the files and not the graph, which may be a subgraph that reads outer values."""
     model = _parse(path)
     for tensor, _ in walk.tensors(model):
         if is_external(tensor):
@@ -101,10 +101,10 @@ def load(source: ModelSource, weights: Weights) -> ModelProto:
     """Return a model whose external tensors refer to `weights`. A given ModelProto comes back as it is."""
     if isinstance(source, ModelProto):
         _require_model(source, source)
-        away = next((tensor for tensor, _ in walk.tensors(source) if is_external(tensor)), None)
-        if away is not None:
+        absent = next((tensor for tensor, _ in walk.tensors(source) if is_external(tensor)), None)
+        if absent is not None:
             raise OrtQuantError(
-                f"{label(source)} lacks the external data of {away.name!r}. Pass the model's path, or load its data."
+                f"{label(source)} lacks the external data of {absent.name!r}. Pass the model's path, or load its data."
             )
         return source
     model = read(Path(source), weights)

@@ -22,7 +22,10 @@ def is_sorted(graph: GraphProto) -> bool:
 
 
 def sweeps(nodes: Sequence[NodeProto]) -> list[list[NodeProto]]:
-    """Group nodes by the pass over the list that first finds them ready. A sorted list is one sweep."""
+    """Order the nodes as repeated sweeps over the list would, each taking the nodes whose inputs are ready.
+
+    That is the order of onnxruntime's shape inference. Returns the nodes of each sweep; a sorted list needs only one.
+    """
     producers = {name: index for index, node in enumerate(nodes) for name in node.output[:] if name}
     readers: list[list[int]] = [[] for _ in nodes]
     waiting = []
@@ -41,7 +44,8 @@ def sweeps(nodes: Sequence[NodeProto]) -> list[list[NodeProto]]:
         for reader in readers[index]:
             waiting[reader] -= 1
             if not waiting[reader]:
-                heapq.heappush(ready, (sweep + (reader < index), reader))
+                was_passed = reader < index  # Then it has to wait for the next sweep.
+                heapq.heappush(ready, (sweep + 1 if was_passed else sweep, reader))
     stuck = next((node for node, count in zip(nodes, waiting, strict=True) if count), None)
     if stuck is not None:
         raise OrtQuantError(f"The graph has a cycle, on which the {walk.describe(stuck)} depends. Export it again.")

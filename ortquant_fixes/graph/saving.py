@@ -33,8 +33,12 @@ class External:
 
 
 @functools.cache
-def _threshold_slack() -> int:
-    """Older onnx releases count the header of Python's bytes object toward the size threshold."""
+def _bytes_added_by_onnx() -> int:
+    """How much the installed onnx adds to a tensor's size before it compares that with the threshold.
+
+    Older releases count the header of Python's bytes object too. Of tensors with 0 to 99 bytes, as many reach a
+    threshold of 100 as that header has bytes.
+    """
     model = ModelProto()
     model.graph.initializer.extend(TensorProto(raw_data=bytes(size)) for size in range(100))
     external_data_helper.convert_model_to_external_data(model, size_threshold=100)
@@ -44,7 +48,7 @@ def _threshold_slack() -> int:
 def reaches_threshold(tensor: TensorProto, threshold: int) -> bool:
     """Whether the installed onnx would move this tensor to external data."""
     has_raw_data = is_external(tensor) or tensor.HasField("raw_data")
-    return has_raw_data and byte_size(tensor) + _threshold_slack() >= threshold
+    return has_raw_data and byte_size(tensor) + _bytes_added_by_onnx() >= threshold
 
 
 def has_unloaded_data(model: ModelProto) -> bool:
@@ -64,15 +68,18 @@ def _write_inline(model: ModelProto, inline: InlineModel, path: Path, weights: W
 def save(
     model: ModelProto, path: Path, weights: Weights, external: External | None = None, source: Path | None = None
 ) -> None:
-    """Write `model`. `source` is the file that the job read."""
+    """Write `model` to `path`, and remove the data files that only the previous model at that path used.
+
+    `source` is the file that the job read. Its data files are left alone, unless `path` is that same file.
+    """
     require_writable(path)
     inline = None if external else InlineModel(model, weights)
     if inline and inline.size > MOST_FILE_BYTES:
         external = External(attributes=True)
         warn(f"'{path}' would exceed the 2 GB that one ONNX file holds, so its weights go to external data beside it.")
     in_place = source is not None and path.exists() and source.exists() and path.samefile(source)
-    shared = (external.location or f"{path.name}.data") if external and external.one_file else None
-    own = own_files(path, () if in_place else weights.source_files, shared)
+    data_name = (external.location or f"{path.name}.data") if external and external.one_file else None
+    own = own_files(path, () if in_place else weights.source_files, data_name)
     try:
         kept: Collection[str] = ()
         if external:
@@ -92,12 +99,15 @@ def save_scratch(model: ModelProto, weights: Weights) -> Path:
     inline = InlineModel(model, weights)
     if inline.size > MOST_FILE_BYTES:
         return weights.stage(model)
-    with open(path := weights.new_path(), "wb") as file:
+    path = weights.new_path()
+    with open(path, "wb") as file:
         inline.write(file)
     return path
 
 
 class _ExternalWriter:
+    """Writes a model with external data. `own` names the data files of the previous output, which may be replaced."""
+
     def __init__(
         self, model: ModelProto, path: Path, weights: Weights, external: External, own: set[str], files: Transaction
     ) -> None:
@@ -105,8 +115,8 @@ class _ExternalWriter:
         self.external, self.own, self.files = external, own, files
         self.light = outline(model)
         self.names = FileNames(path, own)
-        self.drafts: dict[str, Path] = {}
-        self.placed: list[tuple[TensorProto, str]] = []
+        self.drafts: dict[str, Path] = {}  # For each data file's name, where it is written first.
+        self.placed: list[tuple[TensorProto, str]] = []  # Each external tensor, with the name of its file.
 
     def write(self) -> Collection[str]:
         """Return the names of the data files."""
@@ -114,32 +124,35 @@ class _ExternalWriter:
         target, folder = self.path, self.path.parent
         final = self._write_model({})
         clashes = self.own.intersection(self.drafts)
-        # A model and its data cannot be swapped in one step. So the new model first goes in with a second copy of
-        # the data under spare names, which frees the real names.
-        spares = {name: self._spare_copy(name) for name in sorted(clashes)}
-        first = self._write_model(spares) if spares else final
-        new_files = [folder / name for name in (*self.drafts.keys() - clashes, *spares.values())]
-        self.files.litter += new_files
+        # A model and its data cannot be replaced in one step, and the old model must not meet the new data. So where a
+        # data file exists already, there are three steps: a model that reads a temporary copy of the new data replaces
+        # the old model, the new data replaces the old data, and then the final model goes in.
+        temporary_names = {name: self._temporary_copy(name) for name in sorted(clashes)}
+        first = self._write_model(temporary_names) if temporary_names else final
+        new_files = [folder / name for name in (*self.drafts.keys() - clashes, *temporary_names.values())]
+        self.files.to_remove += new_files
         try:
             for name in self.drafts.keys() - clashes:
                 self.files.replace(self.drafts[name], folder / name)
             self.files.commit(first, target)
         finally:
-            if not first.exists():  # The model is in place, so its data is no litter, whatever happens next.
-                self.files.litter = list(set(self.files.litter).difference(new_files))
-        if spares:
+            if not first.exists():  # The model is in place, so its data must stay, whatever happens next.
+                self.files.to_remove = list(set(self.files.to_remove).difference(new_files))
+        if temporary_names:
             for name in clashes:
                 self.files.replace(self.drafts[name], folder / name)
             self.files.commit(final, target)
-            self.files.litter += [folder / spare for spare in spares.values()]
+            self.files.to_remove += [folder / temporary for temporary in temporary_names.values()]
         return self.drafts
 
-    def _spare_copy(self, name: str) -> str:
-        while (spare := self.names.claim(None)) in self.own:
-            continue
-        self.files.litter.append(self.path.parent / spare)
-        shutil.copyfile(self.drafts[name], self.path.parent / spare)
-        return spare
+    def _temporary_copy(self, name: str) -> str:
+        """Copy a new data file to a name that the old model does not use, and return that name."""
+        temporary = self.names.claim(None)
+        while temporary in self.own:
+            temporary = self.names.claim(None)
+        self.files.to_remove.append(self.path.parent / temporary)
+        shutil.copyfile(self.drafts[name], self.path.parent / temporary)
+        return temporary
 
     def _write_data(self) -> None:
         shared = None

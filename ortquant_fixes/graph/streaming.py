@@ -14,7 +14,11 @@ from ortquant_fixes.graph.weights import Weights, byte_size, is_external, make_i
 
 
 def _header(message: Any, field: str, length: int) -> bytes:
-    """The tag and length that precede a field's bytes. Our fields' numbers fit one byte."""
+    """The tag and the length that protobuf writes before a field's bytes.
+
+    The tag is the field's number and wire type 2, which fit one byte for our fields. The length is a varint: seven bits
+    per byte, lowest first, with the top bit set on all bytes but the last.
+    """
     encoded = bytearray([message.DESCRIPTOR.fields_by_name[field].number << 3 | 2])
     while length > 0x7F:
         encoded.append(length & 0x7F | 0x80)
@@ -34,15 +38,18 @@ def _around(message: Any, field: str) -> tuple[bytes, bytes]:
     return before.SerializeToString(), after.SerializeToString()
 
 
-def _is_away(source: TensorProto, outlined: TensorProto) -> bool:
+def _is_streamed(source: TensorProto, outlined: TensorProto) -> bool:
+    """Whether the data is missing from the copy that `outline` made, and so must be written separately."""
     return is_external(source) or source.HasField("raw_data") != outlined.HasField("raw_data")
 
 
 def _pieces(source: TensorProto, outlined: TensorProto) -> list[Any]:
+    """One initializer as the bytes before its data, the tensor that holds the data, and the bytes after it."""
     if is_external(outlined):
         make_inline(outlined)
     before, after = _around(outlined, "raw_data")
-    before += _header(TensorProto, "raw_data", size := byte_size(source))
+    size = byte_size(source)
+    before += _header(TensorProto, "raw_data", size)
     return [_header(GraphProto, "initializer", len(before) + size + len(after)) + before, source, after]
 
 
@@ -53,8 +60,8 @@ class InlineModel:
         self.weights, light = weights, outline(model)
         pieces: list[Any] = []
         pairs = zip(model.graph.initializer, light.graph.initializer, strict=True)
-        for is_away, run in groupby(pairs, lambda pair: _is_away(*pair)):
-            if is_away:
+        for is_streamed, run in groupby(pairs, lambda pair: _is_streamed(*pair)):
+            if is_streamed:
                 pieces += [piece for source, tensor in run for piece in _pieces(source, tensor)]
             else:
                 pieces.append(GraphProto(initializer=[source for source, _ in run]).SerializeToString())
@@ -66,9 +73,10 @@ class InlineModel:
     def write(self, file: BinaryIO) -> None:
         for tensor in self._nested:
             self.weights.bring_in(tensor)
-        graph, model = _around(self._light.graph, "initializer"), _around(self._light, "graph")
-        pieces = [graph[0], *self._initializers, graph[1]]
-        for piece in (model[0], _header(self._light, "graph", _length(pieces)), *pieces, model[1]):
+        graph_start, graph_end = _around(self._light.graph, "initializer")
+        model_start, model_end = _around(self._light, "graph")
+        graph = [graph_start, *self._initializers, graph_end]
+        for piece in (model_start, _header(self._light, "graph", _length(graph)), *graph, model_end):
             file.write(piece if isinstance(piece, bytes) else self._data(piece))
 
     def _data(self, tensor: Any) -> bytes:

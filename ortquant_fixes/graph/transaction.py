@@ -36,17 +36,20 @@ def _is_writable(folder: Path) -> bool:
 
 
 def is_device(path: Path) -> bool:
-    """Such as /dev/null or a pipe, which must be written to and never replaced."""
+    """Whether the path is something like /dev/null or a pipe, which must be written to and never replaced."""
     return path.exists() and not path.is_file()
 
 
 def _has_room_beside(path: Path) -> bool:
-    """False for a device, for a file that has no name but `/dev/fd/N`, and in a folder that is not writable."""
+    """Whether a draft can be written in the file's folder.
+
+    Not for a device, for a file that has no name but `/dev/fd/N`, or in a folder that is not writable.
+    """
     return not path.exists() or (path.resolve().is_file() and _is_writable(path.resolve().parent))
 
 
 def _is_held_open(path: Path) -> bool:
-    """By this process. Windows has no such list; there, replacing an open file fails instead."""
+    """Whether this process has the file open. Windows cannot list open files; there, replacing one fails instead."""
     wanted = path.stat()
     for descriptor in Path("/dev/fd").glob("*"):
         with suppress(OSError):  # One of them was the listing's own.
@@ -56,7 +59,11 @@ def _is_held_open(path: Path) -> bool:
 
 
 def _must_stay_the_same_file(path: Path) -> bool:
-    """Whether someone would miss the new content if another file took this one's name. An empty one may await it."""
+    """Whether the new content must be copied into this file, as someone would not see a new file of the same name.
+
+    That is so for a file that is open or has other hard links. An empty file may be a temporary one that another
+    program has made and holds open.
+    """
     if not path.exists():
         return False
     status = path.stat()
@@ -76,19 +83,19 @@ def _write_into(draft: Path, path: Path) -> None:
 
 
 class Transaction:
-    """Files are written under temporary names, and whatever is still listed at the end is removed."""
+    """Files are first written as drafts, under temporary names. All in `to_remove` is deleted at the end."""
 
     def __init__(self) -> None:
-        self.litter: list[Path] = []
+        self.to_remove: list[Path] = []
 
     def draft(self, path: Path) -> Path:
         """A new name for what is to become `path`. The suffix stays, as onnx chooses a model's format by it."""
         folder = path.resolve().parent if _has_room_beside(path) else Path(tempfile.gettempdir())
-        self.litter.append(folder / f".ortquant-{secrets.token_hex(6)}{path.suffix}")
-        return self.litter[-1]
+        self.to_remove.append(folder / f".ortquant-{secrets.token_hex(6)}{path.suffix}")
+        return self.to_remove[-1]
 
     def replace(self, draft: Path, path: Path) -> None:
-        """In one step. Whoever has the old file open keeps the old content."""
+        """Rename the draft to `path`, in one step. Whoever has the old file open keeps the old content."""
         if path.exists():
             # Otherwise a power cut could leave the name with neither the old content nor the new.
             with open(draft, "r+b") as file:
@@ -116,7 +123,7 @@ def transaction() -> Iterator[Transaction]:
     try:
         yield files
     finally:
-        for path in files.litter:
+        for path in files.to_remove:
             with suppress(OSError):
                 path.unlink()
 

@@ -20,5 +20,5 @@ def is_typed(kind: TypeProto) -> bool:
 
 
 def is_ranked(kind: TypeProto) -> bool:
-    """Sequences, maps and optionals have no rank to miss."""
+    """Whether the type and the rank are known. Sequences, maps and optionals have no rank, so their type is enough."""
     return is_typed(kind) and (kind.tensor_type.HasField("shape") or not kind.HasField("tensor_type"))

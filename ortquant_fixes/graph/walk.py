@@ -24,8 +24,11 @@ from onnx import (
 DEFAULT_DOMAINS = ("", "ai.onnx")
 
 
-class _Carriers(dict[tuple[str, str], bool]):
-    """By domain and name, whether an operator can have an attribute of one kind. This spares a look at most nodes."""
+class _CanHaveAttribute(dict[tuple[str, str], bool]):
+    """A cache, by domain and operator type, of whether the operator's schema has an attribute of one kind.
+
+    Few operators hold graphs or tensors, so the attributes of most nodes need not be read. Unknown operators may.
+    """
 
     def __init__(self, kind: str) -> None:
         self.kind = kind
@@ -40,12 +43,14 @@ class _Carriers(dict[tuple[str, str], bool]):
         return [node for node in candidates if self[node.domain, node.op_type]]
 
 
-_WITH_GRAPHS, _WITH_TENSORS = _Carriers("GRAPH"), _Carriers("TENSOR")
+_WITH_GRAPHS, _WITH_TENSORS = _CanHaveAttribute("GRAPH"), _CanHaveAttribute("TENSOR")
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:
+    if not _WITH_GRAPHS[node.domain, node.op_type]:
+        return []
     found = []
-    for attribute in node.attribute[:] if _WITH_GRAPHS[node.domain, node.op_type] else ():
+    for attribute in node.attribute[:]:
         if attribute.type == AttributeProto.GRAPH:
             found.append(attribute.g)
         elif attribute.type == AttributeProto.GRAPHS:
@@ -65,8 +70,9 @@ def nodes(body: GraphProto | FunctionProto) -> Iterator[NodeProto]:
     """Every node at any depth, each before those of its subgraphs."""
     for node in body.node:
         yield node
-        for subgraph in subgraphs(node) if _WITH_GRAPHS[node.domain, node.op_type] else ():
-            yield from nodes(subgraph)
+        if _WITH_GRAPHS[node.domain, node.op_type]:  # Saves a call for each ordinary node.
+            for subgraph in subgraphs(node):
+                yield from nodes(subgraph)
 
 
 def branches(graph: GraphProto) -> Iterator[GraphProto]:
@@ -79,8 +85,11 @@ def branches(graph: GraphProto) -> Iterator[GraphProto]:
 
 
 def tensors(model: ModelProto, nested_only: bool = False) -> Iterator[tuple[TensorProto, bool]]:
-    """Every dense tensor, and whether it is an initializer. The order is that of onnx's external data files."""
-    for graph in islice(graphs(model.graph), nested_only, None):
+    """Every dense tensor, and whether it is an initializer. The order is that of onnx's external data files.
+
+    `nested_only` leaves out the main graph's initializers.
+    """
+    for graph in islice(graphs(model.graph), 1 if nested_only else 0, None):
         for tensor in graph.initializer:
             yield tensor, True
     bodies: list[GraphProto | FunctionProto] = [model.graph, *model.functions]
@@ -114,10 +123,12 @@ def graph_captures(graph: GraphProto) -> list[str]:
 
 
 def captures(node: NodeProto) -> list[str]:
+    """The outer values that a node's subgraphs read."""
     return [name for graph in subgraphs(node) for name in graph_captures(graph)]
 
 
 def reads(node: NodeProto) -> list[str]:
+    """All that a node depends on: the inputs that it has, and the outer values that its subgraphs read."""
     names: list[str] = node.input[:]
     if "" in names:
         names = list(filter(None, names))

@@ -1,4 +1,9 @@
-"""Keep large weights on disk, so that the rest of the work handles a small graph."""
+"""Keep large weights on disk, so that the rest of the work handles a small graph.
+
+A weight that is "set aside" becomes an ordinary ONNX external tensor. It refers either to a file in a scratch folder,
+or to the user's own data file, which is then not copied. `Weights` knows these files, and "brings in" a tensor by
+reading its data back into the model.
+"""
 
 from __future__ import annotations
 
@@ -30,8 +35,9 @@ _INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64)
 _MOST_NESTED_BYTES = 2**30
 _PLAIN_FLOATS: dict[int, str] = {TensorProto.FLOAT: "<f4", TensorProto.FLOAT16: "<f2"}
 _SPILL = "weights.bin"
-# `data_location` absent and `data_location: DEFAULT` differ in bytes. This marker carries the difference while a
-# tensor is away, under the one key that onnx and onnxruntime both accept and ignore.
+# A tensor without `data_location` and one with `data_location: DEFAULT` mean the same, but are saved as different
+# bytes. While a tensor is set aside, this entry remembers which it was. "checksum" is the one key that onnx and
+# onnxruntime both accept and ignore.
 _MARKER_KEY, _EXPLICIT = "checksum", "explicit-default"
 
 _current: ContextVar[Weights | None] = ContextVar("ortquant_fixes.weights", default=None)
@@ -57,14 +63,14 @@ def _bits(element_type: int) -> int:
     name = TensorProto.DataType.Name(element_type)
     # Older onnx releases map the narrow types to wider numpy types.
     narrow = re.search(r"(?:INT|FLOAT)(\d+)", name)
-    return (
-        int(narrow[1]) if narrow else 8 * helper.tensor_dtype_to_np_dtype(element_type).itemsize if element_type else 0
-    )
+    if narrow:
+        return int(narrow[1])
+    return 8 * helper.tensor_dtype_to_np_dtype(element_type).itemsize if element_type else 0
 
 
 def byte_size(tensor: TensorProto) -> int:
     """The size of a tensor's raw data, without touching that data."""
-    return -(-math.prod(tensor.dims[:]) * _bits(tensor.data_type) // 8)
+    return (math.prod(tensor.dims[:]) * _bits(tensor.data_type) + 7) // 8
 
 
 def is_large(tensor: TensorProto) -> bool:
@@ -76,7 +82,7 @@ def is_large(tensor: TensorProto) -> bool:
 def set_explicit_location(tensor: TensorProto, explicit: bool) -> None:
     """Choose whether a tensor says `data_location: DEFAULT` once its data is inline."""
     if is_external(tensor):
-        del tensor.external_data[3:]
+        del tensor.external_data[3:]  # All but the location, offset and length.
         if explicit:
             tensor.external_data.add(key=_MARKER_KEY, value=_EXPLICIT)
     elif explicit:
@@ -108,7 +114,10 @@ def _copy_except(source: Any, target: Any, left_out: str) -> None:
 
 
 def outline(model: ModelProto, location: str = "") -> ModelProto:
-    """A copy in which the main graph's large initializers hold no data, and with `location` refer to that."""
+    """A copy without the data of the main graph's large initializers, made without copying that data first.
+
+    With `location`, those initializers become external tensors that name this file.
+    """
     if not any(map(is_large, model.graph.initializer)):
         return copy_of(model)
     copy = ModelProto()
@@ -116,7 +125,8 @@ def outline(model: ModelProto, location: str = "") -> ModelProto:
     _copy_except(model.graph, copy.graph, "initializer")
     for tensor in model.graph.initializer:
         if is_large(tensor):
-            _copy_except(tensor, empty := copy.graph.initializer.add(), "raw_data")
+            empty = copy.graph.initializer.add()
+            _copy_except(tensor, empty, "raw_data")
             if location:
                 point_at(empty, location, 0, 0)
         else:
@@ -148,6 +158,7 @@ class Weights:
         set_explicit_location(tensor, True)
 
     def spill(self, tensor: TensorProto, data: bytes) -> None:
+        """Append `data` to the scratch file, and make the tensor refer to it."""
         explicit = tensor.HasField("data_location")
         with open(self.folder / _SPILL, "ab") as file:
             point_at(tensor, _SPILL, file.tell(), len(data))
@@ -172,11 +183,15 @@ class Weights:
         return light
 
     def settle(self, model: ModelProto) -> None:
-        """Bring in the external tensors that `set_aside` would have left inline."""
+        """Read back the external tensors that need not be on disk: small ones, and those in subgraphs or attributes.
+
+        A model that was saved with external data then looks as it would after `set_aside`.
+        """
         nested = [tensor for tensor, _ in walk.tensors(model, nested_only=True) if is_external(tensor)]
         if sum(map(byte_size, nested)) > _MOST_NESTED_BYTES:
             nested = [tensor for tensor in nested if not is_large(tensor)]
-        for tensor in (*nested, *(t for t in model.graph.initializer if is_external(t) and not is_large(t))):
+        small = [tensor for tensor in model.graph.initializer if is_external(tensor) and not is_large(tensor)]
+        for tensor in (*nested, *small):
             self.bring_in(tensor)
 
     def read(self, tensor: TensorProto) -> bytes:
@@ -225,7 +240,7 @@ def scratch() -> Iterator[Weights]:
 
 @contextmanager
 def using(weights: Weights | None) -> Iterator[None]:
-    """With None, new tensors stay inline: for code that knows nothing of our store."""
+    """Make a store the current one. With None, new tensors stay inline, for code that knows nothing of our store."""
     token = _current.set(weights)
     try:
         yield

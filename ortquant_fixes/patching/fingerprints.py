@@ -80,7 +80,11 @@ class Fingerprints:
         self._changed: dict[str, list[str]] = {}
 
     def apply_to(self, version: str) -> bool:
-        """Earlier releases differ in tested ways. The recorded one counts, as other builds carry its number."""
+        """Whether to compare this version with the record.
+
+        Earlier releases differ from it, but are tested. The recorded release itself is compared, because a nightly or
+        a vendor's build may carry the same number with other code.
+        """
         return Version(Version(version).base_version) >= Version(self.release)
 
     def changed_in(self, module: str) -> list[str]:

@@ -11,7 +11,7 @@ Signature = TypeVar("Signature", bound=Callable[..., Any])
 
 
 class Target(NamedTuple):
-    """A seam: an upstream function (`name`) or method (`Class.name`), with the parameters that we rely on.
+    """An upstream function (`name`) or method (`Class.name`) to patch, with the first parameters that it must have.
 
     A helper is a small function that other programs call in their own loops. It is patched only inside our calls.
     """
@@ -80,9 +80,11 @@ class Kind(Enum):
 class Fix:
     """One fault and its cure. `probe` shows the fault by returning True or by raising.
 
-    `relies_on` is the upstream code that the cure bypasses or mirrors. The fix steps aside when some of that, or a
-    function that it replaces, is not what it was written for. A speed fix is then off. Any other runs its `fallback`,
-    which only wraps, and stays as it is if it has none.
+    `relies_on` is the upstream code that the cure skips or imitates. When someone has overridden that code or a
+    function that the fix replaces, or a later release has changed it, the fix steps aside. A speed fix is then off. Any
+    other fix runs its `fallback`, which only wraps upstream's code. Without a fallback it stays on.
+
+    `needs` names the fixes without which this one is off.
 
     `split_from` has the released names of fixes that this one was a part of. `only=` and `skip=` still take those.
     """

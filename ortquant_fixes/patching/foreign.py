@@ -89,6 +89,9 @@ def _overrides(subject: object) -> list[Difference]:
 
 
 def in_object(subject: object) -> list[Difference]:
-    """The upstream methods that an object, or one that it holds, overrides in its class or in its own attributes."""
+    """The upstream methods that an object overrides, by its class or by its own attributes.
+
+    The objects in its attributes count too, as a quantizer may hold someone's subclass of ONNXModel.
+    """
     held = list(getattr(subject, "__dict__", {}).values())
     return [difference for each in (subject, *held) for difference in _overrides(each)]

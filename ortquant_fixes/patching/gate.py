@@ -33,7 +33,7 @@ class FixStatus:
 
 @functools.cache
 def covers(releases: str, version: str) -> bool:
-    """A dev, candidate or local build counts as the release that it leads to or comes from."""
+    """Whether a version is in a range such as ">=1.24,<1.28". A dev, candidate or local build counts as its release."""
     return Version(version).base_version in SpecifierSet(releases)
 
 
@@ -76,7 +76,7 @@ def mismatch(target: Target) -> str | None:
 def judge(catalogue: Sequence[Fix], version: str, refused: dict[str, str]) -> tuple[list[FixStatus], set[str]]:
     """Return each fix's status, and the names of those whose target does not fit.
 
-    `refused` maps the fixes that the user does not want to the reason. A fix follows those that it needs.
+    `refused` maps each fix that the user does not want to the reason. A fix is also off when one that it needs is.
     """
     statuses: dict[str, FixStatus] = {}
     broken, mismatch_once = set(), functools.cache(mismatch)

@@ -23,23 +23,30 @@ Names = Iterable[str] | str | None
 
 
 class Installer:
-    """`twins` maps a module to the other name under which the same file also gets imported."""
+    """Puts a catalogue's fixes in place.
+
+    `aliases` maps a module to a second name under which the same file gets imported. That copy is patched too.
+    """
 
     def __init__(
-        self, catalogue: Sequence[Fix], version: Callable[[], str], fingerprints: Fingerprints, twins: Mapping[str, str]
+        self,
+        catalogue: Sequence[Fix],
+        version: Callable[[], str],
+        fingerprints: Fingerprints,
+        aliases: Mapping[str, str],
     ) -> None:
-        self.catalogue, self.version, self.fingerprints, self.twins = catalogue, version, fingerprints, twins
+        self.catalogue, self.version, self.fingerprints, self.aliases = catalogue, version, fingerprints, aliases
         self._shims: dict[tuple[ModuleType, Target], Shim] = {}
         self._statuses: list[gate.FixStatus] | None = None
         self._skipped: dict[str, str] = {}
         self._for_subclasses: dict[object, Selection] = {}
         self._warned = ""
-        self._watcher = AfterImport(list(twins.values()), self._place_shims)
+        self._watcher = AfterImport(list(aliases.values()), self._place_shims)
 
     def install(self, only: Names = None, skip: Names = None) -> None:
         with IN_FORCE.lock:
             skipped = dict.fromkeys(self._resolve(skip, "skip="), "skipped by skip=")
-            refused = {**self._outside(only), **skipped, **self._skipped_by_environment()}
+            refused = {**self._not_in_only(only), **skipped, **self._skipped_by_environment()}
             statuses, broken = gate.judge(self.catalogue, self.version(), refused)
             selection = self._select(statuses)
             self._warn_of_changes(selection, [status for status in statuses if status.name in broken])
@@ -56,7 +63,7 @@ class Installer:
                 sys.meta_path.remove(self._watcher)
 
     def status(self) -> list[gate.FixStatus]:
-        """As a call that starts now would find it."""
+        """Whether each fix would be on in a call that started now, and why."""
         with IN_FORCE.lock:
             if self._statuses is None:
                 statuses, _ = gate.judge(self.catalogue, self.version(), self._skipped_by_environment())
@@ -102,14 +109,15 @@ class Installer:
         """The fixes that these names stand for."""
         chosen = {name.strip() for name in (names.split(",") if isinstance(names, str) else names or ())} - {""}
         known = [fix.name for fix in self.catalogue]
-        if unknown := sorted(chosen.difference(known, *(fix.split_from for fix in self.catalogue))):
+        unknown = sorted(chosen.difference(known, *(fix.split_from for fix in self.catalogue)))
+        if unknown:
             raise OrtQuantError(f"Unknown fix {unknown[0]!r} in {source}. The fixes are: {', '.join(known)}.")
         return {fix.name for fix in self.catalogue if not chosen.isdisjoint([fix.name, *fix.split_from])}
 
     def _skipped_by_environment(self) -> dict[str, str]:
         return dict.fromkeys(self._resolve(os.environ.get(SKIP_VARIABLE), SKIP_VARIABLE), f"skipped by {SKIP_VARIABLE}")
 
-    def _outside(self, only: Names) -> dict[str, str]:
+    def _not_in_only(self, only: Names) -> dict[str, str]:
         if only is None:
             return {}
         wanted = self._resolve(only, "only=")
@@ -120,11 +128,12 @@ class Installer:
 
     def _modules(self, name: str) -> list[ModuleType]:
         module = importlib.import_module(name)
-        twin = sys.modules.get(self.twins.get(name, ""))
-        same_file = twin is not None and os.path.realpath(twin.__file__ or "") == os.path.realpath(str(module.__file__))
-        return [module, twin] if twin is not None and same_file else [module]
+        copy = sys.modules.get(self.aliases.get(name, ""))
+        same_file = copy is not None and os.path.realpath(copy.__file__ or "") == os.path.realpath(str(module.__file__))
+        return [module, copy] if copy is not None and same_file else [module]
 
     def _place_shims(self) -> None:
+        """Shim the functions that the installed fixes patch, and restore all others."""
         with IN_FORCE.lock:
             targets = IN_FORCE.installed.patches
             wanted = [(module, target) for target in targets for module in self._modules(target.module)]
@@ -140,10 +149,16 @@ class Installer:
 
 
 def _in_a_call(status: gate.FixStatus, entry: Entry) -> gate.FixStatus:
+    """The status of an installed fix, once other people's code and changed functions are taken into account."""
     fix = entry.selection.fixes[status.name]
     differs, parts = tuple(entry.differences_for(fix)), entry.parts_of(fix)
     if parts is fix.cure and not differs:
         return status
     cause = f"{listing(differs)} changed" if differs else f"{' or '.join(fix.needs)} steps aside"
-    effect = "stays on, though" if parts is fix.cure else "only wraps, as" if parts else "steps aside, as"
+    if parts is fix.cure:
+        effect = "stays on, though"
+    elif parts:
+        effect = "only wraps, as"
+    else:
+        effect = "steps aside, as"
     return replace(status, active=bool(parts), reason=f"{effect} {cause}", differs=differs)

@@ -1,7 +1,10 @@
 """The fixes in force for one call into upstream, and the order in which their patches and steps run.
 
-A `Selection` is what the user installed. Each call into upstream from outside starts an `Entry`, which keeps that
-selection until the call returns, and leaves out what must step aside for other people's code or a later release.
+A `Selection` is the set of fixes that the user installed. Each call of a patched onnxruntime function from the user's
+code starts an `Entry`, which keeps that selection until the call returns.
+
+A fix "steps aside" for a call when the upstream code that it relies on has been overridden by someone else, or has
+changed in a later release. It then runs its fallback, or nothing. The `Entry` decides that, once for each fix.
 """
 
 from __future__ import annotations
@@ -22,11 +25,11 @@ from ortquant_fixes.patching.gate import hosts_of, patches_in
 
 
 class Selection:
-    """An immutable set of fixes. `fingerprints` are given from the newest tested release on."""
+    """An immutable set of fixes. `fingerprints` is None on releases before the newest tested one."""
 
     def __init__(self, fixes: Sequence[Fix] = (), version: str = "0", fingerprints: Fingerprints | None = None) -> None:
         self.fixes, self.version, self.fingerprints = {fix.name: fix for fix in fixes}, version, fingerprints
-        owned = [(fix, part) for fix in fixes for part in (*fix.cure, *(fix.fallback or ()))]
+        owned = [(fix, part) for fix in fixes for part in (*fix.cure, *(fix.fallback or ()))]  # Parts with their fix.
         self.hosts = list(dict.fromkeys(hosts_of(part for _, part in owned)))
         self.steps: dict[Stage[Any], list[tuple[Fix, Step[Any]]]] = {}
         for fix, part in dict.fromkeys(owned):
@@ -59,7 +62,10 @@ def _within(code: Code, differences: Sequence[Difference]) -> list[str]:
 
 
 class Entry:
-    """One call into upstream. `subject` is the object whose method was called. Each answer holds once it is given."""
+    """One call into upstream. `subject` is the object whose method was called.
+
+    Answers are cached, so a fix is either on or off for the whole call.
+    """
 
     def __init__(self, selection: Selection, subject: object = None, outer: Entry | None = None) -> None:
         self.selection, self.subject, self._outer = selection, subject, outer
@@ -83,7 +89,7 @@ class Entry:
         return _within(code, [*in_modules, *self._overrides()])
 
     def differences_in(self, code: Code) -> list[str]:
-        """The one question behind stepping aside: what in this code is not upstream's own, as we have tested it?"""
+        """The places in this code that someone has overridden, or that have changed since the newest tested release."""
         changed = [each for module in code.modules for each in self.selection.changed_in(module)]
         return [*self.foreign_in(code), *_within(code, changed)]
 
@@ -108,7 +114,7 @@ class Entry:
         return self._steps[stage]
 
     def arounds(self, target: Target) -> list[Callable[..., Any]]:
-        """From the inside out."""
+        """The patches that run around a target in this call, innermost first."""
         if target not in self._arounds:
             owned = reversed(self.selection.patches.get(target, ()))
             arounds = [patch.around for fix, patch in owned if fix is None or patch in self.parts_of(fix)]
@@ -168,7 +174,7 @@ def steps(stage: Stage[Signature]) -> Sequence[Signature]:
 
 
 def call(target: Target, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The one wrapper of every seam."""
+    """Call an upstream function inside its patches. Every shim and every fixed subclass comes through here."""
     entry = _entry.get()
     subject = args[0] if args and "." in target.path else None
     if entry is None and target.is_helper:

@@ -1,7 +1,8 @@
 """Route the calls of an upstream function through our patches, and undo that exactly.
 
-A shim swaps the function's code. Rebinding its name would miss every `from module import function`, and would put us
-outside a patcher who came earlier. This way we are inside all other patchers, whichever was imported first.
+A shim keeps the function object and swaps its code for a trampoline, which calls our patches. Assigning a new function
+to the name would miss every `from module import function`, and would wrap the wrapper of any program that patched it
+before us. With a shim, our patches run inside all other wrappers, whichever program was imported first.
 """
 
 from __future__ import annotations

@@ -30,7 +30,8 @@ def _hand_over_copies(proceed: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _reload(_proceed: Any, model: ModelProto) -> ModelProto:
     with weights.scratch() as store:
-        mark_as_reloaded(result := annotated(store.set_aside(model)))
+        result = annotated(store.set_aside(model))
+        mark_as_reloaded(result)
         store.bring_all_in(result)
     return result
 

@@ -22,7 +22,7 @@ _IDENTITY = "g (float[1] x) => (float[1] y) { y = Identity(x) }"
 
 @functools.cache
 def _loads(ir_version: int, domain: str, opset: int) -> bool:
-    """onnxruntime does not publish its limits, so it is asked."""
+    """Whether onnxruntime loads a tiny model of these versions. It has no function that states its limits."""
     model = probing.model(_IDENTITY, _OLD_OPSET if domain else opset)
     model.ir_version = ir_version
     if domain:

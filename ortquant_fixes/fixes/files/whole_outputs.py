@@ -22,7 +22,10 @@ from ortquant_fixes.patching.fix import Fix, Kind, Patch
 
 
 def _is_left_to_upstream(wrapper: Any, output_path: Any) -> bool:
-    """A stream, or references that the caller manages: there is no file of ours to protect."""
+    """Whether upstream should save: into a stream, or a model whose external data the caller has not loaded.
+
+    For a stream, this also reads the weights that are on disk back into the model.
+    """
     if is_path(output_path):
         return not weights.current() and saving.has_unloaded_data(wrapper.model)
     if store := weights.current():
@@ -31,13 +34,14 @@ def _is_left_to_upstream(wrapper: Any, output_path: Any) -> bool:
 
 
 def _write(model: ModelProto, output_path: Any, store: Weights, is_external: bool) -> None:
-    job, external = RUNNING_JOB.get(), saving.External(attributes=True) if is_external else None
+    job = RUNNING_JOB.get()
+    external = saving.External(attributes=True) if is_external else None
     saving.save(model, Path(os.fsdecode(output_path)), store, external, job.source if job else None)
 
 
 @contextmanager
 def _store() -> Iterator[Weights]:
-    """The job's own, which knows the files that must not be replaced."""
+    """The running job's weights if there is one, as they know the input files, which must not be replaced."""
     if job := RUNNING_JOB.get():
         yield job.weights
     else:

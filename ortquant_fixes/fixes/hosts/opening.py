@@ -36,7 +36,10 @@ def annotated(model: ModelProto) -> ModelProto:
 
 
 def mark_as_reloaded(model: ModelProto) -> None:
-    """Upstream passes a ModelProto through external data on disk, which leaves a trace in each large initializer."""
+    """Set `data_location: DEFAULT` on each large initializer, for the sake of the same bytes as upstream's.
+
+    Upstream saves a ModelProto with external data and loads it again, which leaves that field set.
+    """
     for tensor, is_initializer in walk.tensors(model):
         if is_initializer and reaches_threshold(tensor, 1024):
             set_explicit_location(tensor, True)

@@ -35,14 +35,15 @@ def optimized(model: ModelProto, weights: Weights) -> ModelProto:
     except Exception:
         if sum(byte_size(tensor) for tensor, _ in walk.tensors(model) if is_external(tensor)) < MOST_FILE_BYTES // 4:
             raise
-        # Folded weights are written inline, where they may not fit.
+        # The optimizer writes the weights that it folds inline, where they may have passed the limit of 2 GB.
         result = run_optimizer(staged, weights, external=True)
         for tensor, _ in walk.tensors(result):
             if is_external(tensor):
                 where = reference(tensor)
                 point_at(tensor, where["location"], int(where.get("offset", 0)), byte_size(tensor))
         weights.settle(result)
-    if release_is(">=1.23"):  # These rebuild each large initializer that reaches them inline, as upstream's all do.
+    if release_is(">=1.23"):
+        # Upstream hands the optimizer inline weights, and these releases write those without `data_location`.
         for tensor in result.graph.initializer:
             if is_external(tensor):
                 set_explicit_location(tensor, False)

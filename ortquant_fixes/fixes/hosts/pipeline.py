@@ -31,19 +31,20 @@ from ortquant_fixes.patching.selection import bind, steps
 
 @dataclass
 class Run:
-    """One call. `options` are its arguments by name; `notes` end up in one warning."""
+    """One call of `quant_pre_process`. `options` are its arguments by name, and all `notes` end up in one warning."""
 
     upstream: Callable[..., None]
     options: dict[str, Any]
     weights: Weights
     path: Path | None  # The user's file.
-    label: str
+    label: str  # How messages name the model.
     source: ModelProto  # As it was loaded, without its large weights.
     notes: list[str] = field(default_factory=list)
     optimizer_error: Exception | None = None
 
 
 def _by_upstream(model: ModelProto, run: Run) -> ModelProto:
+    """Run upstream's function. After a failure it runs again if a `RESCUE` step helps; each step gets one try."""
     rescues = iter(steps(RESCUE))
     while True:
         given = run.path if run.path and model == run.source else saving.save_scratch(model, run.weights)
@@ -60,7 +61,8 @@ def _by_upstream(model: ModelProto, run: Run) -> ModelProto:
 
 def transform(model: ModelProto, run: Run) -> ModelProto:
     """Shape inference and optimization, as the options ask. The argument may be edited."""
-    return next(iter(steps(TRANSFORM)), _by_upstream)(model, run)
+    ours = steps(TRANSFORM)
+    return ours[0](model, run) if ours else _by_upstream(model, run)
 
 
 def _save(model: ModelProto, output: Any, external: saving.External | None, run: Run) -> None:
@@ -84,13 +86,14 @@ def _save(model: ModelProto, output: Any, external: saving.External | None, run:
 def _preprocess(proceed: Any, *args: Any, **kwargs: Any) -> Any:
     options = dict(bind(proceed, *args, **kwargs).arguments)
     options.update(options.pop("deprecated_kwargs", {}))
-    sources = [options.pop(name, None) for name in ("input_model", "input_model_path")]
-    source, output = next((each for each in sources if each is not None), None), options.pop("output_model_path")
+    source, by_old_name = options.pop("input_model", None), options.pop("input_model_path", None)
+    source = by_old_name if source is None else source
+    output = options.pop("output_model_path")
     if source is None or output is None:
         raise OrtQuantError("quant_pre_process needs an input model and output_model_path.")
     reads_no_weights = options["skip_optimization"] and options["skip_onnx_shape"]
     if isinstance(source, ModelProto) and reads_no_weights and saving.has_unloaded_data(source):
-        return proceed(*args, **kwargs)  # The references pass through, and their files are the caller's affair.
+        return proceed(*args, **kwargs)  # Upstream keeps the references to data that the caller did not load.
     if not isinstance(source, ModelProto):
         source = os.fsdecode(source) if is_path(source) else onnx.load(source)
     external = None
@@ -102,7 +105,8 @@ def _preprocess(proceed: Any, *args: Any, **kwargs: Any) -> Any:
     with weights.scratch() as store:
         model = open_model(source, store)
         if is_path(output):
-            require_writable(path := Path(os.fsdecode(output)))
+            path = Path(os.fsdecode(output))
+            require_writable(path)
             if external and external.location and external.one_file:
                 require_inside(external.location, path)
         run = Run(proceed, options, store, source_path(source), label(source), copy_of(model))

@@ -1,9 +1,11 @@
-"""The pass over a graph's nodes, in place of upstream's, which stops at the first thing that it does not know.
+"""The main loop of symbolic shape inference. It replaces upstream's, which stops at the first thing it does not know.
+
+A "rule" is upstream's method for one operator, such as `_infer_Reshape`.
 
 For each node:
 
 1. `SKIP_RULE` steps say whether upstream's rule would state something false. If none does, that rule runs.
-2. `CORRECT` steps hold the result against another source.
+2. `CORRECT` steps compare the rule's result with another source, and drop what is false.
 3. `COMPLETE` steps fill in what is missing, also after a rule that crashed.
 4. `VALUES` steps track the contents of small tensors.
 
@@ -44,6 +46,7 @@ class IncompleteInferenceError(OrtQuantError):
 
 
 def _name_input_dims(inference: Any) -> None:
+    """Give each dimension of the graph's inputs that has no fixed size a sympy symbol."""
     inference.input_symbols_ = set()
     for value in inference.out_mp_.graph.input:
         kind = value.type.sequence_type.elem_type if value.type.HasField("sequence_type") else value.type
@@ -74,6 +77,7 @@ def has_foreign_rule(inference: Any, node: NodeProto) -> bool:
 
 
 def forget_outputs(view: View, node: NodeProto) -> None:
+    """Drop the types and values of a node's outputs, so that the `COMPLETE` steps infer them anew."""
     view.shared.repaired = True
     for name in filter(None, node.output[:]):
         view.type(name).Clear()
@@ -82,7 +86,8 @@ def forget_outputs(view: View, node: NodeProto) -> None:
 
 def _run_upstream_rule(view: View, node: NodeProto) -> None:
     inference, infos = view.inference, view.inference.out_mp_.graph.value_info
-    count, backup = len(infos), copy_of(node) if walk.subgraphs(node) else None
+    count = len(infos)
+    backup = copy_of(node) if walk.subgraphs(node) else None
     try:
         if has_foreign_rule(inference, node) or not any(skips(view, node) for skips in steps(SKIP_RULE)):
             inference._onnx_infer_single_node(node)
@@ -157,7 +162,7 @@ def _infer_graph(_proceed: Any, inference: Any, start_sympy_data: dict[str, Any]
 
 
 def is_needed(node: NodeProto, name: str) -> bool:
-    """Upstream leaves the training outputs of these operators untyped, and nothing reads them."""
+    """Whether an output must get a type. Upstream gives none to the mean and variance of SkipLayerNormalization."""
     return not (node.op_type.startswith("Skip") and node.domain == "com.microsoft" and name in node.output[1:3])
 
 
@@ -167,10 +172,10 @@ def _upstream_module(inference: Any) -> Any:
     ]
 
 
-def family_of(inference: Any) -> Any:
-    """The class for subgraphs: our own subclass, or like upstream the one that its module names.
+def subgraph_class(inference: Any) -> Any:
+    """The class that infers this inference's subgraphs: our own subclass if it is one, or else upstream's base class.
 
-    Other subclasses, such as that of onnxruntime.transformers, have other constructors.
+    Other subclasses, such as that of onnxruntime.transformers, cannot be used, as they have other constructors.
     """
     ours = (kind for kind in type(inference).__mro__ if kind.__module__.startswith("ortquant_fixes."))
     return next(ours, None) or _upstream_module(inference).SymbolicShapeInference
@@ -194,8 +199,9 @@ def _infer_subgraph(
     model.graph.initializer.extend([*outer, *subgraph.initializer])
 
     settings = (inference.int_max_, inference.auto_merge_, inference.guess_output_rank_, inference.verbose_)
-    inner = family_of(inference)(*settings, prefix=f"{inference.prefix_}_{inference.subgraph_id_}")
-    inference.subgraph_id_ += inc_subgraph_id
+    inner = subgraph_class(inference)(*settings, prefix=f"{inference.prefix_}_{inference.subgraph_id_}")
+    if inc_subgraph_id:
+        inference.subgraph_id_ += 1
     inner._ortquant_shared = View(inference).shared
     inner._preprocess(model)
     inner.suggested_merge_ = dict(inference.suggested_merge_)
@@ -219,21 +225,23 @@ def _infer_subgraph(
 
 
 def infer(
-    family: Any,
+    inference_class: Any,
     in_mp: ModelProto,
     int_max: int = 2**31 - 1,
     auto_merge: bool = False,
     guess_output_rank: bool = False,
     verbose: int = 0,
 ) -> ModelProto:
-    """Return an annotated copy. Where upstream gives up it also saves the model into the working directory."""
+    """Return an annotated copy. Unlike upstream, this saves nothing in the working directory when it fails."""
     require_within_limits(in_mp)
     require_wired(in_mp.graph)
     if any(graph.sparse_initializer for graph in walk.graphs(in_mp.graph)):
-        densify_initializers((in_mp := copy_of(in_mp)).graph)
-    inference = family(int_max, auto_merge, guess_output_rank, verbose)
+        in_mp = copy_of(in_mp)
+        densify_initializers(in_mp.graph)
+    inference = inference_class(int_max, auto_merge, guess_output_rank, verbose)
     inference._preprocess(in_mp)
     model: ModelProto = inference.out_mp_
+    # Upstream's rules ask for the default opset, which a model of only custom or ML operators does not import.
     borrowed_opset = walk.default_opset(model) is None
     if borrowed_opset:
         model.opset_import.append(helper.make_opsetid("", 1))
@@ -266,8 +274,8 @@ def _infer_shapes(
     verbose: int = 0,
 ) -> ModelProto:
     # A static method is not told its class, and onnxruntime.transformers has a second copy of it.
-    family = sys.modules[proceed.__module__].SymbolicShapeInference
-    return infer(family, in_mp, int_max, auto_merge, guess_output_rank, verbose)
+    inference_class = sys.modules[proceed.__module__].SymbolicShapeInference
+    return infer(inference_class, in_mp, int_max, auto_merge, guess_output_rank, verbose)
 
 
 def _value_unless_set_aside(proceed: Any, inference: Any, node: NodeProto, idx: int) -> Any:

@@ -1,4 +1,8 @@
-"""Where two dimensions meet in one operator: the true result, or with `auto_merge` the user's wish to equate them."""
+"""The size of a result whose operands have different symbols at one axis, as in adding shapes [N] and [M].
+
+Either symbol may be 1 at run time, so the result gets a new symbol. With `auto_merge` the user asks us to take the two
+for equal instead. They are then merged into one, and inference starts again.
+"""
 
 from __future__ import annotations
 
@@ -30,13 +34,13 @@ _BROADCASTING = (_MERGED - {"Concat"}) | {"And", "Or", "Xor", "Pow", "Mod", "Mea
 _MOST_PARTS = 64
 
 
-def gaps(view: View, name: str) -> list[int]:
+def unknown_axes(view: View, name: str) -> list[int]:
     """The axes of a tensor that have no size."""
     return [axis for axis, size in enumerate(view.dims(name) or ()) if size is None]
 
 
-def _meeting(view: View, node: NodeProto, axis: int, rank: int) -> list[Dim] | None:
-    """The operands' sizes at one axis of the result."""
+def _operand_sizes(view: View, node: NodeProto, axis: int, rank: int) -> list[Dim] | None:
+    """The operands' sizes at one axis of the result. None if a rank is unknown, or at a MatMul's matrix axes."""
     shapes = [view.dims(name) for name in node.input]
     if node.op_type == "Expand":
         target = view.value(node.input[1])
@@ -49,8 +53,8 @@ def _meeting(view: View, node: NodeProto, axis: int, rank: int) -> list[Dim] | N
 
 
 def broadcast_size(view: View, node: NodeProto, axis: int, rank: int) -> Dim:
-    """The size at which operands meet, or None. Either symbol may be 1 at run time, so neither can stand for it."""
-    sizes = _meeting(view, node, axis, rank) if node.op_type in _BROADCASTING else None
+    """The result's size at one axis of a broadcast, or None. The same operand symbols always give the same symbol."""
+    sizes = _operand_sizes(view, node, axis, rank) if node.op_type in _BROADCASTING else None
     if not sizes or None in sizes:
         return None
     candidates = [size for size in dict.fromkeys(sizes) if size != 1 and not _is_capped_other(view, size, sizes)]
@@ -68,7 +72,10 @@ def broadcast_size(view: View, node: NodeProto, axis: int, rank: int) -> Dim:
 
 
 def _is_capped_other(view: View, size: Dim, sizes: list[Dim]) -> bool:
-    """Min(512, n) broadcasts with n only where it equals n."""
+    """Whether `size` is Min(number, n) for another operand's size n, as after slicing a table of positions.
+
+    The two broadcast only when they are equal, so the result has size n.
+    """
     expression = view.inference.symbolic_dims_.get(size)
     if not isinstance(expression, sympy.Min) or len(expression.args) != 2:
         return False
@@ -82,11 +89,13 @@ def merge_and_restart(view: View, node: NodeProto) -> bool:
         return False
     inference, rank = view.inference, len(view.dims(node.output[0]) or ())
     with suppress(AssertionError, KeyError):  # Upstream's way to say that these sizes cannot be merged.
-        for axis in range(rank) if node.op_type in ALWAYS_MERGED else ():
-            if len(sizes := _meeting(view, node, axis, rank) or []) > 1:
-                inference._check_merged_dims(sizes, allow_broadcast=True)
-        missing = gaps(view, node.output[0])
-        for sizes in filter(None, (_meeting(view, node, axis, rank) for axis in missing)):
+        if node.op_type in ALWAYS_MERGED:
+            for axis in range(rank):
+                sizes = _operand_sizes(view, node, axis, rank) or []
+                if len(sizes) > 1:
+                    inference._check_merged_dims(sizes, allow_broadcast=True)
+        missing = unknown_axes(view, node.output[0])
+        for sizes in filter(None, (_operand_sizes(view, node, axis, rank) for axis in missing)):
             inference._add_suggested_merge(sizes)
         attempt = (inference.prefix_, node.output[0], frozenset(inference.suggested_merge_.items()))
         if missing and attempt not in view.shared.restarts:

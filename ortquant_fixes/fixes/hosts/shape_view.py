@@ -33,11 +33,12 @@ def is_number(value: Any) -> bool:
 class Shared:
     """What the inferences of a model's main graph and of its subgraphs have in common."""
 
-    declared: dict[str, TypeProto]
-    # Once upstream would have failed or lied, its bytes no longer bind us, and we may say more than it does.
+    declared: dict[str, TypeProto]  # The types that the model came with.
+    # True once upstream would have failed or stated something false. Until then our output must equal upstream's, so
+    # its vague shapes stay vague. From then on we give the best shapes that we know.
     repaired: bool = False
     untyped: list[NodeProto] = field(default_factory=list)
-    restarts: set[object] = field(default_factory=set)
+    restarts: set[object] = field(default_factory=set)  # The merges that `auto_merge` has tried already.
 
     @classmethod
     def of(cls, model: ModelProto) -> Shared:
@@ -50,6 +51,8 @@ class Shared:
 
 
 class View:
+    """Reads and edits the shapes and values that an inference has found so far."""
+
     def __init__(self, inference: Any) -> None:
         self.inference = inference
         if "_ortquant_shared" not in vars(inference):
@@ -83,7 +86,7 @@ class View:
         kind.CopyFrom(helper.make_tensor_type_proto(kind.tensor_type.elem_type, dims))
 
     def drop_invented_sizes(self, node: NodeProto, kind: TypeProto) -> None:
-        """onnx labels unknown sizes `unk__0` and so on anew at each node, so equal labels would mean nothing."""
+        """Clear the labels `unk__0` and so on that onnx made up. It restarts at 0 for each node, so they clash."""
         for dim in kind.tensor_type.shape.dim:
             if dim.dim_param.startswith("unk__") and not any(
                 dim.dim_param in (self.dims(name) or ()) for name in walk.reads(node)
@@ -91,6 +94,7 @@ class View:
                 dim.Clear()
 
     def fresh(self, node: NodeProto, output: int, axis: int) -> Dim:
+        """A new symbol for one axis of an output, or the size that `auto_merge` has merged that symbol with."""
         symbol = self.inference._new_symbolic_dim_from_output(node, output, axis)
         return int(symbol) if is_number(symbol) and not isinstance(symbol, str) else str(symbol)
 

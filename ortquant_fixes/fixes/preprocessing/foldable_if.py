@@ -29,13 +29,17 @@ def _loads_optimized(model: ModelProto) -> bool:
 
 
 def _hoist_if_it_helps(model: ModelProto, _context: Run | Request) -> bool:
-    """Only the optimizer knows which conditions it can fold, so it is asked."""
+    """Move the branches' constants to the main graph, if the model loads only that way.
+
+    Only the optimizer knows which conditions it can fold, so the model is loaded before and after.
+    """
     if not has_branch_constants(model.graph) or _loads_optimized(model):
         return False
     hoisted = copy_of(model)
     hoist_branch_constants(hoisted.graph)
     fit_ir_version(hoisted)
-    if helps := _loads_optimized(hoisted):
+    helps = _loads_optimized(hoisted)
+    if helps:
         model.CopyFrom(hoisted)
     return helps
 

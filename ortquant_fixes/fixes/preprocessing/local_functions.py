@@ -37,7 +37,11 @@ def _inline_for_optimizer(model: ModelProto, _run: Run) -> bool:
 
 
 def _require_library(model: ModelProto, run: Run) -> bool:
-    """Any other unknown operator may belong to a provider that is not installed, and only earns a warning."""
+    """Refuse a model whose optimization failed for want of a custom operator library.
+
+    That is clear for an operator of onnxruntime-extensions, or one inside a function. Any other unknown operator may
+    belong to an execution provider that is not installed here, and only gets a warning.
+    """
     node = sessions.unregistered_node(model, run.optimizer_error) if run.optimizer_error else None
     wrapped = {called_key(inner) for inner in called_nodes(run.source)}
     if node is not None and (node.domain == _EXTENSIONS or called_key(node) in wrapped):
@@ -46,7 +50,7 @@ def _require_library(model: ModelProto, run: Run) -> bool:
 
 
 def _inline_what_is_left(model: ModelProto, run: Run) -> ModelProto:
-    """Where the optimizer inlines by itself its names are upstream's, so it has the first turn."""
+    """Inline the functions that the optimizer left. It goes first, so that what it inlines keeps upstream's names."""
     if _needs_inlining(model):
         inline_functions(model)
         return transform(model, run)
@@ -58,9 +62,11 @@ def _inline_what_is_left(model: ModelProto, run: Run) -> ModelProto:
 
 
 def _nodes_of_call(producers: dict[str, NodeProto], call: NodeProto) -> list[NodeProto]:
+    """The nodes that a function call became: those between its inputs and its outputs."""
     found, pending, seen = [], list(call.output), set(call.input)
     while pending:
-        if (name := pending.pop()) not in seen and name in producers:
+        name = pending.pop()
+        if name not in seen and name in producers:
             found.append(producers[name])
             seen.update(producers[name].output)
             pending += walk.reads(producers[name])

@@ -31,7 +31,13 @@ _LOG = logging.getLogger("onnxruntime.quantization.shape_inference")
 
 
 def _upgrade_as_release_does(model: ModelProto, run: Run) -> ModelProto:
-    newest_upgraded = 10 if release_is(">=1.24") else 9 if release_is(">=1.23") else 6
+    """Upstream upgrades old models to opset 11. Which opsets count as old depends on the release."""
+    if release_is(">=1.24"):
+        newest_upgraded = 10
+    elif release_is(">=1.23"):
+        newest_upgraded = 9
+    else:
+        newest_upgraded = 6
     if (walk.default_opset(model) or 11) > newest_upgraded:
         return model
     try:
@@ -45,8 +51,8 @@ def _upgrade_as_release_does(model: ModelProto, run: Run) -> ModelProto:
 
 def _infer_symbolically(model: ModelProto, run: Run) -> ModelProto:
     _LOG.info("Performing symbolic shape inference...")
-    stays_light = any(may_stay(run) for may_stay in steps(WEIGHTS_STAY_ON_DISK))
-    if not stays_light:
+    weights_stay_on_disk = any(may_stay(run) for may_stay in steps(WEIGHTS_STAY_ON_DISK))
+    if not weights_stay_on_disk:
         run.weights.bring_all_in(model)
     # Older releases import the class into the module, where a patcher may have replaced it.
     kind = getattr(probing.upstream("quantization.shape_inference"), "SymbolicShapeInference", None)
@@ -56,7 +62,7 @@ def _infer_symbolically(model: ModelProto, run: Run) -> ModelProto:
         result: ModelProto = kind.infer_shapes(model, *settings) or model
     except IncompleteInferenceError as error:
         result = error.model
-    return result if stays_light else run.weights.set_aside(result)
+    return result if weights_stay_on_disk else run.weights.set_aside(result)
 
 
 def _operator_counts(model: ModelProto) -> Counter[str]:
@@ -80,7 +86,8 @@ def _optimize(model: ModelProto, run: Run) -> ModelProto:
                 run.notes.append(f"onnxruntime's optimizer failed, so the model stays unoptimized: {reason}")
                 return model
     run.optimizer_error = None
-    # These releases throw the optimizer's work away without symbolic inference, which is right only if it did none.
+    # With skip_symbolic_shape, these releases discard the optimized model by mistake. Where the optimizer changed no
+    # operator that does no harm, and we keep their bytes.
     discards = run.options["skip_symbolic_shape"] and release_is(">=1.24,<1.31")
     return model if discards and _operator_counts(result) == _operator_counts(model) else result
 

@@ -16,12 +16,14 @@ from ortquant_fixes.patching.fix import Fix, Kind, Step
 
 def _first_unknown(model: ModelProto) -> NodeProto | None:
     known = {name for name, value in walk.value_infos(model.graph).items() if is_ranked(value.type)}
-    unknown = (n for n in model.graph.node if any(o and o not in known and is_needed(n, o) for o in n.output[:]))
-    return next(unknown, None)
+    for node in model.graph.node:
+        if any(name and name not in known and is_needed(node, name) for name in node.output[:]):
+            return node
+    return None
 
 
 def _loads(model: ModelProto, run: Run) -> bool:
-    """Also true where only a library or a plugin is missing, which says nothing against the model."""
+    """Whether onnxruntime loads the model, or fails only for want of a library or a kernel."""
     try:
         sessions.open_session(run.weights.stage(model), sessions.options_for_loading())
     except Exception as error:

@@ -1,4 +1,8 @@
-"""Shapes across If, Loop and sequences, where upstream takes one branch, round or element for all."""
+"""Shapes across If, Loop and sequences.
+
+Upstream takes the shape from one branch, from the first iterations or from one element, and states it for all. Here a
+size or a rank is stated only if it holds for all of them.
+"""
 
 from __future__ import annotations
 
@@ -53,7 +57,10 @@ def _infer_sequence_insert(proceed: Any, inference: Any, node: NodeProto) -> Non
 
 
 def _widen(view: View, node: NodeProto, position: int, before: TypeProto, after: TypeProto) -> bool:
-    """Make the type that a round starts with also cover what it ends with. Return whether that changed it."""
+    """Loosen the type of a loop-carried value, `before`, until it also covers `after`, its type one iteration later.
+
+    Return whether `before` changed.
+    """
     old, new = dims_of(_element(before)), dims_of(_element(after))
     is_tensor = before.HasField("tensor_type")
     if old is None:
@@ -64,10 +71,10 @@ def _widen(view: View, node: NodeProto, position: int, before: TypeProto, after:
     if new is None or len(old) != len(new):
         _element(before).tensor_type.ClearField("shape")
         return True
-    wide = [
-        a if a == b else view.fresh(node, position, axis) if is_tensor else None
-        for axis, (a, b) in enumerate(zip(old, new, strict=True))
-    ]
+    wide = list(old)
+    for axis in range(len(old)):
+        if old[axis] != new[axis]:
+            wide[axis] = view.fresh(node, position, axis) if is_tensor else None
     if wide != old:
         _element(before).CopyFrom(helper.make_tensor_type_proto(_element(before).tensor_type.elem_type, wide))
     return wide != old
@@ -80,18 +87,22 @@ def _infer_loop(_proceed: Any, inference: Any, node: NodeProto) -> None:
     for index, (value, name) in enumerate(zip(body.input, node.input, strict=True)):
         value.CopyFrom(helper.make_value_info(value.name, view.type(name) if name else defaults[index]))
     inference._onnx_infer_subgraph(node, body)
-    # Each pass makes a size or a rank unknown for good, so this ends.
-    while sum(_widen(view, node, i + 1, body.input[i + 2].type, body.output[i + 1].type) for i in range(carried)):
+    # Infer the body again until no type changes. Each pass makes a size or a rank unknown for good, so this ends.
+    while True:
+        changed = [_widen(view, node, i + 1, body.input[i + 2].type, body.output[i + 1].type) for i in range(carried)]
+        if not any(changed):
+            break
         inference._onnx_infer_subgraph(node, body, inc_subgraph_id=False)
 
-    rounds = view.fresh(node, 0, 0)
+    iterations = view.fresh(node, 0, 0)
     for index, name in enumerate(node.output):
         kind = copy_of(body.output[index + 1].type)
         dims = dims_of(kind)
         if index >= carried and dims is not None:
-            kind = helper.make_tensor_type_proto(kind.tensor_type.elem_type, [rounds, *dims])
+            kind = helper.make_tensor_type_proto(kind.tensor_type.elem_type, [iterations, *dims])
         elif index < carried and (kind.HasField("tensor_type") or not is_typed(kind)):
-            # After zero rounds the result is the initial value. A size that grows keeps upstream's label.
+            # After zero iterations the result is the initial value, so it takes the loosened input type. Where the
+            # body's size is a formula of the input's symbol, such as `n + 1`, that label is kept, as upstream does.
             start = body.input[index + 2].type
             first = dims_of(start)
             if first is not None and dims is not None:

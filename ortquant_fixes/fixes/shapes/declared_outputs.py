@@ -15,6 +15,7 @@ _FRESH_SYMBOL = re.compile(r"\w+_\d+_o\d+__d\d+")
 
 
 def _is_better(view: View, declared: Dim, inferred: Dim) -> bool:
+    """Whether a declared size says more than the inferred one, which it does only where inference found nothing."""
     if declared is None or not (inferred is None or _FRESH_SYMBOL.search(str(inferred))):
         return False
     return declared >= 0 if isinstance(declared, int) else view.shared.repaired
@@ -27,9 +28,10 @@ def _keep_declarations(proceed: Any, inference: Any) -> None:
     for value, original in zip(outputs, originals, strict=True):
         kind = copy_of(value.type if is_ranked(value.type) or not is_ranked(original.type) else original.type)
         inferred, declared = dims_of(kind) or [], dims_of(original.type) or []
-        for axis in range(len(inferred)) if len(inferred) == len(declared) else ():
-            if _is_better(view, declared[axis], inferred[axis]):
-                kind.tensor_type.shape.dim[axis].CopyFrom(original.type.tensor_type.shape.dim[axis])
+        if len(inferred) == len(declared):
+            for axis in range(len(inferred)):
+                if _is_better(view, declared[axis], inferred[axis]):
+                    kind.tensor_type.shape.dim[axis].CopyFrom(original.type.tensor_type.shape.dim[axis])
         if kind.WhichOneof("value"):
             value.type.CopyFrom(kind)
         if value.name in inference.known_vi_:  # Its value_info entry must not disagree.

@@ -1,7 +1,8 @@
-"""Rules that state a false shape or type.
+"""Upstream's shape rules that state a false shape or type.
 
-Two nets catch them. A rule is not run where it would claim what cannot be known, and each result is held against
-onnx's own inference. Either way the fallback then fills the gap.
+They are caught in two ways. A rule is skipped for the nodes that it is known to get wrong: `_UNRELIABLE` has a test for
+each such operator. And the result of every other rule is compared with onnx's own inference, and dropped if the two
+contradict each other. Either way `shape-fallback` then infers the outputs.
 """
 
 from __future__ import annotations
@@ -26,7 +27,9 @@ _MOST_FILLED = 2**20
 
 
 def _arrives_at_run_time(view: View, node: NodeProto, *positions: int) -> bool:
-    return any((name := walk.operand(node, position)) and view.numbers(name) is None for position in positions)
+    """Whether one of these inputs is present, and its values are not known."""
+    names = [walk.operand(node, position) for position in positions]
+    return any(name and view.numbers(name) is None for name in names)
 
 
 def _is_symbolic(view: View, name: str, axis: int | None = None) -> bool:
@@ -35,6 +38,7 @@ def _is_symbolic(view: View, name: str, axis: int | None = None) -> bool:
 
 
 def _split(view: View, node: NodeProto) -> bool:
+    """Upstream splits evenly unless it knows the sizes."""
     if walk.operand(node, 1):
         return _arrives_at_run_time(view, node, 1)
     may_be_uneven = walk.attribute(node, "num_outputs", 1) > 1
@@ -48,15 +52,18 @@ def _squeeze(view: View, node: NodeProto) -> bool:
 
 
 def _reduce(view: View, node: NodeProto) -> bool:
+    """An empty list of axes means all of them, or none with `noop_with_empty_axes`."""
     return view.length(walk.operand(node, 1)) == 0
 
 
 def _reshape(view: View, node: NodeProto) -> bool:
+    """Upstream ignores `allowzero`, and copies the input's size wherever the target has a 0."""
     target = view.value(walk.operand(node, 1)) if walk.attribute(node, "allowzero", 0) else None
     return target is not None and any(size == 0 for size in target.flat)
 
 
 def _resize(view: View, node: NodeProto) -> bool:
+    """Upstream ignores `axes` and the aspect ratio policy, and takes an empty `sizes` input for a given one."""
     if walk.attribute(node, "axes") or walk.attribute(node, "keep_aspect_ratio_policy", b"stretch") != b"stretch":
         return True
     return view.length(walk.operand(node, 3)) == 0 and view.value(node.input[3]) is not None
@@ -96,15 +103,21 @@ def _scan(view: View, node: NodeProto) -> bool:
 
 
 def _fills_too_much(view: View, node: NodeProto) -> bool:
+    """Upstream builds the whole result of an int64 ConstantOfShape in memory."""
     shape = view.numbers(node.input[0])
     is_tracked = getattr(walk.attribute(node, "value"), "data_type", None) == TensorProto.INT64
     return is_tracked and shape is not None and shape.astype(float).prod() > _MOST_FILLED
 
 
+def _array_feature_extractor(view: View, node: NodeProto) -> bool:
+    """Upstream's rule is right only for data of rank 2 or more, and a vector of indices."""
+    data_rank, index_rank = (len(view.dims(name) or ()) for name in node.input)
+    return data_rank < 2 or index_rank != 1
+
+
+# For each operator, whether upstream's rule would get this node wrong.
 _UNRELIABLE: dict[str, Callable[[View, NodeProto], bool]] = {
-    "ArrayFeatureExtractor": lambda view, node: (
-        any(len(view.dims(node.input[i]) or ()) < 2 - i for i in (0, 1)) or len(view.dims(node.input[1]) or ()) > 1
-    ),
+    "ArrayFeatureExtractor": _array_feature_extractor,
     "Attention": lambda _, node: node.domain in walk.DEFAULT_DOMAINS,
     "ConstantOfShape": _fills_too_much,
     "Einsum": _einsum,

@@ -59,7 +59,9 @@ def _stored(value: Any, dtype: np.dtype[Any]) -> Any:
         if not limits.min <= int(value) <= limits.max:
             raise _UnknownError
         return int(value)
-    return value if value.is_integer else sympy.ceiling(value) if value.is_negative else sympy.floor(value)
+    if value.is_integer:
+        return value
+    return sympy.ceiling(value) if value.is_negative else sympy.floor(value)  # Toward zero, as a cast rounds.
 
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
@@ -98,12 +100,15 @@ def _rearranged(view: View, node: NodeProto, inputs: list[NDArray[Any]]) -> Any:
 
 
 def _compute(view: View, node: NodeProto) -> list[Any] | None:
+    """The values of a node's output as a flat list, or None if they cannot be known."""
     if node.op_type == "Shape":
         sizes = view.inference._get_sympy_shape(node, 0) if view.dims(node.input[0]) is not None else None
         return sizes and sizes[walk.attribute(node, "start", 0) : walk.attribute(node, "end")]
     inputs = []
-    for name in node.input[:1] if node.op_type in _RESHAPING else filter(None, node.input):
-        if (value := view.value(name)) is None:
+    names = node.input[:1] if node.op_type in _RESHAPING else walk.reads(node)
+    for name in names:
+        value = view.value(name)
+        if value is None:
             return None
         inputs.append(value)
     length = view.length(node.output[0])

@@ -14,6 +14,7 @@ from ortquant_fixes.graph.edit import copy_of
 
 
 def lone_model(view: View, node: NodeProto) -> ModelProto:
+    """A model of this node alone, with the known values of its inputs as initializers."""
     source = view.inference.out_mp_
     model = ModelProto(ir_version=max(source.ir_version, 4), opset_import=source.opset_import)
     model.functions.extend(source.functions)
@@ -36,8 +37,9 @@ def by_onnx(view: View, node: NodeProto) -> dict[str, TypeProto]:
     kinds = {value.name: copy_of(value.type) for value in result.graph.output}
     for kind in kinds.values():
         view.drop_invented_sizes(node, kind)
-        for dim in kind.tensor_type.shape.dim if node.op_type == "Einsum" else ():
-            dim.Clear()  # onnx takes each size from one operand, and onnxruntime broadcasts them.
+        if node.op_type == "Einsum":  # onnx takes each size from one operand, and onnxruntime broadcasts them.
+            for dim in kind.tensor_type.shape.dim:
+                dim.Clear()
     return kinds
 
 

@@ -34,7 +34,7 @@ def like_input(node: NodeProto, index: int) -> str | None:
 
 
 def _changed_axes(view: View, node: NodeProto) -> list[int]:
-    """For an operator that leaves all other axes as they are."""
+    """The axes whose size the node changes, if it is known to leave all others as they are."""
     if node.op_type in ("Split", "TopK"):
         return [walk.attribute(node, "axis", 0 if node.op_type == "Split" else -1)]
     if node.op_type in ("Pad", "Slice") and (axes := view.numbers(walk.operand(node, 3))) is not None:
@@ -69,8 +69,11 @@ def known_dims(view: View, node: NodeProto) -> list[Dim] | None:
 
 
 def _rank_by_axes(node: NodeProto, rank: int, count: int) -> int | None:
+    """The result's rank, from that of the data and the `count` of axes or sizes in the second input."""
     if node.op_type.startswith("Reduce"):
         return rank - count if count or walk.attribute(node, "noop_with_empty_axes", 0) else 0
-    return {"Unsqueeze": rank + count, "Squeeze": rank - count if count else None, "Expand": max(rank, count)}.get(
-        node.op_type
-    )
+    if node.op_type == "Unsqueeze":
+        return rank + count
+    if node.op_type == "Squeeze" and count:
+        return rank - count
+    return max(rank, count) if node.op_type == "Expand" else None

@@ -1,4 +1,8 @@
-"""One fallback for every rule that crashes, is missing or leaves something out."""
+"""One fallback for every shape rule that crashes, is missing or leaves something out.
+
+Several sources are asked in turn, from onnx's own inference down to a guess. Each fills in only what is still unknown.
+A size that none of them knows becomes a new symbol.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ from collections.abc import Callable, Iterator
 from itertools import zip_longest
 from typing import Any
 
-from onnx import NodeProto, TypeProto, helper
+from onnx import NodeProto, TensorProto, TypeProto, helper
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts import shape_loop, shape_merging
@@ -17,7 +21,7 @@ from ortquant_fixes.graph.functions import called_key, inline_functions, local_f
 from ortquant_fixes.graph.types import dims_of, is_ranked, is_typed
 from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
 
-Opinion = dict[str, TypeProto]
+Opinion = dict[str, TypeProto]  # What one source says of a node's outputs.
 
 
 def _by_inlining(view: View, node: NodeProto) -> Opinion:
@@ -26,7 +30,7 @@ def _by_inlining(view: View, node: NodeProto) -> Opinion:
     model = oracles.lone_model(view, node)
     inline_functions(model)
     try:
-        model = shape_loop.infer(shape_loop.family_of(view.inference), model)
+        model = shape_loop.infer(shape_loop.subgraph_class(view.inference), model)
     except shape_loop.IncompleteInferenceError as error:
         model = error.model
     outer = {size for name in walk.reads(node) for size in view.dims(name) or ()}
@@ -40,10 +44,11 @@ def _by_spec(view: View, node: NodeProto) -> Opinion:
     if not node.domain.startswith("ai.onnx") and node.domain:
         return {}
     dims = ranks.known_dims(view, node)
-    return {
-        name: view.type(twin) if (twin := ranks.like_input(node, index)) else helper.make_tensor_type_proto(0, dims)
-        for index, name in enumerate(node.output[:])
-    }
+    opinion = {}
+    for index, name in enumerate(node.output[:]):
+        same_as = ranks.like_input(node, index)
+        opinion[name] = view.type(same_as) if same_as else helper.make_tensor_type_proto(TensorProto.UNDEFINED, dims)
+    return opinion
 
 
 def _as_declared(view: View, _node: NodeProto) -> Opinion:
@@ -95,7 +100,7 @@ def _complete(view: View, node: NodeProto, has_rule: bool) -> None:
         return all(is_ranked(view.type(name)) for _, name in _outputs(node))
 
     if all_ranked():
-        vague = [(index, name) for index, name in _outputs(node) if shape_merging.gaps(view, name)]
+        vague = [(index, name) for index, name in _outputs(node) if shape_merging.unknown_axes(view, name)]
         if not vague:
             return
         if not has_rule and not view.shared.repaired:
@@ -113,18 +118,24 @@ def _complete(view: View, node: NodeProto, has_rule: bool) -> None:
             break
     for index, name in _outputs(node):
         if dims := view.dims(name):
-            for axis in shape_merging.gaps(view, name):
+            for axis in shape_merging.unknown_axes(view, name):
                 size = shape_merging.broadcast_size(view, node, axis, len(dims))
                 dims[axis] = view.fresh(node, index, axis) if size is None else size
             view.set_dims(name, dims)
 
 
 def _broadcast_quietly(proceed: Any, inference: Any, shape1: list[Any], shape2: list[Any]) -> list[Any]:
-    """Upstream logs "unsupported broadcast" where it leaves a gap. The fallback fills that gap."""
+    """Upstream's broadcast, without its warning for a size that it cannot tell. The fallback fills in that size."""
     if inference.auto_merge_:
         return list(proceed(inference, shape1, shape2))
+
+    def broadcast(first: Any, second: Any) -> Any:
+        if first in (1, second):
+            return second
+        return first if second == 1 else inference._merge_symbols([first, second])
+
     pairs = reversed(list(zip_longest(shape1[::-1], shape2[::-1], fillvalue=1)))
-    return [b if a in (1, b) else a if b == 1 else inference._merge_symbols([a, b]) for a, b in pairs]
+    return [broadcast(first, second) for first, second in pairs]
 
 
 def _probe() -> bool:

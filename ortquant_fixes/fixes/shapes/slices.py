@@ -16,6 +16,7 @@ _OPEN_ENDS = (2**31 - 1, 2**63 - 1)
 
 
 def indices(size: int, start: int, end: int, step: int) -> range:
+    """The positions that a Slice takes from an axis of this size."""
     start, stop = (index + size if index < 0 else index for index in (start, end))
     if step > 0:
         return range(max(start, 0), min(stop, size), step)
@@ -38,7 +39,10 @@ def bounds(view: View, node: NodeProto) -> list[tuple[Any, ...]] | None:
 
 @functools.lru_cache(maxsize=4096)
 def _holds(claim: Any, size: Any, start: Any, end: Any, step: int) -> bool:
-    """A formula may run below zero where the slice is empty, as `n - 2` does. A number must always be right."""
+    """Whether a claimed length is right, for each of a few values of its symbols.
+
+    A formula may go below zero where the slice is empty, as `n - 2` does. A number must always be right.
+    """
     for claimed, *numbers in instances([claim, size, start, end]):
         length, first, last = map(int, numbers)
         if length < 0 or (first < 0 and not _is_negative(start)) or (last < 0 and not _is_negative(end)):
@@ -50,6 +54,7 @@ def _holds(claim: Any, size: Any, start: Any, end: Any, step: int) -> bool:
 
 
 def _is_negative(index: Any) -> bool:
+    """Whether an index counts from the end. A symbolic one is judged by the last values that are tried."""
     return bool(list(instances([index]))[-1][0] < 0)
 
 
