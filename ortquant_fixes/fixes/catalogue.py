@@ -91,6 +91,7 @@ from ortquant_fixes.fixes.shapes import (
 from ortquant_fixes.fixes.speed import (
     channel_vectors,
     direct_minmax,
+    entropy_one_pass,
     entropy_search,
     graph_indexes,
     percentile_tail,
@@ -203,6 +204,7 @@ CATALOGUE = (
     direct_minmax.FIX,
     run_order.FIX,
     percentile_tail.FIX,
+    entropy_one_pass.FIX,
     entropy_search.FIX,
 )
 

@@ -1,15 +1,16 @@
-"""Histogram calibration in constant memory, for samples of any shapes, with upstream's very counts.
+"""Histogram calibration in constant memory, for samples of any shapes, with exactly upstream's counts.
 
-Upstream keeps every activation of every sample, as bin edges come from the extremes over all of them. Here a first
-pass finds the extremes, upstream's collector lays out the bins from those alone, and a second pass over the spooled
-samples counts. Counts add exactly.
+Upstream keeps every activation of every sample in memory, because the bin edges depend on the extremes over all of
+them. Here a first pass finds those extremes, and writes the samples to a temporary file. Upstream's own collector then
+lays out the bins from the extremes alone, and a second pass over the file counts the values.
 """
 
 from __future__ import annotations
 
 import pickle
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 import numpy as np
@@ -23,55 +24,31 @@ from ortquant_fixes.graph.ranges import is_scalable
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
 from ortquant_fixes.patching.selection import steps
 
-
-def _lay_out_bins(collector: Any, name: str, summary: TensorSummary, extremes: NDArray[Any]) -> NDArray[Any]:
-    """Let upstream make or widen the histogram, and leave none of the extremes in it. Return the edges."""
-    table = collector.histogram_dict
-    before = table.get(name)
-    collect = collector.collect_absolute_value if summary.absolute else collector.collect_value
-    # numpy cannot split a float16 range, or a very narrow one, into that many bins.
-    wide = extremes.astype(np.float32)
-    for attempt in (
-        extremes,
-        wide,
-        np.append(wide, np.array([0], np.float32)),
-        np.append(wide, np.array([0, 2**-100], np.float32)),
-    ):
-        try:
-            with np.errstate(over="raise", invalid="raise", divide="raise"):
-                collect({name: attempt})
-            break
-        except (ValueError, IndexError, ArithmeticError):
-            if attempt.size > extremes.size + 1:
-                raise
-    counts, edges = table[name][:2]
-    if summary.absolute and before is not None and len(edges) > len(before[1]):
-        # Upstream counts between the edges that it adds before it rounds them.
-        width = before[1][1] - before[1][0]
-        edges = np.hstack([before[1], np.arange(before[1][-1] + width, np.abs(attempt).max() + width, width)])
-    counts -= summary.count(attempt, edges)
-    return edges  # type: ignore[no-any-return]
+_COLLECTOR_SETTINGS = ("method", "symmetric", "num_bins", "num_quantized_bins", "percentile", "scenario")
 
 
-class _Spool:
-    """The samples, for a second pass. The file is nameless and ours alone, so pickle is safe."""
+class _SampleFile:
+    """Keeps the samples for the second pass. The file has no name and is ours alone, so pickle is safe."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self.file = file
-        self.held: list[dict[str, Any]] = []  # For each sample, its values that are not arrays or lists of arrays.
+        self.in_memory: list[dict[str, Any]] = []  # For each sample, the inputs that cannot be pickled.
+
+    def __len__(self) -> int:
+        return len(self.in_memory)
 
     def add(self, feed: Feed) -> None:
-        plain = {name: _as_arrays(value) for name, value in feed.items()}
-        pickle.dump({name: value for name, value in plain.items() if value is not None}, self.file, protocol=5)
-        self.held.append({name: feed[name] for name, value in plain.items() if value is None})
+        arrays = {name: _as_arrays(value) for name, value in feed.items()}
+        pickle.dump({name: value for name, value in arrays.items() if value is not None}, self.file, protocol=5)
+        self.in_memory.append({name: feed[name] for name, value in arrays.items() if value is None})
 
     def __iter__(self) -> Iterator[Feed]:
         self.file.seek(0)
-        return ({**pickle.load(self.file), **held} for held in self.held)
+        return ({**pickle.load(self.file), **others} for others in self.in_memory)
 
 
 def _as_arrays(value: Any) -> Any:
-    """A value in a form that can be pickled, or None."""
+    """An input as an array or a list, which can be pickled. None if it has no such form."""
     if hasattr(value, "is_tensor"):  # An OrtValue.
         return value.numpy() if value.is_tensor() else None
     if isinstance(value, list):
@@ -80,74 +57,136 @@ def _as_arrays(value: Any) -> Any:
     return np.asarray(value) if isinstance(value, np.ndarray) else None
 
 
+def _collect_extremes(collector: Any, name: str, absolute: bool, extremes: NDArray[Any]) -> NDArray[Any]:
+    """Have upstream make or widen a tensor's histogram so that it spans the extremes. Return the values that it got.
+
+    numpy refuses to split a float16 range, or a very narrow one, into many bins. Such a range is widened until it can.
+    """
+    collect = collector.collect_absolute_value if absolute else collector.collect_value
+    as_float32 = extremes.astype(np.float32)
+    from_zero = np.append(as_float32, np.float32(0))
+    never_empty = np.append(from_zero, np.float32(2**-100))
+    with np.errstate(over="raise", invalid="raise", divide="raise"):
+        for values in (extremes, as_float32, from_zero):
+            try:
+                collect({name: values})
+            except (ValueError, IndexError, ArithmeticError):
+                continue
+            return values
+        collect({name: never_empty})
+    return never_empty
+
+
+def _lay_out_bins(collector: Any, name: str, summary: TensorSummary, extremes: NDArray[Any]) -> NDArray[Any]:
+    """Make room in a tensor's histogram for new values with these extremes. Return the edges to count them between."""
+    earlier = collector.histogram_dict.get(name)
+    collected = _collect_extremes(collector, name, summary.absolute, extremes)
+    counts, edges = collector.histogram_dict[name][:2]
+    if summary.absolute and earlier is not None and len(edges) > len(earlier[1]):
+        # Upstream stores the edges that it adds in the tensor's type, but counts between the unrounded ones.
+        old_edges = earlier[1]
+        width = old_edges[1] - old_edges[0]
+        edges = np.hstack([old_edges, np.arange(old_edges[-1] + width, np.abs(collected).max() + width, width)])
+    counts -= summary.count(collected, edges)  # The extremes will be counted again, with all other values.
+    return edges  # type: ignore[no-any-return]
+
+
+def _gets_histogram(calibrator: Any, name: str, summary: TensorSummary) -> bool:
+    """A tensor gets none if it is always empty or NaN, or if its range is too wide to become a scale.
+
+    The range of such a tensor is noted on the calibrator instead, where `_compute` finds it.
+    """
+    unbinned: dict[str, NDArray[Any]] = vars(calibrator).setdefault("_ortquant_unbinned", {})
+    histograms = calibrator.collector.histogram_dict
+    if summary.extremes is None:
+        if name not in histograms:
+            unbinned.setdefault(name, np.full(2, np.nan if summary.saw_nan else 0, summary.dtype))
+        return False
+    earlier = unbinned.pop(name, summary.extremes)
+    low, high = np.fmin(earlier[0], summary.extremes[0]), np.fmax(earlier[1], summary.extremes[1])
+    if is_scalable(low, high):
+        return True
+    unbinned[name] = np.array([low, high])
+    histograms.pop(name, None)
+    return False
+
+
+def _new_summaries(calibrator: Any) -> dict[str, TensorSummary]:
+    offered = (choose(calibrator) for choose in steps(FIRST_PASS))
+    summary_class = next(filter(None, offered), TensorSummary)
+    outputs = (output.name for output in calibrator.infer_session.get_outputs())
+    return {name: summary_class(calibrator) for name in outputs if name in calibrator.tensors_to_calibrate}
+
+
+def _second_pass(
+    calibrator: Any, samples: Iterable[Feed], summaries: dict[str, TensorSummary], edges: dict[str, NDArray[Any]]
+) -> None:
+    """Add the samples' values to the histograms of the tensors in `edges`."""
+
+    def count(tensors: list[tuple[str, NDArray[Any]]]) -> None:
+        for name, values in tensors:
+            counts = calibrator.collector.histogram_dict[name][0]
+            counts += summaries[name].count(values, edges[name])
+
+    # numpy releases the interpreter's lock while it counts, so a second thread takes every other tensor.
+    with ThreadPoolExecutor(max_workers=1) as second_thread:
+        for feed in samples:  # `feed` must outlive the counting: in some releases an output shares an input's memory.
+            tensors = list(zip(edges, run(calibrator.infer_session, list(edges), feed), strict=True))
+            other_half = second_thread.submit(count, tensors[1::2])
+            count(tensors[::2])
+            other_half.result()
+            tensors.clear()  # Or two samples' activations would be in memory during the next run.
+
+
 def _collect(proceed: Any, calibrator: Any, data_reader: Any) -> None:
-    kind = probing.upstream("quantization.calibrate").HistogramCollector
-    if calibrator.intermediate_outputs or not isinstance(calibrator.collector, kind | None):
-        proceed(calibrator, data_reader)  # The caller has collected some by itself, or has a collector of its own.
+    collector_class = probing.upstream("quantization.calibrate").HistogramCollector
+    if calibrator.intermediate_outputs or not isinstance(calibrator.collector, collector_class | None):
+        proceed(calibrator, data_reader)  # The caller has collected outputs by itself, or has a collector of its own.
         return
-    session = calibrator.infer_session
-    summary_kind = next(filter(None, (choose(calibrator) for choose in steps(FIRST_PASS))), TensorSummary)
-    names = [output.name for output in session.get_outputs() if output.name in calibrator.tensors_to_calibrate]
-    summaries = {name: summary_kind(calibrator) for name in names}
+    summaries = _new_summaries(calibrator)
     with tempfile.TemporaryFile() as file:
-        spool = _Spool(file)
+        samples = _SampleFile(file)
         for feed in feeds(data_reader):
-            for name, values in zip(names, run(session, names, feed), strict=True):
+            for name, values in zip(summaries, run(calibrator.infer_session, list(summaries), feed), strict=True):
                 summaries[name].add(values)
-            spool.add(feed)
-        if not spool.held and not calibrator.collector:
-            raise ValueError("No data is collected.")
+            samples.add(feed)
         if not calibrator.collector:
-            settings = ("method", "symmetric", "num_bins", "num_quantized_bins", "percentile", "scenario")
-            calibrator.collector = kind(**{name: getattr(calibrator, name) for name in settings})
-        table, pending = calibrator.collector.histogram_dict, {}
+            if not samples:
+                raise ValueError("No data is collected.")
+            calibrator.collector = collector_class(**{name: getattr(calibrator, name) for name in _COLLECTOR_SETTINGS})
+
+        still_to_count = {}
         for name, summary in summaries.items():
-            if (extremes := _record_extremes(calibrator, name, summary)) is not None:
-                edges = _lay_out_bins(calibrator.collector, name, summary, extremes)
-                if (counts := summary.counts(edges)) is None:
-                    pending[name] = edges
+            vars(calibrator).setdefault("_ortquant_dtypes", {})[name] = summary.dtype
+            if _gets_histogram(calibrator, name, summary) and summary.extremes is not None:
+                edges = _lay_out_bins(calibrator.collector, name, summary, summary.extremes)
+                counts = summary.equivalent_counts(edges)
+                if counts is None:
+                    still_to_count[name] = edges
                 else:
-                    table[name][0][:] += counts
-        if pending:
-            for feed in spool:  # Held by name: in some releases an output can share an input's memory.
-                for name, values in zip(pending, run(session, list(pending), feed), strict=True):
-                    table[name][0][:] += summaries[name].count(values, pending[name])
+                    calibrator.collector.histogram_dict[name][0][:] += counts
+        if still_to_count:
+            _second_pass(calibrator, samples, summaries, still_to_count)
 
 
 def _join_samples(proceed: Any, collector: Any, name_to_arr: dict[str, Any]) -> Any:
-    """Upstream stacks a tensor's samples, which fails if their shapes differ."""
+    """The fallback. Upstream stacks a tensor's samples, which fails if their shapes differ, so those are joined."""
 
     def joined(arrays: Any) -> Any:
-        is_ragged = isinstance(arrays, list) and len(set(map(np.shape, arrays))) > 1
-        return [np.concatenate(arrays, axis=None)] if is_ragged else arrays
+        shapes_differ = isinstance(arrays, list) and len(set(map(np.shape, arrays))) > 1
+        return [np.concatenate(arrays, axis=None)] if shapes_differ else arrays
 
     return proceed(collector, {name: joined(arrays) for name, arrays in name_to_arr.items()})
 
 
-def _record_extremes(calibrator: Any, name: str, summary: TensorSummary) -> NDArray[Any] | None:
-    """Return the extremes of a tensor that gets a histogram. The others are remembered by their extremes."""
-    bare: dict[str, NDArray[Any]] = vars(calibrator).setdefault("_ortquant_bare", {})
-    vars(calibrator).setdefault("_ortquant_dtypes", {})[name] = summary.dtype
-    if summary.extremes is None:
-        if name not in calibrator.collector.histogram_dict:
-            bare.setdefault(name, np.full(2, np.nan if summary.saw_nan else 0, summary.dtype))
-        return None
-    earlier = bare.pop(name, summary.extremes)
-    widest = np.array([np.fmin(earlier[0], summary.extremes[0]), np.fmax(earlier[1], summary.extremes[1])])
-    if is_scalable(*widest):
-        return summary.extremes
-    bare[name] = widest
-    calibrator.collector.histogram_dict.pop(name, None)
-    return None
-
-
 def _compute(proceed: Any, calibrator: Any) -> Any:
+    """Upstream's ranges, with those of the tensors that have no histogram, and each in its tensor's own type."""
     module = probing.upstream("quantization.calibrate")
-    if calibrator.collector and not calibrator.collector.histogram_dict:
+    if calibrator.collector and not calibrator.collector.histogram_dict:  # Upstream would raise.
         ranges = module.TensorsData(module.CalibrationMethod[calibrator.method.capitalize()], {})
     else:
         ranges = proceed(calibrator)
-    for name, (low, high) in getattr(calibrator, "_ortquant_bare", {}).items():
+    for name, (low, high) in getattr(calibrator, "_ortquant_unbinned", {}).items():
         ranges.data[name] = module.TensorData(lowest=low, highest=high, avg=low, std=high)
     for name, dtype in getattr(calibrator, "_ortquant_dtypes", {}).items():
         for field in ("lowest", "highest", "avg", "std"):

@@ -1,4 +1,9 @@
-"""A high percentile of magnitudes depends only on the largest ones, so one pass that keeps those is exact."""
+"""Percentile calibration in one pass over the samples.
+
+A percentile such as 99.999 depends only on how many values there are and on the few most extreme ones. The first pass
+keeps those. Upstream then gets a histogram whose tails are true and whose other values all sit in one bin between
+them, and finds the same range as in the true histogram.
+"""
 
 from __future__ import annotations
 
@@ -8,57 +13,85 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes.hosts.binning import histogram
 from ortquant_fixes.fixes.hosts.first_pass import FIRST_PASS, TensorSummary
 from ortquant_fixes.fixes.hosts.job import JOB, job_of
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 
-# At the default percentile this serves 400 million values a tensor. Past that the second pass runs.
-_KEPT = 4096
+# At the default percentile this is enough for 400 million values of a tensor. Beyond that, the second pass runs.
+_TAIL_LENGTH = 4096
+
+
+class _Tail:
+    """The largest values seen so far or, with a `sign` of -1, the smallest."""
+
+    def __init__(self, sign: int) -> None:
+        self.sign = sign
+        self.kept: NDArray[Any] = np.empty(0, np.float32)  # Times the sign, so that larger is always more extreme.
+        self.cutoff = -np.inf
+
+    def add(self, values: NDArray[Any]) -> None:
+        beyond = values[values > self.cutoff] if self.sign > 0 else -values[values < -self.cutoff]
+        self.kept = np.concatenate([self.kept, beyond])
+        if self.kept.size > 2 * _TAIL_LENGTH:
+            self.kept = np.partition(self.kept, -_TAIL_LENGTH)[-_TAIL_LENGTH:].copy()
+            self.cutoff = float(self.kept[0])
+
+    def most_extreme(self, count: int) -> NDArray[Any]:
+        """At most `_TAIL_LENGTH` values, with the most extreme one first."""
+        descending = np.sort(self.kept)[::-1][: min(count, _TAIL_LENGTH)]
+        return descending if self.sign > 0 else -descending
 
 
 class _TailSummary(TensorSummary):
     def __init__(self, calibrator: Any) -> None:
         super().__init__(calibrator)
-        self.share_above = 1 - calibrator.percentile / 100
-        self.total, self.cutoff = 0, -1.0
-        self.largest: NDArray[Any] = np.empty(0, np.float16)
+        self.total = 0
+        # Absolute values are clipped at the top alone. Signed values lose half of that share at each end.
+        self.tails = [_Tail(1)] if self.absolute else [_Tail(1), _Tail(-1)]
+        self.share_per_tail = (1 - calibrator.percentile / 100) / len(self.tails)
 
-    def add_magnitudes(self, magnitudes: NDArray[Any]) -> None:
-        self.total += magnitudes.size
-        self.largest = np.concatenate([self.largest, magnitudes[magnitudes > self.cutoff]])
-        if self.largest.size > 2 * _KEPT:
-            self.largest = np.partition(self.largest, -_KEPT)[-_KEPT:].copy()
-            self.cutoff = self.largest[0]
+    def observe(self, values: NDArray[Any]) -> None:
+        self.total += values.size
+        for tail in self.tails:
+            tail.add(values)
 
-    def counts(self, edges: NDArray[Any]) -> NDArray[Any] | None:
-        above = self.total * self.share_above
-        # On a whole number, rounding in upstream's cumulative sum decides, and that takes every bin.
-        is_tie = abs(above - round(above)) < self.total * 1e-12
-        if self.largest.size < self.total and (is_tie or above + 2 > _KEPT):
+    def equivalent_counts(self, edges: NDArray[Any]) -> NDArray[Any] | None:
+        others, known = self.total, []
+        for tail in self.tails:
+            known.append(tail.most_extreme(others))
+            others -= known[-1].size
+        if others and not self._tails_decide():
             return None
-        counts = self.count(self.largest, edges)
-        counts[0] += self.total - self.largest.size
-        return counts
+        counts = histogram(np.concatenate(known), edges)
+        return counts + others * histogram(known[0][-1:], edges)  # They join the least extreme value of a tail.
+
+    def _tails_decide(self) -> bool:
+        clipped = self.total * self.share_per_tail
+        # If that is a whole number, the rounding in upstream's cumulative sum decides, and that depends on every bin.
+        is_whole = abs(clipped - round(clipped)) < self.total * 1e-12
+        return bool(clipped + 2 <= _TAIL_LENGTH and not is_whole)
 
 
 def _choose(calibrator: Any) -> type[TensorSummary] | None:
     job = job_of(calibrator)
-    return _TailSummary if job and job.ranges_only and TensorSummary(calibrator).absolute else None
+    return _TailSummary if job and job.ranges_only and calibrator.method == "percentile" else None
+
+
+def counts_every_value(method: Any) -> bool:
+    """For probes: whether calibration makes a histogram of each sample, or has upstream make one of them all."""
+    source = probing.model("g (float[2, 4] x) => (float[2, 4] y) { y = MatMul(x, w) }", w=(4, 4))
+
+    def calls(function: str, samples: int) -> int:
+        feeds = probing.samples(source, samples)
+        return probing.calls(lambda: probing.static(source, feeds, calibrate_method=method), function)
+
+    return calls("histogram", samples=4) > calls("histogram", samples=2) or calls("collect", samples=2) > 0
 
 
 def _probe() -> bool:
-    source = probing.model("g (float[2, 4] x) => (float[2, 4] y) { y = MatMul(x, w) }", w=(4, 4))
-
-    def calibrate(count: int) -> None:
-        probing.static(source, probing.samples(source, count), calibrate_method=method)
-
-    # Work per sample, such as a second run, or a histogram of everything at once.
-    method = probing.upstream().CalibrationMethod.Percentile
-    more_histograms = probing.calls(lambda: calibrate(4), "histogram") > probing.calls(
-        lambda: calibrate(2), "histogram"
-    )
-    return more_histograms or probing.calls(lambda: calibrate(2), "collect") > 0
+    return counts_every_value(probing.upstream().CalibrationMethod.Percentile)
 
 
 FIX = Fix(

@@ -184,7 +184,8 @@ def test_memory_does_not_grow_with_the_samples(method):
         finally:
             tracemalloc.stop()
 
-    assert peak(60) < 1.5 * peak(6)
+    peak(2)  # The first call also fills caches.
+    assert peak(60) < 1.5 * peak(10)
 
 
 GOOD = {"x": np.ones((1, 4), "f")}

@@ -1,0 +1,107 @@
+"""Histogram calibration counts exactly as numpy does, and skips its second pass only where no range changes."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from onnxruntime.quantization import CalibrationMethod
+from support import assert_parity, needs_quantizer
+
+from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes.calibration import histogram_samples
+from ortquant_fixes.fixes.hosts import binning
+from ortquant_fixes.fixes.speed import percentile_tail
+
+seeds = st.integers(0, 2**32 - 1)
+float_types = st.sampled_from([np.float16, np.float32])
+
+
+@settings(max_examples=200)
+@given(
+    seeds,
+    float_types,
+    st.sampled_from([np.float16, np.float32, np.float64]),
+    st.sampled_from([1, 2, 7, 128, 2048]),
+    st.sampled_from([(-1, 1), (0, 1), (0.3, 0.9), (-5, -2), (1, 1.001)]),
+    st.sampled_from([1e-42, 1e-6, 1, 3.7, 1e4, 1e29]),
+    st.booleans(),
+)
+def test_counts_are_numpys(seed, value_type, edge_type, bins, ends, scale, with_strays):
+    random = np.random.default_rng(seed)
+    if np.float16 in (value_type, edge_type):
+        scale = min(scale, 1e4)
+    low, high = ends[0] * scale, ends[1] * scale
+    edges = np.linspace(low, high, bins + 1).astype(edge_type)
+    on_edges = edges.astype(value_type)
+    beside_edges = [np.nextafter(on_edges, value_type(towards)) for towards in (-np.inf, np.inf)]
+    values = np.concatenate([random.uniform(low, high, 1500).astype(value_type), on_edges, *beside_edges])
+    if with_strays:
+        values = np.append(values, np.array([np.nan, np.inf, -np.inf, 0, -0.0, 6e4, -6e4], value_type))
+    values = random.permutation(values).reshape(1, -1)
+    # In float64, which holds them exactly: with AVX-512, numpy's float16 sort can turn the tiniest values into zero.
+    wanted = np.histogram(values.astype(np.float64), edges.astype(np.float64))[0]
+    with mock.patch.object(binning, "_BLOCK", 700):
+        np.testing.assert_array_equal(binning.histogram(values, edges), wanted)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_even_bins_are_counted_without_sorting(dtype):
+    values, edges = np.arange(1001, dtype=dtype), np.array([0, 250, 500, 750, 1000], dtype)
+    with mock.patch.object(np, "histogram", side_effect=AssertionError):
+        assert binning.histogram(values, edges).tolist() == [250, 250, 250, 251]
+
+
+def test_uneven_bins_are_counted_too():
+    assert binning.histogram(np.arange(1001, dtype="f"), np.array([0, 1, 10, 1000], "f")).tolist() == [1, 9, 991]
+
+
+def quantized(feeds, method, **options):
+    """Its tensors are of either sign, never negative, and never positive."""
+    text = "g (float[N, 4] x) => (float[N, 4] z) { a = Abs(x)  b = MatMul(a, v)  y = MatMul(b, w)  z = Add(x, y) }"
+    source = probing.model(text, v=-np.eye(4, dtype="f"), w=(4, 4))
+    return probing.static(source, feeds, calibrate_method=method, extra_options=options)
+
+
+def samples(seed, rows, count=3):
+    """Some have long tails, and some are full of equal values."""
+    random = np.random.default_rng(seed)
+    drawn = [random.standard_t(3, (rows, 4)) + random.choice([0, 2]) for _ in range(count)]
+    return [{"x": (values.round() if random.random() < 0.3 else values).astype("f")} for values in drawn]
+
+
+@needs_quantizer
+@given(seeds, st.sampled_from([99.999, 99, 97.3, 95, 50, 100]), st.sampled_from([1, 2, 3, 25, 101]), st.booleans())
+def test_the_tails_of_a_percentile_give_upstreams_bytes(seed, percentile, rows, symmetric):
+    options = {"CalibPercentile": percentile, "CalibTensorRangeSymmetric": symmetric}
+    with mock.patch.object(percentile_tail, "_TAIL_LENGTH", 20):
+        assert_parity(lambda: quantized(samples(seed, rows), CalibrationMethod.Percentile, **options))
+
+
+@needs_quantizer
+@settings(max_examples=5)
+@given(seeds)
+def test_entropy_in_one_pass_gives_upstreams_bytes(seed):
+    assert_parity(lambda: quantized(samples(seed, 50), CalibrationMethod.Entropy))
+
+
+ASYMMETRIC = {"CalibTensorRangeSymmetric": False}
+# Each tensor has 12,000 values, and a tail keeps 4,096.
+PASSES = {
+    "entropy": (CalibrationMethod.Entropy, {}, 1),
+    "entropy with a real search": (CalibrationMethod.Entropy, {"CalibNumBins": 130}, 2),
+    "percentile": (CalibrationMethod.Percentile, {}, 1),
+    "asymmetric percentile": (CalibrationMethod.Percentile, ASYMMETRIC, 1),
+    "a whole number of values is clipped": (CalibrationMethod.Percentile, {"CalibPercentile": 99}, 2),
+    "more than a tail is clipped": (CalibrationMethod.Percentile, {"CalibPercentile": 60.001}, 2),
+    "as much, but from two tails": (CalibrationMethod.Percentile, {"CalibPercentile": 60.001, **ASYMMETRIC}, 1),
+}
+
+
+@needs_quantizer
+@pytest.mark.parametrize(("method", "options", "passes"), PASSES.values(), ids=PASSES)
+def test_the_second_pass_runs_only_where_it_can_change_a_range(method, options, passes):
+    with mock.patch.object(histogram_samples, "run", wraps=histogram_samples.run) as run:
+        quantized(samples(0, 1000), method, **options)
+    assert run.call_count == 3 * passes
