@@ -19,6 +19,7 @@ from ortquant_fixes.fixes.release import release_is
 
 ROOT = Path(__file__).parents[1]
 needs_quantizer = pytest.mark.skipif(release_is("<1.18"), reason="the quantizer's fixes start at onnxruntime 1.18")
+posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX links, pipes or file modes")
 MODES = {"qdq": probing.static, "operators": probing.operators, "dynamic": probing.dynamic}
 every_mode = pytest.mark.parametrize("quantize", MODES.values(), ids=MODES)
 static_modes = pytest.mark.parametrize("quantize", [probing.static, probing.operators], ids=["qdq", "operators"])
@@ -133,7 +134,7 @@ def op_types(model):
 
 
 def files(folder="."):
-    return {str(path): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+    return {path.as_posix(): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def python(*arguments, **environment):

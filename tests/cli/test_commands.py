@@ -71,7 +71,7 @@ def test_quantize_then_compare_keep_names_as_text(model, capsys):
     printed = capsys.readouterr()
     assert "cast from float64 to float32" in printed.out and "Harms most" in printed.out
     assert "\x1b" not in printed.out and printed.err == ""
-    for page in (Path("a.html").read_text(), Path("b.html").read_text()):
+    for page in (Path("a.html").read_text("utf-8"), Path("b.html").read_text("utf-8")):
         assert "<script" not in page and "&lt;script&gt;" in page and page.count("<svg") == 2
     assert_close(model, "out.onnx", 0.2)
 

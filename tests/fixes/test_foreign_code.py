@@ -104,6 +104,8 @@ WATCHED = [
 @pytest.mark.parametrize("patched_first", [True, False], ids=["before", "after"])
 @pytest.mark.parametrize(("place", "way"), WATCHED)
 def test_a_patcher_gets_upstreams_calls_in_upstreams_order(place, way, patched_first):
+    if way == "batches" and not hasattr(quantization.calibrate.TensorsData, "items"):
+        pytest.skip("this release crashes on a second batch")
     model = network()
     if release_is("<1.20.1"):  # Upstream is wrong about a shared bias.
         model.graph.node[2].input.pop()

@@ -63,6 +63,7 @@ CURED_TWICE = {
     "old-opsets": ["channel-axes"],
     "gemm-bias-shape": ["channel-axes"],
     "borrowed-scales": ["bias-copies"],
+    "memory-pattern": ["run-order"],
 }
 
 

@@ -18,12 +18,11 @@ from onnxruntime import quantization
 from onnxruntime.quantization import CalibrationMethod, QuantType, quant_utils
 from onnxruntime.quantization.onnx_model import ONNXModel
 from onnxruntime.quantization.shape_inference import quant_pre_process
-from support import assert_close, dense, needs_quantizer, op_types, upstream
+from support import assert_close, dense, needs_quantizer, op_types, posix, upstream
 
 from ortquant_fixes.fixes import probing
 
 SHAPES = probing.upstream("tools.symbolic_shape_infer").SymbolicShapeInference
-posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files")
 every_writer = pytest.mark.parametrize(
     "write",
     [

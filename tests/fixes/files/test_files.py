@@ -1,13 +1,12 @@
 import copy
 import os
-import stat
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import onnx
 import pytest
 from onnxruntime import quantization
-from support import assert_close, dense, files, needs_quantizer, refuses, warns
+from support import assert_close, dense, files, needs_quantizer, posix, refuses, warns
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.graph import saving, weights
@@ -64,6 +63,7 @@ def test_the_callers_objects_are_untouched(tool):
     assert model == dense(WIDTH) and options == before
 
 
+@posix
 @every_tool
 def test_a_model_and_data_that_are_symbolic_links(tool, source):
     for index, path in enumerate(sorted(source.parent.iterdir())):
@@ -85,9 +85,10 @@ def test_a_rerun_replaces_its_own_data_and_keeps_the_mode(tool, source):
     tool(source, "out/m.onnx", external=True)
     first = files("out")
     os.chmod("out/m.onnx", 0o640)
+    mode = os.stat("out/m.onnx").st_mode  # Windows keeps only whether the file is writable.
     tool(source, "out/m.onnx", external=True)
     assert {name: len(data) for name, data in files("out").items()} == {name: len(data) for name, data in first.items()}
-    assert stat.S_IMODE(os.stat("out/m.onnx").st_mode) == 0o640
+    assert os.stat("out/m.onnx").st_mode == mode
     tool(source, "out/m.onnx")
     assert list(files("out")) == ["out/m.onnx"]
 

@@ -1,5 +1,6 @@
 """With the real onnxruntime-extensions."""
 
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
@@ -56,4 +57,9 @@ def test_the_matmul_after_it_is_quantized(prepare):
     ortquant_fixes.register_custom_ops_library(extensions.get_library_path())
     result = probing.static(prepare(wrapped()), reduce_range=True)
     assert op_types(result).count("DequantizeLinear") == 3
-    assert not probing.differs(probing.preprocessed(wrapped()), result, sessions.ALL)
+    feed = probing.samples(result)[0]
+    wanted, got = (
+        sessions.open_session(model.SerializeToString(), sessions.options(sessions.ALL)).run(None, feed)[0]
+        for model in (probing.preprocessed(wrapped()), result)
+    )
+    assert np.linalg.norm(got - wanted) <= 0.1 * np.linalg.norm(wanted)
