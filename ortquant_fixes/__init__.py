@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from ortquant_fixes.search.embeddings import quantize_embeddings
     from ortquant_fixes.search.search import quantize_to_target
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CompareResult",
     "Equalization",
