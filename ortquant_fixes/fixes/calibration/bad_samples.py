@@ -1,4 +1,8 @@
-"""Say which calibration sample does not fit the model, and how. All that onnxruntime accepts still passes."""
+"""Say which calibration sample does not fit the model, and how.
+
+A sample is examined only after onnxruntime has failed on it, so every sample that onnxruntime accepts still passes.
+The one exception is an input that is NaN in all samples, from which no scale can be computed.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, helper
+from onnx import ModelProto, TypeProto, helper
 
 from ortquant_fixes.errors import OrtQuantError, explained, listing, one_line
 from ortquant_fixes.fixes import probing, seams
@@ -16,42 +20,59 @@ from ortquant_fixes.graph.types import dims_of
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
 
 
-def _mismatch(model: ModelProto, feed: Feed) -> str | None:
+def _wrong_names(model: ModelProto, feed: Feed) -> str | None:
     inputs = {value.name: value.type for value in model.graph.input}
     required = inputs.keys() - {tensor.name for tensor in model.graph.initializer}
     missing = sorted(name for name in required - feed.keys() if not inputs[name].HasField("optional_type"))
     unknown = [name for name in feed if name not in inputs]
-    if missing or unknown:
-        problem = f"lacks the input {missing[0]!r}" if missing else f"has the unknown input {unknown[0]!r}"
-        expected, given = (listing([repr(name) for name in names], 10) for names in (sorted(required), list(feed)))
-        return f"{problem}: expected {expected}, got {given}"
-    for name, value in feed.items():
-        element, dims = inputs[name].tensor_type.elem_type, dims_of(inputs[name])
-        if not element or hasattr(value, "is_tensor"):
-            continue
-        dtype = helper.tensor_dtype_to_np_dtype(element)
-        if not isinstance(value, (np.ndarray, list)):
-            return (
-                f"has the wrong type for input {name!r}: expected a numpy array of {dtype}, got {type(value).__name__}"
-            )
-        if isinstance(value, np.ndarray) and value.dtype != dtype and dtype.kind != "O":
-            return f"has the wrong type for input {name!r}: expected {dtype}, got {value.dtype}"
-        shape = list(np.shape(value))
-        if dims is not None and len(dims) != len(shape):
-            return f"has the wrong rank for input {name!r}: expected {len(dims)} {dims}, got {len(shape)} {shape}"
-        if any(isinstance(d, int) and 0 <= d != size for d, size in zip(dims or (), shape, strict=False)):
-            return f"has the wrong shape for input {name!r}: expected {dims}, got {shape}"
+    if not missing and not unknown:
+        return None
+    problem = f"lacks the input {missing[0]!r}" if missing else f"has the unknown input {unknown[0]!r}"
+    expected = listing([repr(name) for name in sorted(required)], 10)
+    given = listing([repr(name) for name in feed], 10)
+    return f"{problem}: expected {expected}, got {given}"
+
+
+def _wrong_value(name: str, value: Any, declared: TypeProto) -> str | None:
+    element_type, dims = declared.tensor_type.elem_type, dims_of(declared)
+    if not element_type or hasattr(value, "is_tensor"):  # Sequences, maps and OrtValues are not examined.
+        return None
+    dtype = helper.tensor_dtype_to_np_dtype(element_type)
+    if not isinstance(value, (np.ndarray, list)):
+        return f"has the wrong type for input {name!r}: expected a numpy array of {dtype}, got {type(value).__name__}"
+    is_text = dtype.kind == "O"  # onnxruntime takes strings in several dtypes.
+    if isinstance(value, np.ndarray) and value.dtype != dtype and not is_text:
+        return f"has the wrong type for input {name!r}: expected {dtype}, got {value.dtype}"
+    if dims is None:
+        return None
+    shape = list(np.shape(value))
+    if len(dims) != len(shape):
+        return f"has the wrong rank for input {name!r}: expected {len(dims)} {dims}, got {len(shape)} {shape}"
+    if any(isinstance(dim, int) and dim >= 0 and dim != size for dim, size in zip(dims, shape, strict=True)):
+        return f"has the wrong shape for input {name!r}: expected {dims}, got {shape}"
     return None
 
 
+def _mismatch(model: ModelProto, feed: Feed) -> str | None:
+    """How a sample differs from the model's inputs, worded to follow "Calibration sample 3"."""
+    if problem := _wrong_names(model, feed):
+        return problem
+    declared = {value.name: value.type for value in model.graph.input}
+    problems = (_wrong_value(name, value, declared[name]) for name, value in feed.items())
+    return next(filter(None, problems), None)
+
+
 class _WatchedReader:
-    """Remembers the sample in use. Samples are counted from 0, across a calibrator's batches."""
+    """Wraps the user's reader, and remembers which sample it gave last.
+
+    `count` is the number of samples given so far, including those of earlier `collect_data` calls.
+    """
 
     def __init__(self, reader: Any, count: int) -> None:
         self.reader, self.count = reader, count
         self.in_use: Any = None
         self.is_used_up = False
-        self.only_nan: dict[str, bool] = {}
+        self.only_nan: dict[str, bool] = {}  # For each float input, whether all of its values so far were NaN.
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.reader, name)
@@ -61,19 +82,16 @@ class _WatchedReader:
         feed = self.reader.get_next()
         self.is_used_up = not isinstance(feed, np.ndarray) and not feed
         if not self.is_used_up:
-            self.in_use, self.count = feed, self.count + 1
+            self.in_use = feed
+            self.count += 1
             if isinstance(feed, Mapping):
                 self._look_for_nan(feed)
         return feed
 
     def _look_for_nan(self, feed: Feed) -> None:
         for name, value in feed.items():
-            if (
-                self.only_nan.get(name, True)
-                and isinstance(value, np.ndarray)
-                and value.dtype.kind == "f"
-                and value.size
-            ):
+            has_floats = isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.size > 0
+            if has_floats and self.only_nan.get(name, True):
                 self.only_nan[name] = bool(np.isnan(value).all())
 
 
@@ -84,9 +102,9 @@ def _problem(model: ModelProto, feed: Any, error: Exception) -> str:
 
 
 def _require_numbers(calibrator: Any, reader: _WatchedReader) -> None:
-    """An input that is not calibrated may well be NaN."""
-    for name in (name for name, is_nan in reader.only_nan.items() if is_nan):
-        if name in calibrator.select_tensors_to_calibrate(calibrator.model)[0]:
+    """Refuse an input that is always NaN, but only if it needs a range: others may use NaN for a missing value."""
+    for name, is_always_nan in reader.only_nan.items():
+        if is_always_nan and name in calibrator.select_tensors_to_calibrate(calibrator.model)[0]:
             raise OrtQuantError(
                 f"Input {name!r} is all NaN in calibration sample 0 and in every later one: expected finite values. "
                 "Check how the samples are prepared."
@@ -96,8 +114,8 @@ def _require_numbers(calibrator: Any, reader: _WatchedReader) -> None:
 def _collect(proceed: Any, calibrator: Any, data_reader: Any) -> None:
     if not hasattr(data_reader, "get_next"):
         raise OrtQuantError(f"The calibration data reader needs a get_next(); got a {type(data_reader).__name__}.")
-    first = getattr(calibrator, "_ortquant_samples", 0)
-    reader = _WatchedReader(data_reader, first)
+    earlier_samples = getattr(calibrator, "_ortquant_samples", 0)
+    reader = _WatchedReader(data_reader, earlier_samples)
     try:
         proceed(calibrator, reader)
     except (OrtQuantError, OSError, MemoryError):
@@ -108,17 +126,17 @@ def _collect(proceed: Any, calibrator: Any, data_reader: Any) -> None:
             raise explained(
                 error, f"Calibration sample {reader.count - 1} {problem}. Mend the reader's samples."
             ) from error
-        if reader.is_used_up and reader.count == first:
+        if reader.is_used_up and reader.count == earlier_samples:
             inputs = listing([repr(value.name) for value in calibrator.model.graph.input])
             raise OrtQuantError(
                 "No data is collected: the calibration data reader gave no samples. "
                 f"Expected at least one dict of {inputs}; is the reader used up?"
             ) from error
-        if reader.is_used_up and not first:
+        if reader.is_used_up and not earlier_samples:
             _require_numbers(calibrator, reader)
         raise
     calibrator._ortquant_samples = reader.count
-    if not first:
+    if not earlier_samples:
         _require_numbers(calibrator, reader)
 
 

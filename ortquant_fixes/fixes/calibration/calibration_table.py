@@ -1,4 +1,4 @@
-"""`write_calibration_table` takes what a calibrator of the same release returns."""
+"""Make `write_calibration_table` accept the ranges that a calibrator of the same release returns."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ def _with_arrays(entry: Any) -> Any:
 def _write(proceed: Any, calibration_cache: Any, *args: Any, **kwargs: Any) -> None:
     entries = dict(getattr(calibration_cache, "data", calibration_cache))
     if not all(hasattr(entry, "range_value") for entry in entries.values()):
-        table = calibration_cache
-    elif release_is("<1.20"):
+        table = calibration_cache  # The caller has made the table by hand.
+    elif release_is("<1.20"):  # These expect a plain dict of pairs of Python numbers.
         table = {name: [bound.item() for bound in entry.range_value] for name, entry in entries.items()}
     else:
         table = copy.copy(calibration_cache)

@@ -1,6 +1,7 @@
 """`extra_options={"CalibNumBins": n}` sets the number of histogram bins.
 
-With upstream's 128, the Entropy search has one candidate, which is MinMax's range.
+Entropy calibration searches for the best window of at least 128 bins. `quantize_static` gives its histogram just 128
+and has no option for more, so the only window is the whole range, and the result is that of MinMax.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""From a session's second run on, this release's memory pattern can give two live tensors the same place."""
+"""Turn off the memory pattern in calibration sessions of onnxruntime 1.18.
+
+A session plans one block of memory for all tensors, and uses that plan from its second run on. If some node has an
+output that nothing reads, 1.18 can put two tensors that are needed at the same time in the same place.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""MinMax calibration as a running fold: every sample counts, and none is kept."""
+"""MinMax calibration that updates the ranges sample by sample, so that every sample counts and none is kept.
+
+Upstream keeps the outputs of all samples. If `CalibMaxIntermediateOutputs` limits their number, it throws them away at
+the limit without using them. Its moving average also includes the infinite extremes of an empty tensor.
+"""
 
 from __future__ import annotations
 
@@ -21,30 +25,33 @@ from ortquant_fixes.patching.selection import steps
 
 def _extremes(calibrator: Any, feed: Feed) -> Extremes:
     for shortcut in steps(MINMAX_SHORTCUT):
-        if (found := shortcut(calibrator, feed)) is not None:
+        found = shortcut(calibrator, feed)
+        if found is not None:
             return found
-    session = calibrator.infer_session
-    return reduced_extremes(
-        session, [each.name for each in session.get_outputs()[calibrator.num_model_outputs :]], feed
-    )
+    added_outputs = calibrator.infer_session.get_outputs()[calibrator.num_model_outputs :]
+    return reduced_extremes(calibrator.infer_session, [output.name for output in added_outputs], feed)
 
 
 def _batch_ranges(calibrator: Any, reader: Any, dtypes: dict[str, Any]) -> Iterator[tuple[str, Range | None]]:
-    with tempfile.TemporaryFile() as spool:
-        fold = Mean(spool) if calibrator.moving_average else Widest()
-        widths: dict[str, int] | None = None
+    """Each tensor's range over this reader's samples, or None if it was empty in all of them."""
+    with tempfile.TemporaryFile() as file:
+        fold = Mean(file) if calibrator.moving_average else Widest()
+        last_sample = None
         for feed in feeds(reader):
-            fold.add(row := _extremes(calibrator, feed))
-            widths = row.widths
-        if widths is None and calibrator.calibrate_tensors_range is None:
-            raise ValueError("No data is collected.")
+            last_sample = _extremes(calibrator, feed)
+            fold.add(last_sample)
+        if last_sample is None:
+            if calibrator.calibrate_tensors_range is None:
+                raise ValueError("No data is collected.")
+            return
         start = 0
-        for name, width in (widths or {}).items():
+        for name, width in last_sample.widths.items():
             yield name, fold.range_of(slice(start, start + width), dtypes[name])
             start += width
 
 
 def _merged(calibrator: Any, old: Any, new: Any) -> tuple[Any, Any]:
+    """Combine the range from earlier `collect_data` calls with this call's, as upstream does."""
     if calibrator.moving_average:
         low, high = (a + calibrator.averaging_constant * (b - a) for a, b in zip(old, new, strict=True))
         return low, high
@@ -52,8 +59,9 @@ def _merged(calibrator: Any, old: Any, new: Any) -> tuple[Any, Any]:
 
 
 def _collect_without_limit(proceed: Any, calibrator: Any, *args: Any, **kwargs: Any) -> None:
-    """At its limit upstream throws away what it has collected, which is only two numbers per tensor and sample."""
-    limit, calibrator.max_intermediate_outputs = calibrator.max_intermediate_outputs, None
+    """The fallback: upstream's code, without the limit. It keeps only two numbers per tensor and sample."""
+    limit = calibrator.max_intermediate_outputs
+    calibrator.max_intermediate_outputs = None
     try:
         proceed(calibrator, *args, **kwargs)
     finally:
@@ -61,11 +69,12 @@ def _collect_without_limit(proceed: Any, calibrator: Any, *args: Any, **kwargs: 
 
 
 def _collect(proceed: Any, calibrator: Any, data_reader: Any) -> None:
-    if calibrator.intermediate_outputs:  # The caller has collected some by itself.
+    if calibrator.intermediate_outputs:  # The caller has collected outputs by itself.
         _collect_without_limit(proceed, calibrator, data_reader)
         return
     earlier = calibrator.calibrate_tensors_range
     ranges = {name: earlier[name].range_value for name in earlier or ()}
+    # The tensors that have been empty in every sample so far. Their range of 0 to 0 gives way to the first real one.
     still_empty: set[str] = vars(calibrator).setdefault("_ortquant_empty", set())
     dtypes: dict[str, Any] = defaultdict(lambda: np.float32)
     for name, value in walk.value_infos(calibrator.model.graph).items():

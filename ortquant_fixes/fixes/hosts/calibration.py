@@ -1,4 +1,4 @@
-"""What fixes of the calibrators share: their session, their samples, and the extremes of one sample."""
+"""What the fixes of the calibrators share: opening the session, reading samples, and one sample's minima and maxima."""
 
 from __future__ import annotations
 
@@ -20,34 +20,47 @@ Feed = Mapping[str, Any]
 
 
 class Extremes(NamedTuple):
-    """One sample's lowest and highest values, for all tensors in a row. An empty tensor has +inf and -inf."""
+    """The minimum and maximum of every calibrated tensor, for one sample.
 
-    widths: dict[str, int]  # More than 1 for a calibrator that works per channel.
+    `low` and `high` hold the tensors one after another, in the order of `widths`. An empty tensor has +inf and -inf.
+    """
+
+    widths: dict[str, int]  # How many entries each tensor has: one, or one per channel for a per-channel calibrator.
     low: NDArray[np.float32]
     high: NDArray[np.float32]
 
 
 def feeds(reader: Any) -> Iterator[Feed]:
-    """As for upstream, any empty value ends them."""
+    """The samples of a calibration data reader. As in upstream, None or an empty dict ends them."""
     while feed := reader.get_next():
         yield feed
 
 
 def run(session: Any, outputs: Sequence[str], feed: Feed) -> list[Any]:
-    """With no names a session gives all of its outputs."""
-    return list(session.run(list(outputs), feed))[: len(outputs)]
+    """Like `session.run`, but an empty list of outputs gives none, where onnxruntime would give all."""
+    results = session.run(list(outputs), feed)
+    return list(results) if outputs else []
 
 
 def reduced_extremes(session: Any, names: Sequence[str], feed: Feed) -> Extremes:
-    """Run an augmented graph. `names` are its added outputs: for each tensor the minimum, then the maximum."""
+    """Run the graph that MinMax calibration has augmented with ReduceMin and ReduceMax nodes.
+
+    `names` are the added outputs, in pairs such as `x_ReduceMin`, `x_ReduceMax`.
+    """
     values = run(session, names, feed)
-    firsts = sorted((names[index].rpartition("_")[0], index) for index in range(0, len(names), 2))
-    low, high = (np.concatenate([np.array([], np.float32), *(values[i + side] for _, i in firsts)]) for side in (0, 1))
-    return Extremes({name: values[index].size for name, index in firsts}, low, high)
+    tensors = [name.rpartition("_")[0] for name in names[::2]]
+    lows, highs = dict(zip(tensors, values[::2], strict=True)), dict(zip(tensors, values[1::2], strict=True))
+    tensors.sort()
+    nothing = np.empty(0, np.float32)  # Makes the results float32, also for float16 tensors or none at all.
+    return Extremes(
+        widths={name: lows[name].size for name in tensors},
+        low=np.concatenate([nothing, *(lows[name] for name in tensors)]),
+        high=np.concatenate([nothing, *(highs[name] for name in tensors)]),
+    )
 
 
 @contextmanager
-def _explained(model: ModelProto) -> Iterator[None]:
+def _explaining_load_errors(model: ModelProto) -> Iterator[None]:
     try:
         yield
     except (OSError, MemoryError):
@@ -59,14 +72,15 @@ def _explained(model: ModelProto) -> Iterator[None]:
 
 
 def _options() -> Any | None:
-    """None if no step has anything to change in upstream's."""
+    """The session options that the active fixes ask for, or None if upstream's own will do."""
     settings = sessions.bare_options()
     changes = [adjust(settings) for adjust in steps(SESSION_OPTIONS)]
     return settings if any(changes) else None
 
 
 def open_session(calibrator: Any, path: Any) -> Any:
-    with _explained(calibrator.model):
+    """A calibration session for the model at `path`, on the calibrator's execution providers."""
+    with _explaining_load_errors(calibrator.model):
         return sessions.open_session(path, _options() or sessions.bare_options(), calibrator.execution_providers)
 
 
@@ -74,7 +88,7 @@ def _create_session(proceed: Any, calibrator: Any) -> None:
     if _options():
         calibrator.infer_session = open_session(calibrator, calibrator.augmented_model_path)
     else:
-        with _explained(calibrator.model):
+        with _explaining_load_errors(calibrator.model):
             proceed(calibrator)
 
 

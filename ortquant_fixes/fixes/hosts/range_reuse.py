@@ -1,6 +1,8 @@
-"""For the accuracy search: `quantize_static` calibrates once for many calls.
+"""Lets the accuracy search calibrate once, and reuse the ranges in many calls of `quantize_static`.
 
-The search goes through `quantize_static` itself, so that the call which it prints writes the same bytes.
+The search tries many recipes on one model and one set of samples. It calls `quantize_static` for each, so that the call
+which it prints at the end writes the same bytes for the user. Inside `with reusing(store)`, the first call calibrates
+every tensor that any recipe could need, and later calls take their ranges from the store.
 """
 
 from __future__ import annotations
@@ -23,7 +25,7 @@ NUM_BINS_OPTION = "CalibNumBins"
 
 
 class RangeStore:
-    """The ranges of all float tensors of one model, by one method."""
+    """Holds the calibrated ranges of one model, for one calibration method. It is empty until the first call."""
 
     ranges: Any = None
 
@@ -32,31 +34,35 @@ _STORE: ContextVar[RangeStore | None] = ContextVar("ortquant_fixes.ranges", defa
 
 
 def reusing(store: RangeStore) -> AbstractContextManager[None]:
+    """Inside this block, `quantize_static` fills the store or, if that is filled, does not calibrate."""
     return bound(_STORE, store)
 
 
 _SILENCING = threading.Lock()
 
 
-def _print_for_others(*args: Any, **kwargs: Any) -> None:
+def _print_unless_searching(*args: Any, **kwargs: Any) -> None:
     if _STORE.get() is None:
         print(*args, **kwargs)
 
 
 @contextmanager
 def _silenced() -> Iterator[None]:
-    """Upstream's histogram methods print. Swapping sys.stdout would silence the user's other threads too."""
+    """Hide what upstream's histogram methods print, by giving their module a `print` of its own.
+
+    Swapping `sys.stdout` would silence the user's other threads too.
+    """
     module = probing.upstream("quantization.calibrate")
     with _SILENCING:
-        module.print = _print_for_others
+        module.print = _print_unless_searching
         try:
             yield
         finally:
             del module.print
 
 
-class _Replay:
-    """Stands in for a calibrator."""
+class _StoredCalibrator:
+    """Takes a calibrator's place, and answers from the store. `calibrator` is a real one if the store is empty."""
 
     def __init__(self, store: RangeStore, calibrator: Any, selected: set[str]) -> None:
         self.store, self.calibrator, self.selected = store, calibrator, selected
@@ -79,8 +85,11 @@ def _create_calibrator(proceed: Any, model: Any, op_types_to_calibrate: Any = No
         return proceed(model, op_types_to_calibrate, *args, **kwargs)
     nodes = [node for node in walk.nodes(job.model.graph) if node.op_type in op_types_to_calibrate]
     selected = {name for node in nodes for name in (*node.input, *node.output)}
-    everything = [*static_op_types(), *op_types_to_calibrate]
-    return _Replay(store, None if store.ranges else proceed(model, everything, *args, **kwargs), selected)
+    calibrator = None
+    if not store.ranges:
+        # A later call may quantize more operator types than this one.
+        calibrator = proceed(model, [*static_op_types(), *op_types_to_calibrate], *args, **kwargs)
+    return _StoredCalibrator(store, calibrator, selected)
 
 
 RANGE_REUSE = Host("range reuse", (Patch(seams.CREATE_CALIBRATOR, _create_calibrator),))

@@ -22,7 +22,7 @@ NONE, BASIC, EXTENDED, ALL = (
     _LEVELS.ORT_ENABLE_ALL,
 )
 _FATAL_ONLY = 4
-_libraries: dict[str, None] = {}
+_libraries: dict[str, None] = {}  # Used as a set that keeps its order.
 
 
 def register_custom_ops_library(path: str | os.PathLike[str]) -> None:
@@ -42,29 +42,34 @@ def registered_libraries() -> list[str]:
 
 
 def bare_options(level: Any = NONE) -> Any:
+    """Session options with this optimization level, without the custom operator libraries."""
     result = onnxruntime.SessionOptions()
     result.graph_optimization_level = level
-    result.log_severity_level = _FATAL_ONLY  # Failures arrive as exceptions, and we word them.
+    result.log_severity_level = _FATAL_ONLY  # A failure also raises, and we report that in our own words.
     return result
 
 
 def load_libraries(settings: Any) -> bool:
-    """Return whether any is registered."""
+    """Add the registered libraries to the session options. Return whether there are any."""
     for library in registered_libraries():
         settings.register_custom_ops_library(library)
     return bool(registered_libraries())
 
 
 def options(level: Any = NONE) -> Any:
-    load_libraries(result := bare_options(level))
+    """Session options with this optimization level and the custom operator libraries."""
+    result = bare_options(level)
+    load_libraries(result)
     return result
 
 
 def options_for_loading(level: Any = NONE) -> Any:
-    """For a session that never runs, and so need not read the weights to pack them."""
+    """Options for a session that is only opened and never run. It skips the work that prepares for running."""
     result = options(level)
-    result.add_session_config_entry("session.disable_prepacking", "1")
-    result.enable_mem_pattern = False  # Or unpacked weights get laid out in one block, in quadratic time.
+    result.add_session_config_entry("session.disable_prepacking", "1")  # Packing would read every weight.
+    # Both plan where in memory each tensor will go, which is slow for large graphs.
+    result.enable_mem_pattern = False
+    result.enable_mem_reuse = False
     return result
 
 
@@ -76,7 +81,7 @@ def open_session(
 
 
 def unregistered_node(model: ModelProto, error: BaseException) -> NodeProto | None:
-    """The custom operator that a session failed on, if that is why it failed."""
+    """The node that `error` is about, if it says that onnxruntime does not know an operator."""
     nodes = (*walk.nodes(model.graph), *called_nodes(model))
     return next((node for node in nodes if f"{node.domain}:{node.op_type}(-1) is not a reg" in str(error)), None)
 

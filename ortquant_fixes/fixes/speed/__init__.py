@@ -1,1 +1,4 @@
-"""The fixes that change no byte: each saves time or memory, and is off when someone could tell."""
+"""Fixes that save time or memory and change no byte of the output.
+
+Each is off in a call where other code, such as a subclass or another patcher, could notice the difference.
+"""

@@ -1,4 +1,4 @@
-"""Upstream's arithmetic for one channel, done for all channels of a float32 weight at once, to the same bits."""
+"""Upstream's quantization arithmetic for all channels of a float32 weight at once, with the same bits as a result."""
 
 from __future__ import annotations
 
@@ -21,12 +21,16 @@ def _utils() -> Any:
 
 
 def applies(weight: TensorProto, element_type: int) -> bool:
+    """Whether this module can quantize the weight to that type. It must be float32 and not empty."""
     return weight.data_type == TensorProto.FLOAT and element_type in _TYPES and all(weight.dims)
 
 
 @functools.cache
 def subtracts_in_float32() -> bool:
-    """Releases differ in this, and a difference that overflows float32 tells which kind is installed."""
+    """Whether the installed release computes `high - low` in float32, or else in float64.
+
+    It is asked for the scale of a range whose width overflows float32.
+    """
     limits = np.array(0, np.uint8), np.array(255, np.uint8)
     compute = inspect.unwrap(own_function(_utils(), "compute_scale_zp") or _utils().compute_scale_zp)
     with np.errstate(all="ignore"):
@@ -36,7 +40,7 @@ def subtracts_in_float32() -> bool:
 
 @functools.cache
 def _clip_limits(element_type: int) -> NDArray[Any]:
-    """Some releases leave a signed type's lowest value unused."""
+    """The lowest and highest quantized value. Some releases never use the lowest value of a signed type."""
     far = np.array([-1e9, 1e9], np.float32)
     return _utils().quantize_nparray(element_type, far, np.float32(1), np.int8(0))  # type: ignore[no-any-return]
 
@@ -44,12 +48,13 @@ def _clip_limits(element_type: int) -> NDArray[Any]:
 def parameters(
     values: NDArray[Any], axis: int, element_type: int, symmetric: bool, reduce_range: bool
 ) -> tuple[NDArray[Any], NDArray[Any]] | None:
-    """Zero points and scales, or None for a weight that is not finite."""
+    """The zero point and the scale of each channel, or None if the weight holds NaN or infinity."""
     qmin, qmax = _utils().get_qmin_qmax_for_qType(element_type, reduce_range, symmetric=symmetric)
-    others = tuple(index for index in range(values.ndim) if index != axis)
-    low, high = values.min(others, initial=0), values.max(others, initial=0)
+    other_axes = tuple(index for index in range(values.ndim) if index != axis)
+    low, high = values.min(other_axes, initial=0), values.max(other_axes, initial=0)
     if symmetric:
-        low = -(high := np.maximum(-low, high))
+        high = np.maximum(-low, high)
+        low = -high
     with np.errstate(all="ignore"):
         span = (high - low if subtracts_in_float32() else high.astype(np.float64) - low).astype(np.float64)
         scale = span / (float(qmax) - float(qmin))
@@ -57,6 +62,7 @@ def parameters(
         zero_point = np.round(middle if symmetric else float(qmin) - low / scale)
     if not np.isfinite(scale).all():
         return None
+    # Like upstream, give a channel that is all zeros, or nearly, a scale of 1.
     is_flat = scale < np.finfo(np.float32).tiny
     return np.where(is_flat, 0, zero_point).astype(qmin.dtype), np.where(is_flat, 1, scale).astype(np.float32)
 

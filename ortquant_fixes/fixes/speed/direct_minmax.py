@@ -1,4 +1,9 @@
-"""Where a sample's activations are small, numpy finds their extremes sooner than four more nodes per tensor do."""
+"""MinMax calibration that takes each tensor's minimum and maximum with numpy, as long as the activations are small.
+
+Upstream augments the graph with four nodes per tensor. On a large graph of small tensors, building and loading that
+graph costs far more than running it. Here the session returns the tensors themselves. That holds all of a sample's
+activations in memory at once, so the first sample that may be too large switches to the augmented graph after all.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +13,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, ValueInfoProto
+from onnx import ModelProto, TensorProto, ValueInfoProto
 
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts import calibration
@@ -17,88 +22,109 @@ from ortquant_fixes.fixes.hosts.job import job_of
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.fixes.speed.joined_outputs import session_for
 from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.types import dims_of
+from ortquant_fixes.graph.types import Dim, dims_of
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
 
+# The most values, over all calibrated tensors, that one sample may bring into memory: 32 MiB of float32.
 _MOST_ELEMENTS = 2**23
 
 
-class _Direct:
-    """Stands in for the augmented graph until a sample comes that may be too large."""
+class _DirectMinMax:
+    """Takes the place of a calibrator's augmented graph and of its session."""
 
     def __init__(self, calibrator: Any, weights: Weights) -> None:
         selected, infos = calibrator.select_tensors_to_calibrate(calibrator.model)
-        self.weights, self.names, self.session = weights, sorted(selected), None
-        self.reduced: list[str] | None = None  # The outputs of the augmented graph, once that is in use.
+        self.weights = weights
+        self.names = sorted(selected)
         self.widths = dict.fromkeys(self.names, 1)
+        self.session: Any = None
+        self.augmented_outputs: list[str] | None = None  # Set once we have switched to the augmented graph.
+        # How many tensors have each shape. A tensor of unknown rank counts as one axis of unknown size.
         shapes = (dims_of(infos[name].type) for name in selected)
-        self.shapes = Counter((None,) if dims is None else tuple(dims) for dims in shapes)
-        self.inputs = {value.name: dims_of(value.type) or () for value in calibrator.model.graph.input}
+        self.shape_counts = Counter((None,) if dims is None else tuple(dims) for dims in shapes)
+        self.input_dims = {value.name: dims_of(value.type) or () for value in calibrator.model.graph.input}
 
-    def session_for(self, calibrator: Any, values: Iterable[ValueInfoProto]) -> Any:
+    def extremes(self, calibrator: Any, feed: Feed) -> Extremes:
+        if self.augmented_outputs is None:
+            if self._activation_size(feed) <= _MOST_ELEMENTS:
+                return self._reduce_with_numpy(calibrator, feed)
+            self.session = None  # Free it before the next one is opened.
+            calibrator.augment_graph()
+            added = calibrator.model.graph.output[calibrator.num_model_outputs :]
+            self.augmented_outputs = [value.name for value in added]
+            self.session = self._open_session(calibrator, added)
+        return calibration.reduced_extremes(self.session, self.augmented_outputs, feed)
+
+    def _open_session(self, calibrator: Any, outputs: Iterable[ValueInfoProto]) -> Any:
         def open_session(model: ModelProto) -> Any:
             return calibration.open_session(calibrator, self.weights.stage(model))
 
-        wanted = {value.name: value.type.tensor_type.elem_type for value in values}
+        wanted = {value.name: value.type.tensor_type.elem_type for value in outputs}
         return session_for(calibrator.model, calibrator.num_model_outputs, wanted, open_session)
 
-    def fits(self, feed: Feed) -> bool:
-        sizes: dict[Any, float] = {}
+    def _activation_size(self, feed: Feed) -> float:
+        """How many values the calibrated tensors will have for this sample. Infinite if the shapes do not tell."""
+        symbol_sizes: dict[Any, float] = {}
         for name, value in feed.items():
             if isinstance(value, np.ndarray):
-                sizes.update(zip(self.inputs.get(name, ()), value.shape, strict=False))
-        sizes.pop(None, None)
-        total = sum(
-            count * math.prod(d if isinstance(d, int) and d >= 0 else sizes.get(d, math.inf) for d in dims)
-            for dims, count in self.shapes.items()
-        )
-        return total <= _MOST_ELEMENTS
+                symbol_sizes.update(zip(self.input_dims.get(name, ()), value.shape, strict=False))
+        symbol_sizes.pop(None, None)  # Two axes without a name need not have the same size.
 
-    def extremes(self, calibrator: Any, feed: Feed) -> Extremes:
+        def size_of(dim: Dim) -> float:
+            return dim if isinstance(dim, int) and dim >= 0 else symbol_sizes.get(dim, math.inf)
+
+        return sum(count * math.prod(map(size_of, dims)) for dims, count in self.shape_counts.items())
+
+    def _reduce_with_numpy(self, calibrator: Any, feed: Feed) -> Extremes:
         if self.session is None:
             infos = walk.value_infos(calibrator.model.graph)
-            self.session = self.session_for(calibrator, (infos[name] for name in self.names))
-        values = calibration.run(self.session, self.names, feed)
-        sizes = np.array([value.size for value in values], np.intp)
-        low, high = np.full(len(values), np.inf, np.float32), np.full(len(values), -np.inf, np.float32)
-        if (filled := sizes > 0).any():
-            flat, starts = np.concatenate(values, axis=None), (sizes.cumsum() - sizes)[filled]
-            low[filled], high[filled] = np.fmin.reduceat(flat, starts), np.fmax.reduceat(flat, starts)
+            self.session = self._open_session(calibrator, (infos[name] for name in self.names))
+        tensors = calibration.run(self.session, self.names, feed)
+        sizes = np.array([tensor.size for tensor in tensors], np.intp)
+        low, high = np.full(len(tensors), np.inf, np.float32), np.full(len(tensors), -np.inf, np.float32)
+        has_values = sizes > 0
+        if has_values.any():
+            # One call for all tensors: on small ones, the overhead of a numpy call is most of its time.
+            joined = np.concatenate(tensors, axis=None)
+            starts = (sizes.cumsum() - sizes)[has_values]
+            low[has_values], high[has_values] = np.fmin.reduceat(joined, starts), np.fmax.reduceat(joined, starts)
         return Extremes(self.widths, low, high)
 
 
+def _has_float16(model: ModelProto) -> bool:
+    """The CPU computes float16 in float32, and rounds where a tensor becomes an output. That would move the ranges."""
+    values = (*model.graph.input, *model.graph.value_info, *model.graph.output)
+    return any(value.type.tensor_type.elem_type == TensorProto.FLOAT16 for value in values)
+
+
 def _postpone_graph(proceed: Any, calibrator: Any) -> None:
-    """Only inside `quantize_static`: a client that owns a calibrator may use its graph and its session."""
+    """Skip `augment_graph` the first time. A second call is `_DirectMinMax` asking for the graph after all.
+
+    This happens only inside `quantize_static`: a caller who builds a calibrator may use its graph and its session.
+    """
     job = job_of(calibrator)
     if (
         job
         and job.light_path
         and "_ortquant_direct" not in vars(calibrator)
         and not getattr(calibrator, "per_channel", False)
+        and not _has_float16(calibrator.model)
     ):
-        calibrator._ortquant_direct = _Direct(calibrator, job.weights)
+        calibrator._ortquant_direct = _DirectMinMax(calibrator, job.weights)
     else:
         proceed(calibrator)
 
 
-def _postpone_session(proceed: Any, calibrator: Any) -> None:
+def _skip_session(proceed: Any, calibrator: Any) -> None:
+    """`_DirectMinMax` opens its own, once it has seen a sample."""
     if getattr(calibrator, "_ortquant_direct", None) is None:
         proceed(calibrator)
 
 
 def _shortcut(calibrator: Any, feed: Feed) -> Extremes | None:
-    direct: _Direct | None = getattr(calibrator, "_ortquant_direct", None)
-    if direct is None:
-        return None
-    if direct.reduced is None:
-        if direct.fits(feed):
-            return direct.extremes(calibrator, feed)
-        direct.session = None
-        calibrator.augment_graph()
-        results = calibrator.model.graph.output[calibrator.num_model_outputs :]
-        direct.reduced, direct.session = [value.name for value in results], direct.session_for(calibrator, results)
-    return calibration.reduced_extremes(direct.session, direct.reduced, feed)
+    direct: _DirectMinMax | None = getattr(calibrator, "_ortquant_direct", None)
+    return None if direct is None else direct.extremes(calibrator, feed)
 
 
 def _probe() -> bool:
@@ -116,7 +142,7 @@ FIX = Fix(
     cure=(
         Step(MINMAX_SHORTCUT, _shortcut),
         Patch(seams.MINMAX_AUGMENT, _postpone_graph),
-        Patch(seams.CALIBRATOR_SESSION, _postpone_session),
+        Patch(seams.CALIBRATOR_SESSION, _skip_session),
     ),
     relies_on=(seams.CALIBRATION,),
     needs=("quantize-weights", "minmax-fold"),

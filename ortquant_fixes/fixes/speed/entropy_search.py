@@ -1,4 +1,8 @@
-"""The search for the threshold with the least KL divergence, with numpy in place of loops over bins."""
+"""Entropy calibration's search for a range, with numpy calls where upstream loops over the bins in Python.
+
+Each candidate range is a window of the histogram, centred on zero. The search compares the distribution of the values
+when clipped to that window with their distribution when quantized, and picks the least KL divergence.
+"""
 
 from __future__ import annotations
 
@@ -12,15 +16,19 @@ from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
 
 
-def _coarsened(window: NDArray[Any], occupied: NDArray[Any], levels: int) -> NDArray[Any]:
-    """The window as `levels` levels can hold it: each level's mass, spread over its occupied bins."""
+def _quantized_counts(window: NDArray[Any], occupied: NDArray[Any], levels: int) -> NDArray[Any]:
+    """The counts of a window after quantization to that many levels.
+
+    Each level merges neighbouring bins, which all get the level's total divided by its number of occupied bins.
+    """
     width = window.size // levels
     covered = width * levels
-    mass = window[:covered].reshape(levels, width).sum(axis=1)
-    mass[-1] += window[covered:].sum()
-    bins = occupied[:covered].reshape(levels, width).sum(axis=1)
+    totals = window[:covered].reshape(levels, width).sum(axis=1)
+    totals[-1] += window[covered:].sum()
+    occupied_bins = occupied[:covered].reshape(levels, width).sum(axis=1)
+    means = np.divide(totals, occupied_bins, out=np.zeros(levels), where=occupied_bins > 0)
     result = np.zeros(window.size, np.int64)
-    result[:covered] = np.divide(mass, bins, out=np.zeros(levels), where=bins > 0).repeat(width)
+    result[:covered] = means.repeat(width)
     return result
 
 
@@ -28,7 +36,8 @@ def _threshold(proceed: Any, collector: Any, histogram: Any, num_quantized_bins:
     counts, edges, lowest, highest = histogram[:4]
     if counts.size < num_quantized_bins:
         return proceed(collector, histogram, num_quantized_bins)
-    module, middle = probing.upstream("quantization.calibrate"), counts.size // 2
+    module = probing.upstream("quantization.calibrate")
+    middle = counts.size // 2
     windows = [
         (middle - half, min(middle + half + 1, counts.size)) for half in range(num_quantized_bins // 2, middle + 1)
     ]
@@ -37,12 +46,12 @@ def _threshold(proceed: Any, collector: Any, histogram: Any, num_quantized_bins:
         clipped = counts[start:end].copy()
         clipped[0] += counts[:start].sum()
         clipped[-1] += counts[end:].sum()
-        coarse = _coarsened(counts[start:end], clipped != 0, num_quantized_bins)
-        p, q = module.smooth_distribution(clipped), module.smooth_distribution(coarse)
+        quantized = _quantized_counts(counts[start:end], clipped != 0, num_quantized_bins)
+        p, q = module.smooth_distribution(clipped), module.smooth_distribution(quantized)
         if p is not None and q is not None:
             divergences[index] = edges.dtype.type(module.entropy(p, q))
     start, end = windows[int(divergences.argmin())]
-    return lowest if edges[start] < lowest else edges[start], highest if edges[end] > highest else edges[end]
+    return max(edges[start], lowest), min(edges[end], highest)
 
 
 def _probe() -> bool:

@@ -1,4 +1,8 @@
-"""Upstream scans all nodes or all initializers for each lookup, so its time grows with the square of the graph."""
+"""Answer the quantizer's lookups of nodes and initializers from dictionaries.
+
+Upstream scans all nodes or all initializers for each lookup, so its time grows with the square of the graph's size.
+While a quantizer works, its `ONNXModel` is given a subclass with faster methods (`indexed_model.py`).
+"""
 
 from __future__ import annotations
 
@@ -13,36 +17,39 @@ from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.fixes.speed.indexed_model import IndexedModel, Indexes
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
 
+_NAME_LISTS = ("nodes_to_quantize", "nodes_to_exclude")
+# The indexes of the quantizer at work and, if that is a subgraph's, of the quantizers around it.
 _IN_USE: ContextVar[tuple[Indexes, ...]] = ContextVar("ortquant_fixes.indexes", default=())
 
 
 @functools.cache
-def _indexed(base: type) -> type:
-    return type(base.__name__, (IndexedModel, base), {})
+def _indexed_subclass(model_class: type) -> type:
+    return type(model_class.__name__, (IndexedModel, model_class), {})
 
 
 def _with_indexes(proceed: Any, quantizer: Any) -> Any:
-    wrapper = quantizer.model
-    if isinstance(wrapper, IndexedModel):
+    onnx_model = quantizer.model
+    if isinstance(onnx_model, IndexedModel):
         return proceed(quantizer)
-    base: Any = type(wrapper)
-    wrapper.indexes = Indexes(wrapper.graph(), getattr(quantizer, "new_nodes", []))
-    wrapper.__class__ = _indexed(base)
-    lists = {
-        key: given for key in ("nodes_to_quantize", "nodes_to_exclude") if type(given := vars(quantizer)[key]) is list
-    }
-    vars(quantizer).update({key: frozenset(names) for key, names in lists.items()})
+    own_class: Any = type(onnx_model)
+    onnx_model.indexes = Indexes(onnx_model.graph(), getattr(quantizer, "new_nodes", []))
+    onnx_model.__class__ = _indexed_subclass(own_class)
+    # Upstream asks for each node whether it is in these lists, so for this call they become sets.
+    attributes = vars(quantizer)
+    name_lists = {key: attributes[key] for key in _NAME_LISTS if type(attributes[key]) is list}
+    attributes.update({key: frozenset(names) for key, names in name_lists.items()})
     try:
-        with bound(_IN_USE, (wrapper.indexes, *_IN_USE.get())):
+        with bound(_IN_USE, (onnx_model.indexes, *_IN_USE.get())):
             return proceed(quantizer)
     finally:
-        vars(quantizer).update(lists)
-        wrapper.flush()
-        wrapper.__class__ = base
-        del wrapper.indexes
+        attributes.update(name_lists)
+        onnx_model.apply_removals()
+        onnx_model.__class__ = own_class
+        del onnx_model.indexes
 
 
 def _find_by_name(proceed: Any, item_name: str, item_list: Sequence[Any]) -> Any:
+    """Upstream's helper gets a bare list, which we recognize by its identity."""
     for indexes in _IN_USE.get():
         for index in (indexes.initializers, indexes.new_nodes):
             if item_list is index.items:

@@ -1,4 +1,4 @@
-"""ONNXModel's lookups and edits, answered from indexes. It is mixed into a model for the length of one call."""
+"""Faster versions of `ONNXModel`'s lookups and edits, and the indexes behind them. `graph_indexes.py` installs them."""
 
 from __future__ import annotations
 
@@ -12,10 +12,12 @@ from ortquant_fixes.graph.edit import remove_where
 
 
 class NameIndex:
-    """The first item of each name in a list that only grows."""
+    """Finds the first item with a given name in a list. The list may grow meanwhile, but must not shrink."""
 
     def __init__(self, items: Sequence[Any]) -> None:
-        self.items, self.seen, self.by_name = items, 0, dict[str, Any]()
+        self.items = items
+        self.by_name: dict[str, Any] = {}
+        self.seen = 0  # How many of the items are in `by_name`.
 
     def find(self, name: str) -> Any:
         if name not in self.by_name and self.seen < len(self.items):
@@ -26,27 +28,30 @@ class NameIndex:
 
 
 class Indexes:
+    """What is known about one graph. Removing an initializer is slow in protobuf, so removals are collected first."""
+
     def __init__(self, graph: GraphProto, new_nodes: Sequence[NodeProto]) -> None:
         self.graph = graph
         self.initializers, self.new_nodes = NameIndex(graph.initializer), NameIndex(new_nodes)
         self.node_names = NameIndex(graph.node)
         self.inputs, self.outputs = ({value.name for value in group} for group in (graph.input, graph.output))
-        self.removed: dict[int, TensorProto] = {}
+        self.removed: dict[int, TensorProto] = {}  # By `id`.
         self.readers: dict[str, list[NodeProto]] = {}
         self.producers: dict[str, list[NodeProto]] = {}
-        self.edges_seen, self.inputs_edited = 0, False
+        self.nodes_indexed = 0  # How many of the graph's nodes are in `readers` and `producers`.
+        self.inputs_edited = False  # From then on, `readers` no longer lists nodes in the graph's order.
         self.annotations = {v.name: v for group in (graph.output, graph.input, graph.value_info) for v in group}
 
-    def sync_edges(self) -> None:
-        for node in self.graph.node[self.edges_seen :]:
+    def index_new_nodes(self) -> None:
+        for node in self.graph.node[self.nodes_indexed :]:
             for name in filter(None, node.input[:]):
                 self.readers.setdefault(name, []).append(node)
             for name in node.output[:]:
                 self.producers.setdefault(name, []).append(node)
-        self.edges_seen = len(self.graph.node)
+        self.nodes_indexed = len(self.graph.node)
 
-    def flush(self, unread: Iterable[TensorProto] = ()) -> None:
-        """Take out the removed initializers, all in one pass."""
+    def apply_removals(self, unread: Iterable[TensorProto] = ()) -> None:
+        """Delete the initializers that are marked as removed, and the `unread` ones, in one pass."""
         self.removed.update({id(tensor): tensor for tensor in unread})
         if self.removed:
             remove_where(self.graph.initializer, lambda tensor: id(tensor) in self.removed)
@@ -55,7 +60,7 @@ class Indexes:
 
 
 class IndexedModel:
-    """Each method gives what ONNXModel's method of that name gives."""
+    """A mixin. Each method but `apply_removals` has the same effect as `ONNXModel`'s method of that name."""
 
     model: Any
     indexes: Indexes
@@ -74,8 +79,9 @@ class IndexedModel:
         self.model.graph.initializer.extend(map(self._check_init, inits))
 
     def remove_initializer(self, tensor: TensorProto) -> None:
-        if (held := self.get_initializer(tensor.name)) is not None:
-            self.indexes.removed[id(held)] = self.indexes.initializers.by_name.pop(tensor.name)
+        if self.get_initializer(tensor.name) is not None:
+            in_graph = self.indexes.initializers.by_name.pop(tensor.name)
+            self.indexes.removed[id(in_graph)] = in_graph
             self.indexes.inputs.discard(tensor.name)
 
     def is_graph_input(self, tensor_name: str) -> bool:
@@ -97,11 +103,11 @@ class IndexedModel:
     def input_name_to_nodes(self) -> Any:
         if self.indexes.inputs_edited:
             return super().input_name_to_nodes()  # type: ignore[misc]
-        self.indexes.sync_edges()
+        self.indexes.index_new_nodes()
         return self.indexes.readers
 
     def replace_input_of_all_nodes(self, old_input_name: str, new_input_name: str) -> None:
-        self.indexes.sync_edges()
+        self.indexes.index_new_nodes()
         self.indexes.inputs_edited = True
         readers = self.indexes.readers.pop(old_input_name, [])
         for node in readers:
@@ -109,7 +115,7 @@ class IndexedModel:
         self.indexes.readers.setdefault(new_input_name, []).extend(readers)
 
     def replace_output_of_all_nodes(self, old_output_name: str, new_output_name: str) -> None:
-        self.indexes.sync_edges()
+        self.indexes.index_new_nodes()
         producers = self.indexes.producers.pop(old_output_name, [])
         for node in producers:
             self.replace_node_output(node, old_output_name, new_output_name)
@@ -121,20 +127,21 @@ class IndexedModel:
         remove_where(self.model.graph.node, lambda node: id(node) in unwanted)
         if before - len(self.model.graph.node) < len(unwanted):  # Some were copies, which upstream finds by value.
             super().remove_nodes(nodes_to_remove)  # type: ignore[misc]
-        self.indexes.readers, self.indexes.producers, self.indexes.edges_seen = {}, {}, 0
+        self.indexes.readers, self.indexes.producers, self.indexes.nodes_indexed = {}, {}, 0
 
     def clean_initializers(self) -> Any:
-        """Upstream's removes unread initializers one search at a time, so it is left only those of subgraphs."""
+        """Remove the main graph's unread initializers in one pass. Those of subgraphs are left to upstream."""
         graph = self.model.graph
         read = {name for node in graph.node for name in walk.reads(node)} | self.indexes.outputs
         read -= {name for node in graph.node for name in node.output[:]}
-        self.flush([tensor for tensor in graph.initializer if tensor.name not in read])
+        self.apply_removals([tensor for tensor in graph.initializer if tensor.name not in read])
         if len(list(walk.graphs(graph))) > 1:
             return super().clean_initializers()  # type: ignore[misc]
         return graph, read - {"", *self.indexes.inputs, *(tensor.name for tensor in graph.initializer)}
 
-    def flush(self, unread: Sequence[TensorProto] = ()) -> None:
+    def apply_removals(self, unread: Sequence[TensorProto] = ()) -> None:
+        """Like upstream, also remove the graph inputs that stood for the removed initializers."""
         indexes = self.indexes
         indexes.inputs.difference_update(tensor.name for tensor in unread)
         remove_where(self.model.graph.input, lambda value: value.name not in indexes.inputs)
-        indexes.flush(unread)
+        indexes.apply_removals(unread)

@@ -1,4 +1,8 @@
-"""onnxruntime scans all of a graph's outputs for each value that it computes, so thousands of them become a few."""
+"""Open a session that returns thousands of tensors, without taking quadratic time.
+
+For each value that it computes, onnxruntime scans all of the graph's outputs. So if there are many, they are packed
+into one sequence per element type, and unpacked again after each run.
+"""
 
 from __future__ import annotations
 
@@ -11,17 +15,20 @@ from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.names import Names
 
-_FEW_OUTPUTS = 2048
-_SEQUENCE_OPSET = 11
+_FEW_OUTPUTS = 2048  # Up to this many stay ordinary outputs.
+_SEQUENCE_OPSET = 11  # The first with SequenceConstruct.
 
 
 class _JoinedSession:
-    def __init__(self, session: Any, parts: dict[str, list[str]]) -> None:
-        self.session, self.parts = session, parts
+    """Runs like a session whose outputs are the tensors in the sequences."""
+
+    def __init__(self, session: Any, sequences: dict[str, list[str]]) -> None:
+        self.session = session
+        self.sequences = sequences  # For each sequence output, the names of its tensors.
 
     def run(self, outputs: Sequence[str], feed: Any) -> list[Any]:
         found: dict[str, Any] = {}
-        for names, values in zip(self.parts.values(), self.session.run(list(self.parts), feed), strict=True):
+        for names, values in zip(self.sequences.values(), self.session.run(list(self.sequences), feed), strict=True):
             found.update(zip(names, values, strict=True))
         return [found[name] for name in outputs]
 
@@ -29,16 +36,22 @@ class _JoinedSession:
 def session_for(
     model: ModelProto, own_outputs: int, wanted: Mapping[str, int], open_session: Callable[[ModelProto], Any]
 ) -> Any:
-    """A session whose `run` gives the wanted tensors, which come with their element types. The model is not edited."""
-    graph = (model := copy_of(model)).graph
+    """A session whose `run` can return the tensors in `wanted`, which maps their names to their element types.
+
+    The session keeps the model's first `own_outputs` outputs. The model is not edited.
+    """
+    model = copy_of(model)
+    graph = model.graph
     del graph.output[own_outputs:]
     if len(wanted) <= _FEW_OUTPUTS or (walk.default_opset(model) or 0) < _SEQUENCE_OPSET:
         present = {value.name for value in graph.output}
         graph.output.extend(ValueInfoProto(name=name) for name in wanted if name not in present)
         return open_session(model)
-    names, parts = Names.of_values(graph), {}
-    for element in sorted(set(wanted.values())):
-        parts[joined := names.fresh("calibration_values")] = [name for name, kind in wanted.items() if kind == element]
-        graph.node.append(helper.make_node("SequenceConstruct", parts[joined], [joined]))
-        graph.output.add(name=joined)
-    return _JoinedSession(open_session(model), parts)
+    names = Names.of_values(graph)
+    sequences = {}
+    for element_type in sorted(set(wanted.values())):
+        sequence = names.fresh("calibration_values")
+        sequences[sequence] = [name for name, its_type in wanted.items() if its_type == element_type]
+        graph.node.append(helper.make_node("SequenceConstruct", sequences[sequence], [sequence]))
+        graph.output.add(name=sequence)
+    return _JoinedSession(open_session(model), sequences)

@@ -1,4 +1,8 @@
-"""Symbolic shape inference, which copies its model for each subgraph and pass, gets it without the large weights."""
+"""Keep the large weights on disk during preprocessing.
+
+Symbolic shape inference copies its model for each subgraph and each pass, and decodes weights whose values it never
+needs. With this fix it gets a model in which large initializers are only references to a file.
+"""
 
 from __future__ import annotations
 

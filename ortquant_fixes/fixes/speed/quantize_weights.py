@@ -1,6 +1,7 @@
-"""Large weights wait on disk while upstream calibrates and quantizes, and each is read when its turn comes.
+"""Keep the large weights on disk while upstream calibrates and quantizes, and read each one when it is needed.
 
-Upstream's code then holds a model whose large initializers are references. No one else's code must meet those.
+Upstream's code then works on a "light" model, in which large initializers are only references to a file. Other people's
+code would not expect those, so this fix is off whenever such code takes part.
 """
 
 from __future__ import annotations
@@ -26,28 +27,34 @@ def _may_stay_on_disk(request: Request) -> bool:
 
 
 def _light_job() -> Job | None:
+    """The running job, if it has given upstream a light model."""
     job = RUNNING_JOB.get()
     return job if job and job.light_path else None
 
 
 def _load(proceed: Any, model_path: Path) -> Any:
+    """The job has this model in memory already, with its shapes inferred."""
     job = _light_job()
     return copy_of(job.model) if job and Path(model_path) == job.light_path else proceed(model_path)
 
 
 def _reload(proceed: Any, model: ModelProto) -> Any:
-    if not (job := _light_job()):
+    """Upstream saves a model and loads it again only to infer its shapes."""
+    job = _light_job()
+    if job is None:
         return proceed(model)
-    mark_as_reloaded(result := annotated(job.weights.set_aside(model)))
+    result = annotated(job.weights.set_aside(model))
+    mark_as_reloaded(result)
     return result
 
 
 def _weight_values(proceed: Any, initializer: TensorProto) -> Any:
-    is_ours = weights.current() and weights.is_external(initializer) and initializer.data_type in FLOAT_TYPES
-    return weights.to_array(initializer) if is_ours else proceed(initializer)
+    is_on_disk = weights.current() and weights.is_external(initializer) and initializer.data_type in FLOAT_TYPES
+    return weights.to_array(initializer) if is_on_disk else proceed(initializer)
 
 
 def _calibrate_beside_weights(proceed: Any, calibrator: Any, *args: Any, **kwargs: Any) -> None:
+    """The augmented model refers to the weights' file, so it must be written to the same folder."""
     proceed(calibrator, *args, **kwargs)
     if job := _light_job():
         calibrator.augmented_model_path = str(job.weights.new_path())
@@ -56,7 +63,7 @@ def _calibrate_beside_weights(proceed: Any, calibrator: Any, *args: Any, **kwarg
 
 def _probe() -> bool:
     source = probing.model("g (float[1, 32] x) => (float[1, 32] y) { y = MatMul(x, w) }", w=(32, 32))
-    # More loads of the whole model than one of the input, and one of the result by the probe itself.
+    # Two loads are needed: one of the input, and the probe's own load of the result.
     return probing.calls(lambda: probing.dynamic(source), "load_model") > 2
 
 

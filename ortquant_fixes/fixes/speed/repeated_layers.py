@@ -1,4 +1,8 @@
-"""A node gets the types of an earlier one with the same operator, attributes and input types."""
+"""Infer the output shapes of a repeated layer once.
+
+A node with the same operator, attributes and input types as an earlier one gets a copy of that one's output types.
+`shape-lookups` does this for onnx's part of the inference alone. This fix also skips onnxruntime's symbolic rule.
+"""
 
 from __future__ import annotations
 
@@ -9,12 +13,12 @@ from onnx import NodeProto, ValueInfoProto
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts import shape_loop
 from ortquant_fixes.fixes.hosts.shape_view import View
-from ortquant_fixes.fixes.speed.shape_lookups import question, repeat_answer
+from ortquant_fixes.fixes.speed.shape_lookups import copy_output_types, node_signature
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 
-# No rule reads the values of these operators' inputs, unless it knows them all.
+# The shape rules of these operators use only their inputs' types, unless the values of all inputs are known.
 _LAYERS = {
     *("Conv", "MatMul", "Gemm", "MaxPool", "AveragePool", "BatchNormalization", "LayerNormalization", "Softmax"),
     *("Add", "Sub", "Mul", "Div", "Relu", "LeakyRelu", "Sigmoid", "Tanh", "Erf", "Clip", "Transpose"),
@@ -31,27 +35,29 @@ def _depends_on_types_alone(view: View, node: NodeProto) -> bool:
         and not shape_loop.has_foreign_rule(inference, node)
     )
     return is_layer and any(
-        n and n not in inference.sympy_data_ and n not in inference.initializers_ for n in node.input
+        name and name not in inference.sympy_data_ and name not in inference.initializers_ for name in node.input
     )
 
 
 def _remembering(view: View, annotate: Callable[[NodeProto], bool]) -> Callable[[NodeProto], bool]:
+    """Wrap `annotate`, which infers one node's output types and returns whether inference can go on."""
     inference, infos = view.inference, view.inference.out_mp_.graph.value_info
-    answers: dict[object, list[ValueInfoProto]] = {}
+    known_outputs: dict[object, list[ValueInfoProto]] = {}
 
     def annotate_once(node: NodeProto) -> bool:
         if not _depends_on_types_alone(view, node):
             return annotate(node)
-        if (key := question(inference, node)) in answers:
-            repeat_answer(inference, node, answers[key])
+        key = node_signature(inference, node)
+        if key in known_outputs:
+            copy_output_types(inference, node, known_outputs[key])
             return True
-        count, symbols = len(infos), len(inference.symbolic_dims_)
-        goes_on = annotate(node)
-        # A new symbol belongs to this node alone.
-        is_general = len(inference.symbolic_dims_) == symbols and _depends_on_types_alone(view, node)
-        if is_general and [value.name for value in infos[count:]] == node.output:
-            answers[key] = [copy_of(value) for value in infos[count:]]
-        return goes_on
+        infos_before, symbols_before = len(infos), len(inference.symbolic_dims_)
+        can_go_on = annotate(node)
+        # If the rule made a new symbol for a size, the next node of this kind needs another.
+        is_reusable = len(inference.symbolic_dims_) == symbols_before and _depends_on_types_alone(view, node)
+        if is_reusable and [value.name for value in infos[infos_before:]] == node.output:
+            known_outputs[key] = [copy_of(value) for value in infos[infos_before:]]
+        return can_go_on
 
     return annotate_once
 

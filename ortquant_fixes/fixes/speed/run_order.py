@@ -1,4 +1,8 @@
-"""A calibration session runs its nodes in the file's order, in which each tensor is reduced as soon as it is made."""
+"""Have a calibration session run its nodes in the order in which the model lists them.
+
+In that order each tensor's minimum and maximum are taken as soon as it is computed, and it can then be freed. In the
+default order, onnxruntime computes all of a sample's activations first.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Shape inference looks up a node's position, and asks onnx about a node that it has met before, only once."""
+"""Two shortcuts in symbolic shape inference.
+
+Upstream names each new symbol after its node's position, which it finds by scanning the graph. Here the positions are
+looked up. It also calls onnx's inference on a small model for every node. Here that is done once per kind of node.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +27,7 @@ def _new_symbol(_proceed: Any, inference: Any, node: NodeProto, out_idx: int = 0
     return inference._new_symbolic_dim(prefix, dim)
 
 
-def question(inference: Any, node: NodeProto) -> object:
+def node_signature(inference: Any, node: NodeProto) -> object:
     """A key that is equal for nodes with the same operator, attributes and input types."""
     known = inference.known_vi_
     return (
@@ -33,8 +37,9 @@ def question(inference: Any, node: NodeProto) -> object:
     )
 
 
-def repeat_answer(inference: Any, node: NodeProto, answer: list[ValueInfoProto]) -> None:
-    for name, earlier in zip(filter(None, node.output[:]), answer, strict=True):
+def copy_output_types(inference: Any, node: NodeProto, outputs: list[ValueInfoProto]) -> None:
+    """Give a node's outputs the types of an earlier node's `outputs`."""
+    for name, earlier in zip(filter(None, node.output[:]), outputs, strict=True):
         value = inference.known_vi_[name] = inference.out_mp_.graph.value_info.add()
         value.CopyFrom(earlier)
         value.name = name
@@ -43,14 +48,15 @@ def repeat_answer(inference: Any, node: NodeProto, answer: list[ValueInfoProto])
 def _infer_once(proceed: Any, inference: Any, node: NodeProto) -> None:
     """Networks repeat their layers, and onnx's answer depends only on the operator and its inputs' types."""
     known = inference.known_vi_
-    # Upstream hands Unsqueeze its constants, and merges sizes on a second pass.
+    # The exceptions: onnx also gets the values of Unsqueeze's inputs, and a second pass merges sizes with the first's.
     merges = node.op_type in ALWAYS_MERGED and node.output[0] in known
     if merges or node.op_type in ("Unsqueeze", "Constant") or walk.subgraphs(node):
         proceed(inference, node)
         return
-    key, answers = question(inference, node), vars(inference).setdefault("_ortquant_answers", {})
+    key = node_signature(inference, node)
+    answers = vars(inference).setdefault("_ortquant_answers", {})
     if key in answers:
-        repeat_answer(inference, node, answers[key])
+        copy_output_types(inference, node, answers[key])
     else:
         proceed(inference, node)
         answers[key] = [copy_of(known[name]) for name in node.output if name]

@@ -1,4 +1,7 @@
-"""The quantizer of a subgraph sees only the ranges of the tensors that the subgraph names."""
+"""Give the quantizer of a subgraph only the ranges of the tensors that the subgraph uses.
+
+Upstream builds a new quantizer for each subgraph, which computes a scale for every range of the whole model.
+"""
 
 from __future__ import annotations
 
@@ -13,17 +16,20 @@ from ortquant_fixes.patching.fix import Fix, Kind, Patch
 
 
 def _quantize_subgraph(proceed: Any, quantizer: Any, subgraph: GraphProto, graph_key: str) -> Any:
-    everything = quantizer.tensors_range
-    if everything is None:
+    all_ranges = quantizer.tensors_range
+    if all_ranges is None:
         return proceed(quantizer, subgraph, graph_key)
-    table = getattr(everything, "data", everything)
-    named = [*walk.graph_captures(subgraph), *(n for scope in walk.graphs(subgraph) for n in walk.defined_names(scope))]
-    own = quantizer.tensors_range = {name: table[name] for name in named if name in table}
+    table = getattr(all_ranges, "data", all_ranges)
+    used = walk.graph_captures(subgraph)
+    for graph in walk.graphs(subgraph):
+        used.extend(walk.defined_names(graph))
+    own_ranges = {name: table[name] for name in used if name in table}
+    quantizer.tensors_range = own_ranges
     try:
         return proceed(quantizer, subgraph, graph_key)
     finally:
-        table.update(own)  # A subgraph adjusts ranges, and later ones see that.
-        quantizer.tensors_range = everything
+        table.update(own_ranges)  # Quantizing a subgraph can adjust ranges, and later subgraphs must see that.
+        quantizer.tensors_range = all_ranges
 
 
 def _probe() -> bool:
