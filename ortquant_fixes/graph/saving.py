@@ -139,8 +139,13 @@ class _ExternalWriter:
             if not first.exists():  # The model is in place, so its data must stay, whatever happens next.
                 self.files.to_remove = list(set(self.files.to_remove).difference(new_files))
         if temporary_names:
-            for name in clashes:
-                self.files.replace(self.drafts[name], folder / name)
+            try:
+                for name in clashes:
+                    self.files.replace(self.drafts[name], folder / name)
+            except PermissionError:
+                # Windows cannot replace a file that a session has mapped. The result is whole already, so it stays.
+                warn(f"'{name}' is in use or read-only, so the data of '{target}' goes to '{temporary_names[name]}'.")
+                return {*self.drafts.keys() - clashes, *temporary_names.values()}
             self.files.commit(final, target)
             self.files.to_remove += [folder / temporary for temporary in temporary_names.values()]
         return self.drafts

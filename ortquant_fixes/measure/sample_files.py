@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from ortquant_fixes.errors import MissingFileError, OrtQuantError, listing, one_line
@@ -59,17 +60,27 @@ def _in_order(folder: Path, pattern: str) -> list[Path]:
     return sorted(found, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name))
 
 
-def _mapped_arrays(path: Path, scratch: Path) -> dict[str, NDArray[Any]]:
-    """An archive's arrays cannot be mapped where they are, so they are unpacked first."""
+def _mapped_member(archive: zipfile.ZipFile, member: str) -> NDArray[Any]:
+    """An archive's array cannot be mapped where it is, so it is unpacked first.
+
+    Windows cannot delete a file that is mapped. So the copy is a TemporaryFile, which goes away with its mapping.
+    """
+    with archive.open(member) as source, tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(source, copy)
+        copy.seek(0)
+        read_header = npy.read_array_header_1_0 if npy.read_magic(copy) == (1, 0) else npy.read_array_header_2_0
+        shape, is_fortran, dtype = read_header(copy)
+        if dtype.hasobject:
+            raise ValueError(f"{member} holds Python objects")
+        return np.memmap(copy, dtype, "r", copy.tell(), shape, "F" if is_fortran else "C")
+
+
+def _mapped_arrays(path: Path) -> dict[str, NDArray[Any]]:
     if not zipfile.is_zipfile(path):
         return {"": np.load(path, mmap_mode="r", allow_pickle=False)}
-    arrays, folder = {}, Path(tempfile.mkdtemp(dir=scratch))
     with zipfile.ZipFile(path) as archive:
-        for index, member in enumerate(name for name in archive.namelist() if name.endswith(".npy")):
-            with archive.open(member) as source, open(folder / str(index), "wb") as target:
-                shutil.copyfileobj(source, target)
-            arrays[member.removesuffix(".npy")] = np.load(folder / str(index), mmap_mode="r", allow_pickle=False)
-    return arrays
+        members = [name for name in archive.namelist() if name.endswith(".npy")]
+        return {member.removesuffix(".npy"): _mapped_member(archive, member) for member in members}
 
 
 def stacked(inputs: Inputs, stored: Mapping[str, NDArray[Any]], source: str) -> list[Callable[[], Sample]]:
@@ -102,12 +113,12 @@ def stacked(inputs: Inputs, stored: Mapping[str, NDArray[Any]], source: str) -> 
     return [partial(load, index) for index in range(count)]
 
 
-def from_path(inputs: Inputs, path: Path, scratch: Path) -> list[Callable[[], Sample]]:
+def from_path(inputs: Inputs, path: Path) -> list[Callable[[], Sample]]:
     if not path.exists():
         raise MissingFileError(f"The data '{path}' does not exist. Give {FORMATS}.")
     if not path.is_dir():
         with _reading(path):
-            arrays = _mapped_arrays(path, scratch)
+            arrays = _mapped_arrays(path)
         return stacked(inputs, arrays, f"'{path}'")
     # A name that starts with a dot is an operating system's, as in `._0.npz`.
     if files := _in_order(path, r"[^.].*\.npz") or _in_order(path, r"[^.].*\.npy"):
@@ -120,4 +131,4 @@ def from_path(inputs: Inputs, path: Path, scratch: Path) -> list[Callable[[], Sa
     if len(folders) > 1:
         names = listing([f"'{folder}'" for folder in folders])
         raise OrtQuantError(f"'{path}' holds several folders of samples: {names}. Give the one for this model.")
-    return from_path(inputs, folders[0], scratch) if folders else []
+    return from_path(inputs, folders[0]) if folders else []

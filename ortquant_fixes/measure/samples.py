@@ -70,7 +70,7 @@ def read_samples(data: Any, inputs: Inputs, scratch: Path) -> Samples:
     elif Path(data).suffix == ".py":
         raise OrtQuantError(f"Name the function that yields the samples: '{data}:function'.")
     else:
-        loaders, complaint = from_path(inputs, Path(data), scratch), f"'{data}' holds no samples. Give {FORMATS}."
+        loaders, complaint = from_path(inputs, Path(data)), f"'{data}' holds no samples. Give {FORMATS}."
     if not loaders:
         raise OrtQuantError(complaint)
     loaders[0]()  # Most slips are in every file, and should show before long work starts.
