@@ -4,7 +4,9 @@ import errno
 import gc
 import os
 import zipfile
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -15,12 +17,13 @@ from support import assert_close, dense, files, needs_quantizer, python, refuses
 
 from ortquant_fixes.cli.main import main
 from ortquant_fixes.fixes import probing
+from ortquant_fixes.graph import weights
 from ortquant_fixes.measure import sample_files
 from ortquant_fixes.measure.conforming import Inputs
 
 pytestmark = needs_quantizer
 NAME = "模型 é"
-WIDTH = 40
+WIDTH = 256  # So that the bias is external too. Unlike a packed weight, it stays mapped.
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +33,7 @@ def _files(tmp_path, monkeypatch):
         Path(folder).mkdir()
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / f"{NAME} tmp"))
     onnx.save(dense(WIDTH), "in.onnx")
-    rows = np.random.default_rng(0).standard_normal((12, WIDTH)).astype(np.float32)
+    rows = np.random.default_rng(0).standard_normal((36, WIDTH)).astype(np.float32)
     np.savez("data.npz", x=rows)
 
 
@@ -38,6 +41,7 @@ COMMANDS = {
     "preprocess": ["preprocess", "--save-as-external-data", "--all-tensors-to-one-file"],
     "equalize": ["preprocess", "--data", "data.npz", "--save-as-external-data", "--all-tensors-to-one-file"],
     "dynamic": ["quantize", "--use-external-data-format"],
+    "search": ["quantize", "--data", "data.npz", "--target", "cosine=0.5", "--objective", "size", "--dynamic"],
     "static": ["quantize", "--data", "data.npz", "--quant-format", "QDQ", "--use-external-data-format"],
 }
 every_command = pytest.mark.parametrize("command", COMMANDS.values(), ids=COMMANDS)
@@ -102,6 +106,20 @@ def test_python_objects_are_never_mapped():
     np.savez("objects.npz", x=np.array([{}, {}]))
     with refuses("'objects.npz' does not hold plain arrays .x.npy holds Python objects"):
         sample_files.from_path(Inputs(dense(WIDTH)), Path("objects.npz"))
+
+
+def test_a_scratch_folder_that_is_in_use_is_removed_at_exit(monkeypatch):
+    at_exit = []
+    monkeypatch.setattr("atexit.register", lambda *call, **options: at_exit.append(partial(*call, **options)))
+    with weights.scratch():
+        pass
+    assert at_exit == []
+    with monkeypatch.context() as in_use, weights.scratch() as store:
+        store.new_path().touch()
+        in_use.setattr(os, "unlink", mock.Mock(side_effect=PermissionError))
+    assert store.folder.exists()
+    at_exit.pop()()
+    assert not store.folder.exists()
 
 
 def test_a_console_that_lacks_a_character_gets_its_escape():

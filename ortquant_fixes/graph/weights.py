@@ -7,6 +7,7 @@ reading its data back into the model.
 
 from __future__ import annotations
 
+import atexit
 import functools
 import math
 import re
@@ -231,11 +232,14 @@ class Weights:
 @contextmanager
 def scratch() -> Iterator[Weights]:
     """A new store for the length of one job. Code that upstream calls finds it through `current`."""
-    with (
-        tempfile.TemporaryDirectory(prefix="ortquant-", ignore_cleanup_errors=True) as folder,
-        using(weights := Weights(Path(folder))),
-    ):
-        yield weights
+    folder = Path(tempfile.mkdtemp(prefix="ortquant-"))
+    try:
+        with using(weights := Weights(folder)):
+            yield weights
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        if folder.exists():  # Windows keeps the files that a session has mapped, as one in a traceback may have.
+            atexit.register(shutil.rmtree, folder, ignore_errors=True)
 
 
 @contextmanager

@@ -188,6 +188,9 @@ def compare(
         facts.notes += [*inputs.notices, *notes]
         add_measurements(facts, judge, evaluation, speed)
         add_trace(facts, (first.model, second.model), samples, judge, weights, time.monotonic() + TRACING_SECONDS)
-    if goal is None:
-        return CompareResult(ok=True, verdict=_summary(facts, evaluation), comparison=facts)
-    return result_of(goal, judge_model(goal, evaluation, facts, judge), facts)
+        if goal is None:
+            result = CompareResult(ok=True, verdict=_summary(facts, evaluation), comparison=facts)
+        else:
+            result = result_of(goal, judge_model(goal, evaluation, facts, judge), facts)
+        del judge  # Its sessions map files in the scratch folder, which Windows could then not delete.
+    return result
