@@ -1,5 +1,6 @@
 """Random graphs, hostile names and options: the result is valid, loads, is close to float, and keeps parity."""
 
+import itertools
 import warnings
 
 import numpy as np
@@ -16,7 +17,7 @@ from ortquant_fixes.fixes.catalogue import CATALOGUE
 from ortquant_fixes.patching.fix import Kind
 
 pytestmark = needs_quantizer
-WIDTH = 6
+WIDTH, HIDDEN = 6, 1024
 SUFFIXES = (
     *(
         "0",
@@ -49,22 +50,24 @@ class Builder:
     def __init__(self, random, hazards):
         self.random, self.hazards, self.numbers = random, hazards, np.random.default_rng(random.getrandbits(32))
         self.nodes, self.initializers, self.activations, self.shared = [], [], ["x"], {}
+        self.counter, self.depth = itertools.count(), 0
 
     def op(self, kind, *inputs, outputs=1, **attributes):
-        names = [f"t{len(self.nodes)}.{index}" for index in range(outputs)]
-        name = f"n{len(self.nodes)}" if self.random.random() < 0.7 else None
+        number = next(self.counter)
+        names = [f"t{number}.{index}" for index in range(outputs)]
+        name = f"n{number}" if self.random.random() < 0.7 else None
         self.nodes.append(helper.make_node(kind, inputs, names, name, **attributes))
         return names[0] if outputs == 1 else names
 
     def constant(self, array):
         if self.hazards and self.random.random() < 0.15:
             return self.op("Constant", value=numpy_helper.from_array(array))
-        self.initializers.append(numpy_helper.from_array(array, f"k{len(self.initializers)}."))
+        self.initializers.append(numpy_helper.from_array(array, f"k{next(self.counter)}."))
         return self.initializers[-1].name
 
-    def weight(self, *shape):
+    def weight(self, *shape, size=0.7):
         if not (self.hazards and shape in self.shared and self.random.random() < 0.6):
-            self.shared[shape] = self.constant(np.asarray(self.numbers.uniform(-0.7, 0.7, shape), np.float32))
+            self.shared[shape] = self.constant(np.asarray(self.numbers.uniform(-size, size, shape), np.float32))
         return self.shared[shape]
 
     def ints(self, *values):
@@ -83,14 +86,28 @@ class Builder:
         factors = pick([{}, {}, {"alpha": 0.5}, {"beta": 2.0}]) if self.hazards else {}
         return self.op("Gemm", x, self.weight(WIDTH, WIDTH), self.weight(*shape), transB=pick([0, 1]), **factors)
 
-    def branch(self, x, y):
-        def body(key, *node):
-            name = f"b{len(self.nodes)}.{key}"
-            result = helper.make_tensor_value_info(name, TensorProto.FLOAT, ["N", WIDTH])
-            return helper.make_graph([helper.make_node(node[0], node[1:], [name])], key, [], [result])
+    def wide_layers(self, x):
+        """Their weights are large enough to be kept on disk, as those of real models are."""
+        up, down = self.weight(WIDTH, HIDDEN), self.weight(HIDDEN, WIDTH, size=HIDDEN**-0.5)
+        return self.op("MatMul", self.op("Tanh", self.op("MatMul", x, up)), down)
 
-        weight, condition = self.weight(WIDTH, WIDTH), self.constant(np.array(self.random.random() < 0.5))
-        return self.op("If", condition, then_branch=body("a", "MatMul", x, weight), else_branch=body("b", "Neg", y))
+    def branch(self, x, y):
+        """Each body is a small random graph, with its own initializers. It also reads outer values and weights."""
+
+        def body(start):
+            outer = self.nodes, self.initializers, self.activations, self.shared
+            self.nodes, self.initializers, self.activations, self.shared = [], [], [y, start], dict(self.shared)
+            self.depth += 1
+            for _ in range(self.random.randint(1, 2)):
+                self.grow()
+            result = helper.make_tensor_value_info(self.activations[-1], TensorProto.FLOAT, ["N", WIDTH])
+            graph = helper.make_graph(self.nodes, "body", [], [result], self.initializers)
+            self.nodes, self.initializers, self.activations, self.shared = outer
+            self.depth -= 1
+            return graph
+
+        condition = self.constant(np.array(self.random.random() < 0.5))
+        return self.op("If", condition, then_branch=body(x), else_branch=body(y))
 
     def grow(self):
         pick, op = self.random.choice, self.op
@@ -99,6 +116,7 @@ class Builder:
             lambda: op("MatMul", x, self.weight(WIDTH, WIDTH)),
             lambda: self.gemm(x),
             lambda: self.conv(x),
+            lambda: self.wide_layers(x),
             lambda: op("Relu", self.gemm(x)),
             lambda: op(pick(["Add", "Sub"]), x, pick([y, self.weight(WIDTH)])),
             lambda: op(pick(["Tanh", "Sigmoid", "Softmax", "LeakyRelu"]), x),
@@ -109,7 +127,7 @@ class Builder:
             lambda: op(
                 "Clip", x, *(self.constant(np.float32(v)) for v in pick([(0, 6), (0.3, 1), (-1, -0.2), (-0.5, 0.5)]))
             ),
-            lambda: self.branch(x, y),
+            *[lambda: self.branch(x, y) if self.depth < 2 else op("Neg", x)] * 3,
             lambda: op("Where", self.constant(np.arange(WIDTH) % 2 == 0), x, y),
             lambda: op("MatMul", x, op("Transpose", self.weight(WIDTH, WIDTH))),
             lambda: op("Add", x, op("Gather", self.weight(WIDTH, WIDTH), self.ints(1))),
@@ -170,7 +188,7 @@ def draw_options(random, mode, hazards):
     options["weight_type"] = (
         pick([QuantType.QUInt8, QuantType.QInt8]) if hazards or mode != "dynamic" else QuantType.QUInt8
     )
-    switches = ["EnableSubgraph", "ForceQuantizeNoInputCheck"] * hazards
+    switches = ["ForceQuantizeNoInputCheck"] * hazards
     if mode != "dynamic":
         signed = options["weight_type"] == QuantType.QInt8 and pick([False, True])
         options["activation_type"] = QuantType.QInt8 if signed else QuantType.QUInt8
@@ -180,6 +198,8 @@ def draw_options(random, mode, hazards):
         switches += ["CalibTensorRangeSymmetric", "ActivationSymmetric"] * hazards
     switches += ["DedicatedQDQPair", "AddQDQPairToWeight"] * (mode == "qdq")
     options["extra_options"] = {name: True for name in switches if random.random() < 0.2}
+    if hazards and random.random() < 0.6:
+        options["extra_options"]["EnableSubgraph"] = True
     return options
 
 

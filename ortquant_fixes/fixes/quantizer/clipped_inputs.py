@@ -1,0 +1,49 @@
+"""A Clip on a graph input becomes Max and Min. onnxruntime's optimizer fails to fuse it with a QuantizeLinear."""
+
+from __future__ import annotations
+
+from onnx import ModelProto, helper
+
+from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes.hosts.planner import MAKE_LOADABLE
+from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.edit import set_nodes
+from ortquant_fixes.graph.names import Names
+from ortquant_fixes.patching.fix import Fix, Kind, Step
+
+
+def _to_max_and_min(model: ModelProto) -> bool:
+    graph, names = model.graph, Names.of_values(model.graph)
+    computed = {name for node in graph.node for name in node.output}
+    nodes, changed = [], False
+    for node in graph.node:
+        bounds = [(op, name) for op, name in zip(("Max", "Min"), node.input[1:], strict=False) if name]
+        if not walk.is_op(node, "Clip") or node.input[0] in computed or not bounds:
+            nodes.append(node)
+            continue
+        value, changed = node.input[0], True
+        for op_type, limit in bounds:
+            nodes.append(helper.make_node(op_type, [value, limit], [names.fresh(node.output[0])]))
+            value = nodes[-1].output[0]
+        nodes[-1].name, nodes[-1].output[0] = node.name, node.output[0]
+    if changed:
+        set_nodes(graph, nodes)
+    return changed
+
+
+def _probe() -> bool:
+    text = "g (float[2, 4] x) => (float[2, 4] y) <float top = {6}> { c = Clip(x, , top)  y = MatMul(c, w) }"
+    source = probing.model(text, w=(4, 4))
+    result = probing.static(source)
+    return probing.differs(source, result, optimize=True) or any(t.name == "w" for t in result.graph.initializer)
+
+
+FIX = Fix(
+    name="clipped-inputs",
+    kind=Kind.CORRECTNESS,
+    fault="A quantized model with a Clip on its input does not load in a default session.",
+    releases=">=1.18,<1.24",
+    probe=_probe,
+    cure=(Step(MAKE_LOADABLE, _to_max_and_min),),
+    needs=("default-session",),
+)
