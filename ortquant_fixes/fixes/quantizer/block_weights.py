@@ -77,7 +77,7 @@ FIX = Fix(
     name="block-weights",
     kind=Kind.CORRECTNESS,
     fault="`BlockSize` crashes on a weight that is not a matrix, and on a bias.",
-    releases=">=1.32",
+    releases=">=1.27",
     probe=_probe,
     cure=(
         Step(PLAN, _find_biases),

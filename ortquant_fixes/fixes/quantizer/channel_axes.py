@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from onnx import NodeProto
+from onnx import NodeProto, TensorProto
 
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.plan import Plan
@@ -15,6 +15,16 @@ from ortquant_fixes.fixes.release import QUANTIZER_RELEASES, release_is
 from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
 
 
+def _runs_in_integers(plan: Plan, index: int, rank: int) -> bool:
+    """Whether a MatMul with such a weight meets an integer kernel. In QDQ it does only if a session fuses it."""
+    if plan.mode is not Mode.QDQ:
+        return True
+    types = {plan.request.activation_type, plan.request.weight_type}
+    if index == 0:
+        return types == {TensorProto.UINT8} and release_is(">=1.20,<1.32")
+    return rank > 2 and types <= {TensorProto.UINT8, TensorProto.INT8} and release_is("<1.32")
+
+
 def _obstacle(plan: Plan, node: NodeProto, index: int, found: dict[int, Role]) -> str | None:
     dims, quantizer = plan.initializers[node.input[index]].dims, plan.quantizer
     if plan.mode is Mode.QDQ and plan.opset < 13 and not quantizer.qdq_op_domain:
@@ -22,7 +32,11 @@ def _obstacle(plan: Plan, node: NodeProto, index: int, found: dict[int, Role]) -
     if node.op_type == "MatMul" and (index == 0 or len(dims) != 2):
         is_chosen = node.op_type in getattr(quantizer, "qdq_op_type_per_channel_support_to_axis", ())
         is_single = dims[found[index].axis or 0] == 1
-        return None if is_chosen or is_single else "the kernel takes channels only in a matrix on the right"
+        if not (is_chosen or is_single) and _runs_in_integers(plan, index, len(dims)):
+            return "the kernel takes channels only in a matrix on the right"
+    is_asymmetric = plan.mode is Mode.OPERATORS and plan.request.extra.get("WeightSymmetric") is False
+    if node.op_type == "Conv" and is_asymmetric and release_is(">=1.20,<1.27"):
+        return "QLinearConv takes only one zero point in this release"
     if 2 in found and getattr(quantizer, "quantize_bias", True):
         bias, channels = list(plan.initializers[node.input[2]].dims), dims[found[index].axis or 0]
         takes_rows = plan.mode is Mode.OPERATORS and release_is("<1.23") and bias[-1:] == [channels]

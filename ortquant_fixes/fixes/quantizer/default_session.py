@@ -33,9 +33,9 @@ _LISTS = ("nodes_to_quantize", "nodes_to_exclude", "op_types_to_quantize", "extr
 _LEFT_FLOAT: ContextVar[Collection[str] | None] = ContextVar("ortquant_fixes.float_types", default=None)
 
 
-def _load_error(model: ModelProto, job: Job) -> str | None:
+def _load_error(model: ModelProto, job: Job, level: Any = sessions.ALL) -> str | None:
     """The weights are mapped from their file, and never packed."""
-    path, settings = job.weights.stage(job.weights.set_aside(model)), sessions.options_for_loading(sessions.ALL)
+    path, settings = job.weights.stage(job.weights.set_aside(model)), sessions.options_for_loading(level)
     settings.intra_op_num_threads = 1
     try:
         sessions.open_session(path, settings)
@@ -104,7 +104,7 @@ def _check(plan: Plan) -> None:
     error = _load_error(plan.model, job)
     if error is None or _load_error(job.model, job):
         return
-    if "NOT_IMPLEMENTED" in error:
+    if "NOT_IMPLEMENTED" in error and _load_error(plan.model, job, sessions.NONE):
         plan.note("Only another execution provider can run the result, as the CPU's lacks a kernel", error)
         return
     if not _error_after_repairs(plan.model, job):

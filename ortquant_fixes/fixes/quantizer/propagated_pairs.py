@@ -54,8 +54,8 @@ def _write_pairs(model: ModelProto) -> bool:
 
 def _probe() -> bool:
     text = """g (float[2, 8] x) => (float[4, 4] y) <int64[2] s = {4, 4}> {
-        h = MatMul(x, w)  d = Dropout(h)  y = Reshape(d, s) }"""
-    source = probing.model(text, 21, 10, w=(8, 8))
+        h = Sigmoid(x)  d = Dropout(h)  y = Reshape(d, s) }"""
+    source = probing.model(text, 21, 10)
     result = probing.static(source, reduce_range=True)
     return probing.differs(source, result, optimize=True) or probing.lacks(result, "QuantizeLinear")
 
@@ -64,7 +64,7 @@ FIX = Fix(
     name="propagated-pairs",
     kind=Kind.CORRECTNESS,
     fault="An int8 QDQ model of opset 21 does not load in a default session.",
-    releases=">=1.22",
+    releases=">=1.27",
     probe=_probe,
     cure=(Step(MAKE_LOADABLE, _write_pairs),),
     needs=("default-session",),

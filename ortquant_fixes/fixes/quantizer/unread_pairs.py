@@ -1,0 +1,41 @@
+"""A tensor that nothing reads is not quantized.
+
+From a session's second run on, this release can put the output of a node that nothing reads over a live tensor.
+"""
+
+from __future__ import annotations
+
+from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes.hosts import sessions
+from ortquant_fixes.fixes.hosts.plan import Plan
+from ortquant_fixes.fixes.hosts.planner import FINISH
+from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.edit import remove_where
+from ortquant_fixes.patching.fix import Fix, Kind, Step
+
+
+def _remove(plan: Plan) -> None:
+    for op_type in ("DequantizeLinear", "QuantizeLinear"):
+        read = {name for node in plan.graph.node for name in walk.reads(node)} | {v.name for v in plan.graph.output}
+        unread = {node.output[0] for node in plan.graph.node if node.op_type == op_type} - read
+        remove_where(plan.graph.node, lambda node, unread=unread: not unread.isdisjoint(node.output))
+
+
+def _probe() -> bool:
+    text = "g (float[2, 4] x) => (float[2, 8] y) { p, unread = Split<axis = 1>(x)  y = Gemm(p, w, b) }"
+    source = probing.model(text, w=(2, 8), b=(8,))
+    wide = probing.upstream().QuantType.QUInt16
+    result = probing.static(source, activation_type=wide, weight_type=wide, extra_options={"UseQDQContribOps": True})
+    session = sessions.open_session(result.SerializeToString(), sessions.options(sessions.NONE))
+    first, second = (session.run(None, probing.samples(source)[0])[0] for _ in range(2))
+    return bool((first != second).any())
+
+
+FIX = Fix(
+    name="unread-pairs",
+    kind=Kind.CORRECTNESS,
+    fault="Quantizing an output that nothing reads makes the model give noise from its second run on.",
+    releases=">=1.18,<1.19",
+    probe=_probe,
+    cure=(Step(FINISH, _remove),),
+)
