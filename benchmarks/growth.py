@@ -18,12 +18,14 @@ METHODS = {
 
 
 def _seconds(jobs, side, runs):
-    """The median time of each job. They take turns, as the sides do."""
+    """The median time of each job. The jobs take turns, so that a slow spell of the machine affects them all."""
     rounds = [[measure(*job, [side])[side] for job in jobs] for _ in range(runs)]
     return [median(costs).seconds for costs in zip(*rounds, strict=True)]
 
 
 def _plot(curves):
+    """An SVG picture with logarithmic axes. Each curve maps a number of nodes to seconds."""
+
     def place(nodes, seconds):
         return 60 + 200 * math.log10(nodes / 100), 280 - 65 * math.log10(seconds / 0.01)
 
@@ -51,10 +53,10 @@ def with_nodes(plot_path, runs):
     sizes, curves = (SMALL // 10, SMALL, LARGE), {}
     print_row("", *(f"{size:,} nodes" for size in sizes), "Last step", is_header=True)
     for title, (side, options) in lines.items():
-        own = sizes[:2] if side == "upstream" else sizes  # The largest would take it hours.
-        times = _seconds([(*synthetic.residual(size, 4, 8, 8), options) for size in own], side, runs)
-        curves[title] = dict(zip(own, times, strict=True))
-        cells = [f"{seconds:.2f} s" for seconds in times] + ["not run"] * (len(sizes) - len(own))
+        own_sizes = sizes[:2] if side == "upstream" else sizes  # The largest would take it hours.
+        times = _seconds([(*synthetic.residual(size, 4, 8, 8), options) for size in own_sizes], side, runs)
+        curves[title] = dict(zip(own_sizes, times, strict=True))
+        cells = [f"{curves[title][size]:.2f} s" if size in own_sizes else "not run" for size in sizes]
         print_row(title, *cells, f"{times[-1] / times[-2]:.1f}x")
     plot_path.write_text(_plot(curves))
 
@@ -69,7 +71,7 @@ def with_repairs(names, form, runs):
 
 
 def with_samples():
-    counts = (16, 256, 1024)
+    counts = (16, 256)
     print_row("Method", *(f"{count:,} samples" for count in counts), is_header=True)
     for title, options in METHODS.items():
         costs = (measure(*synthetic.residual(36, 32, 56, count), options, ["ours"])["ours"] for count in counts)

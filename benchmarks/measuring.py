@@ -1,8 +1,14 @@
-"""Time and peak memory of one job, for each side in a process of its own. Linux only, for the memory.
+"""Measure the time and peak memory of one job. Linux only, as the memory comes from /proc.
 
-Each side reads its samples from disk one at a time. The floor is one load, one session, one pass per sample and one
-save. A job's options are those of `quantize_static`, with enums by name, and two more: `dynamic`, and `preprocess`,
-which holds the arguments of `quant_pre_process`, or None to leave it out.
+A job is run by several "sides", each in a process of its own and reading its samples from disk one at a time:
+
+- upstream: `quant_pre_process` and `quantize_static` as onnxruntime ships them.
+- ours: the same calls after `import ortquant_fixes.apply`.
+- floor: what any tool has to do, which is to open one session, run each sample once, and load and save the model.
+- nncf: NNCF's `quantize`, with its defaults.
+
+A job's options are those of `quantize_static`, with enums by name, and two more: `dynamic`, and `preprocess`, which
+holds the arguments of `quant_pre_process`, or None to leave that call out.
 """
 
 import hashlib
@@ -24,13 +30,15 @@ import numpy as np
 import onnx
 
 FORMATS = {"QDQ": {}, "QOperator": {"quant_format": "QOperator"}, "dynamic": {"dynamic": True}}
-NNCF_SECONDS = 60
+NNCF_SECONDS = 120
+# With this variable set, time is processor time and sessions have one thread. Other programs then disturb far less.
+CPU_TIME_VARIABLE = "BENCHMARK_CPU_TIME"
 
 
 class Cost(NamedTuple):
     seconds: float
     mebibytes: float
-    digest: str
+    digest: str  # Of the model that was written.
 
 
 def _quantize(source, prepared, result, feeds, options):
@@ -42,15 +50,30 @@ def _quantize(source, prepared, result, feeds, options):
 
     enums = {"calibrate_method": quantization.CalibrationMethod, "quant_format": quantization.QuantFormat}
     options = {key: enums[key][value] if key in enums else value for key, value in options.items()}
-    if (preprocess := options.pop("preprocess", {})) is not None:
-        quantization.quant_pre_process(source, source := prepared, **preprocess)
+    preprocess = options.pop("preprocess", {})
+    if preprocess is not None:
+        quantization.quant_pre_process(source, prepared, **preprocess)
+        source = prepared
     if options.pop("dynamic", False):
         quantization.quantize_dynamic(source, result, weight_type=quantization.QuantType.QUInt8, **options)
     else:
         quantization.quantize_static(source, result, Reader(), **options)
 
 
+def _give_sessions_one_thread(onnxruntime):
+    """Idle threads of a session spin, which would count as processor time."""
+    construct = onnxruntime.InferenceSession.__init__
+
+    def construct_with_one_thread(session, path_or_bytes, sess_options=None, *args, **kwargs):
+        sess_options = sess_options or onnxruntime.SessionOptions()
+        sess_options.intra_op_num_threads = 1
+        construct(session, path_or_bytes, sess_options, *args, **kwargs)
+
+    onnxruntime.InferenceSession.__init__ = construct_with_one_thread
+
+
 def _work(folder, side):
+    """What each side's process runs. It leaves its `Cost` in a file named after the side."""
     import onnxruntime
     import onnxruntime.quantization
     import onnxruntime.tools.symbolic_shape_infer  # So that no side is timed importing.
@@ -60,7 +83,11 @@ def _work(folder, side):
     files = sorted(Path(folder).glob("*.npz"))
     feeds = (dict(np.load(path)) for path in files)
     tool = importlib.import_module({"ours": "ortquant_fixes.apply", "nncf": "nncf"}.get(side, "onnxruntime"))
-    start = time.perf_counter()
+    clock = time.perf_counter
+    if os.environ.get(CPU_TIME_VARIABLE):
+        _give_sessions_one_thread(onnxruntime)
+        clock = time.process_time
+    start = clock()
     if side == "floor":
         session = onnxruntime.InferenceSession(source, providers=["CPUExecutionProvider"])
         for feed in feeds:
@@ -72,7 +99,7 @@ def _work(folder, side):
         onnx.save(tool.quantize(onnx.load(source), data, subset_size=len(files)), result)
     else:
         _quantize(source, prepared, result, feeds, json.loads(Path(folder, "options").read_text()))
-    seconds = time.perf_counter() - start
+    seconds = clock() - start
     peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
     Path(folder, side).write_text(json.dumps([seconds, peak, hashlib.sha256(Path(result).read_bytes()).hexdigest()]))
 
@@ -91,7 +118,7 @@ def _run(folder, side):
 
 
 def median(runs):
-    """The middle `Cost`, or a word on why there is none."""
+    """The median `Cost` of several runs. If one has a string in its place, such as "fails", that string."""
     if failure := next((run for run in runs if isinstance(run, str)), None):
         return failure
     seconds, peaks, digests = zip(*runs, strict=True)
@@ -99,7 +126,7 @@ def median(runs):
 
 
 def measure(model, feeds, options, sides, runs=1):
-    """The median for each side. The sides take turns, so that a slow spell of the machine meets them all."""
+    """The median for each side. The sides take turns, so that a slow spell of the machine affects them all."""
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(model, f"{folder}/model.onnx")
         Path(folder, "options").write_text(json.dumps(options))

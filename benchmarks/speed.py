@@ -1,4 +1,4 @@
-"""Time and peak memory of preprocessing plus quantization: upstream, with the fixes, the floor and, if installed, NNCF.
+"""Time and peak memory of preprocessing plus quantization. measuring.py describes the sides that are compared.
 
     python benchmarks/speed.py [--zoo FOLDER] [JOB ...]
     python benchmarks/speed.py --growth docs/growth.svg
@@ -9,7 +9,7 @@ Leave PyTorch out of the environment: onnxruntime's tools import it, which adds 
 """
 
 import argparse
-import importlib.util
+import os
 from pathlib import Path
 
 import growth
@@ -17,45 +17,62 @@ import hazards
 import onnx
 import synthetic
 import zoo
-from measuring import FORMATS, Cost, measure, print_row
+from measuring import CPU_TIME_VARIABLE, FORMATS, Cost, measure, print_row
 
-PERCENTILE, PER_CHANNEL = {"calibrate_method": "Percentile"}, {"per_channel": True}
+SIDES = ("upstream", "ours", "floor", "nncf")
+PER_CHANNEL = {"per_channel": True}
+PERCENTILE = growth.METHODS["Percentile"]
+# For each job, a function that builds its model and samples, and the options of quantize_static.
 JOBS = {
     "deep": (lambda: synthetic.residual(1800, 4, 8, 8), {}),
     "heavy": (lambda: synthetic.feed_forward(12, 768, 8), PER_CHANNEL),
     "percentile": (lambda: synthetic.residual(36, 32, 56, 64), PERCENTILE),
     "percentile-memory": (lambda: synthetic.residual(36, 32, 56, 256), PERCENTILE),
+    "asymmetric": (lambda: synthetic.residual(36, 32, 56, 64), growth.METHODS["Percentile, asymmetric"]),
+    "entropy": (lambda: synthetic.residual(36, 32, 56, 64), growth.METHODS["Entropy"]),
+    "two-passes": (
+        lambda: synthetic.residual(36, 32, 56, 64),
+        {**PERCENTILE, "extra_options": {"CalibPercentile": 99}},
+    ),
     "large-activations": (lambda: synthetic.residual(36, 32, 256, 8), {}),
 }
 REAL = ("resnet50", "minilm", "distilbert")
 
 
-def table(jobs, runs):
-    sides = ["upstream", "ours", "floor", *(["nncf"] if importlib.util.find_spec("nncf") else [])]
-    print_row("Job", *sides, "Upstream over ours", "Same bytes", is_header=True)
+def table(jobs, sides, runs):
+    print_row("Job", *sides, "Upstream over ours", "Ours over floor", "Same bytes", is_header=True)
     for name, (build, options) in jobs.items():
         found = measure(*build(), options, sides, runs)
         cells = [
-            f"{cost.seconds:.1f} s, {cost.mebibytes:.0f} MiB" if isinstance(cost, Cost) else cost
+            f"{cost.seconds:.2f} s, {cost.mebibytes:.0f} MiB" if isinstance(cost, Cost) else cost
             for cost in found.values()
         ]
-        theirs, ours, ratios, same = found["upstream"], found["ours"], "", ""
+        theirs, ours, floor = found.get("upstream"), found.get("ours"), found.get("floor")
+        ratios = over_floor = same = ""
         if isinstance(theirs, Cost) and isinstance(ours, Cost):
             ratios = f"{theirs.seconds / ours.seconds:.1f}x time, {theirs.mebibytes / ours.mebibytes:.1f}x memory"
             same = "yes" if theirs.digest == ours.digest else "no"
-        print_row(name, *cells, ratios, same)
+        if isinstance(ours, Cost) and isinstance(floor, Cost):
+            over_floor = f"{ours.seconds / floor.seconds:.1f}x"
+        print_row(name, *cells, ratios, over_floor, same)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("jobs", nargs="*", metavar="JOB", help=", ".join([*JOBS, *REAL]))
     parser.add_argument("--zoo", type=Path, help="the folder that zoo.py filled, for the real models")
-    parser.add_argument("--runs", type=int, default=3, help="how many runs each median is of")
+    parser.add_argument("--runs", type=int, default=3, help="each figure is the median of this many runs")
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES[:3]), help="nncf must be installed")
+    parser.add_argument(
+        "--cpu-time", action="store_true", help="for a busy machine: processor time, one session thread"
+    )
     parser.add_argument("--growth", type=Path, metavar="FILE.svg", help="plot time against the number of nodes")
     parser.add_argument("--repairs", nargs="*", choices=hazards.LAYERS, help="growth where every layer needs a repair")
     parser.add_argument("--format", choices=FORMATS, default="QDQ", help="for --repairs")
     parser.add_argument("--samples", action="store_true", help="peak memory against the number of samples")
     arguments = parser.parse_args()
+    if arguments.cpu_time:
+        os.environ[CPU_TIME_VARIABLE] = "1"
     if arguments.growth:
         return growth.with_nodes(arguments.growth, arguments.runs)
     if arguments.repairs is not None:
@@ -66,7 +83,7 @@ def main():
     for name in REAL if arguments.zoo else ():
         folder = arguments.zoo / name
         jobs[name] = (lambda folder=folder: (onnx.load(folder / "model.onnx"), zoo.samples(folder, 0, 8)), PER_CHANNEL)
-    return table({name: jobs[name] for name in arguments.jobs or jobs}, arguments.runs)
+    return table({name: jobs[name] for name in arguments.jobs or jobs}, arguments.sides, arguments.runs)
 
 
 if __name__ == "__main__":

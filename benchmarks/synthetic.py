@@ -5,12 +5,14 @@ from onnx import TensorProto, helper, numpy_helper
 
 
 def _stack(layers, layer, shape, samples):
+    """A model that repeats a layer, and samples for it. `layer(add, x)` adds one layer and returns its output."""
     random, nodes, weights = np.random.default_rng(0), [], []
 
     def add(op_type, *inputs, **attributes):
+        """Add a node. Each input is the name of a tensor, or the shape of a new weight."""
         names = []
         for value in inputs:
-            if isinstance(value, tuple):  # The shape of a new weight, scaled so that activations stay near 1.
+            if isinstance(value, tuple):  # The weight is scaled so that activations stay near 1.
                 array = random.standard_normal(value, np.float32) / np.float32(np.prod(value[1:] or 9) * layers) ** 0.5
                 weights.append(numpy_helper.from_array(array, f"weight.{len(weights)}"))
             names.append(weights[-1].name if isinstance(value, tuple) else value)
