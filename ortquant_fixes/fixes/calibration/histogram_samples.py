@@ -10,7 +10,6 @@ from __future__ import annotations
 import pickle
 import tempfile
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 import numpy as np
@@ -122,20 +121,10 @@ def _second_pass(
     calibrator: Any, samples: Iterable[Feed], summaries: dict[str, TensorSummary], edges: dict[str, NDArray[Any]]
 ) -> None:
     """Add the samples' values to the histograms of the tensors in `edges`."""
-
-    def count(tensors: list[tuple[str, NDArray[Any]]]) -> None:
-        for name, values in tensors:
-            counts = calibrator.collector.histogram_dict[name][0]
-            counts += summaries[name].count(values, edges[name])
-
-    # numpy releases the interpreter's lock while it counts, so a second thread takes every other tensor.
-    with ThreadPoolExecutor(max_workers=1) as second_thread:
-        for feed in samples:  # `feed` must outlive the counting: in some releases an output shares an input's memory.
-            tensors = list(zip(edges, run(calibrator.infer_session, list(edges), feed), strict=True))
-            other_half = second_thread.submit(count, tensors[1::2])
-            count(tensors[::2])
-            other_half.result()
-            tensors.clear()  # Or two samples' activations would be in memory during the next run.
+    histograms = calibrator.collector.histogram_dict
+    for feed in samples:  # `feed` must outlive the counting: in some releases an output shares an input's memory.
+        for name, values in zip(edges, run(calibrator.infer_session, list(edges), feed), strict=True):
+            histograms[name][0][:] += summaries[name].count(values, edges[name])
 
 
 def _collect(proceed: Any, calibrator: Any, data_reader: Any) -> None:

@@ -1,8 +1,8 @@
 """Count values into evenly spaced bins, with exactly the result of `np.histogram(values, edges)`.
 
-Given a list of edges, numpy sorts the values. How long that takes depends on the processor and the numpy release, by a
-factor of ten. Here each value is rounded to the nearest edge by arithmetic, and one comparison with that edge then
-tells on which side of it the value lies.
+Given a list of edges, numpy sorts the values. That is slow unless numpy has a vectorized sort that suits the
+processor. Here each value is rounded to the nearest edge by arithmetic, and one comparison with that edge then tells on
+which side of it the value lies.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 # Values are counted in blocks, so that the temporary arrays are small and stay in the processor's cache.
-_BLOCK = 2**15
+_BLOCK = 2**16
 # Below this many values, sorting them is quicker than checking the edges.
 _FEW_VALUES = 512
 

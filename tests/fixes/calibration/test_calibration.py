@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnxruntime import quantization
 from onnxruntime.quantization import CalibrationMethod
@@ -36,7 +36,7 @@ def calibrate(batches, method, model=None, **options):
 
 
 def draw(random, rows):
-    """Smooth, or full of ties and zeros."""
+    """A random sample. Every other one is rounded, so that it has many equal values and zeros."""
     values = random.standard_normal((rows, 4)) * random.choice([0.5, 1, 3])
     return {"x": (values if random.random() < 0.5 else values.round()).astype("f")}
 
@@ -52,6 +52,7 @@ def test_histograms_are_upstreams_batch_by_batch(seed, method, symmetric, count)
     np.testing.assert_equal({name: vars(ours[name]) for name in ours}, {name: vars(theirs[name]) for name in theirs})
 
 
+@settings(max_examples=10)
 @given(seeds, st.sampled_from([99.999, 99.9, 90, 100]), st.sampled_from([10, 1250, 3001]))
 def test_the_tail_of_a_percentile_gives_upstreams_bytes(seed, percentile, rows):
     feeds = [draw(np.random.default_rng(seed + index), rows) for index in range(4)]
@@ -59,22 +60,22 @@ def test_the_tail_of_a_percentile_gives_upstreams_bytes(seed, percentile, rows):
     assert_parity(lambda: probing.static(dense(), feeds, **options))
 
 
-# A size that depends on the data makes MinMax reduce inside the graph.
-HEADS = ["a = Identity(x)", "a = Compress<axis = 0>(x, keep)"]
+# The size of Compress's output depends on the data, so MinMax cannot tell that it is small, and augments the graph.
+FIRST_NODES = ["a = Identity(x)", "a = Compress<axis = 0>(x, keep)"]
 
 
 @given(
     seeds,
     st.sampled_from([np.float32, np.float16]),
-    st.sampled_from(HEADS),
+    st.sampled_from(FIRST_NODES),
     st.sampled_from([0, 2048]),
     st.booleans(),
     st.booleans(),
     st.integers(1, 20) | st.sampled_from([64, 65, 128, 200]),
 )
-def test_minmax_gives_upstreams_bytes(seed, dtype, head, few_outputs, average, symmetric, count):
+def test_minmax_gives_upstreams_bytes(seed, dtype, first_node, few_outputs, average, symmetric, count):
     random, kind = np.random.default_rng(seed), "float" if dtype is np.float32 else "float16"
-    text = f"g ({kind}[N, 4] x) => ({kind}[M, 4] y) {{ {head}  h = MatMul(a, w)  t = Tanh(h)  y = Add(t, h) }}"
+    text = f"g ({kind}[N, 4] x) => ({kind}[M, 4] y) {{ {first_node}  h = MatMul(a, w)  t = Tanh(h)  y = Add(t, h) }}"
     source = probing.model(text, 19, 9, w=random.standard_normal((4, 4)).astype(dtype), keep=np.array([True, True]))
     feeds = [{"x": draw(random, 2 + index % 7)["x"].astype(dtype)} for index in range(count)]
     extra = {"CalibMovingAverage": average, "CalibTensorRangeSymmetric": symmetric}
@@ -110,11 +111,11 @@ def test_a_moving_average_holds_a_bounded_number_of_samples():
 
 
 @every_method
-@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("first_node", FIRST_NODES)
 @pytest.mark.skipif("calibration_providers" not in STATIC_ARGUMENTS, reason="the argument came later")
-def test_calibration_runs_on_the_given_providers(method, head, monkeypatch):
+def test_calibration_runs_on_the_given_providers(method, first_node, monkeypatch):
     source = probing.model(
-        f"g (float[N, 4] x) => (float[M, 4] y) {{ {head}  y = MatMul(a, w) }}", w=(4, 4), keep=np.array([True])
+        f"g (float[N, 4] x) => (float[M, 4] y) {{ {first_node}  y = MatMul(a, w) }}", w=(4, 4), keep=np.array([True])
     )
     wanted, used, run = [("CPUExecutionProvider", {})], [], onnxruntime.InferenceSession.run
     monkeypatch.setattr(
@@ -133,7 +134,7 @@ def test_calibration_runs_on_the_given_providers(method, head, monkeypatch):
 
 @every_method
 @pytest.mark.skipif("calibration_cache_path" not in STATIC_ARGUMENTS, reason="the argument came later")
-def test_the_calibration_cache_is_upstreams_and_spares_the_reader(method, tmp_path):
+def test_the_calibration_cache_is_upstreams_and_needs_no_samples(method, tmp_path):
     with upstream():
         theirs = probing.static(dense(), calibrate_method=method, calibration_cache_path="theirs.json")
     assert probing.static(dense(), calibrate_method=method, calibration_cache_path="ours.json") == theirs

@@ -12,6 +12,7 @@ from support import assert_parity, needs_quantizer
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.calibration import histogram_samples
 from ortquant_fixes.fixes.hosts import binning
+from ortquant_fixes.fixes.release import release_is
 from ortquant_fixes.fixes.speed import percentile_tail
 
 seeds = st.integers(0, 2**32 - 1)
@@ -102,6 +103,8 @@ PASSES = {
 @needs_quantizer
 @pytest.mark.parametrize(("method", "options", "passes"), PASSES.values(), ids=PASSES)
 def test_the_second_pass_runs_only_where_it_can_change_a_range(method, options, passes):
+    if "CalibPercentile" in options and release_is("<1.20"):
+        pytest.skip("the option came later")
     with mock.patch.object(histogram_samples, "run", wraps=histogram_samples.run) as run:
         quantized(samples(0, 1000), method, **options)
     assert run.call_count == 3 * passes
