@@ -95,7 +95,7 @@ def test_each_joined_part_is_judged_on_its_own():
 
 
 def padded(**more):
-    mask = np.array([[1, 1, 0]])
+    mask = np.array([[1, 1, 0]], np.int64)
     return [{"x": normal(1, 3, 4), "attention_mask": mask, **more} for _ in range(12)]
 
 

@@ -13,7 +13,7 @@ from ortquant_fixes.measure.conforming import Inputs
 from ortquant_fixes.measure.samples import read_samples
 
 MODEL = probing.model("g (float[N, 3] x, int64[N] i) => (float[N, 3] y) { y = Neg(x) }")
-X, IDS = np.arange(36, dtype="f").reshape(12, 1, 3), np.arange(12).reshape(12, 1)
+X, IDS = np.arange(36, dtype="f").reshape(12, 1, 3), np.arange(12, dtype=np.int64).reshape(12, 1)
 
 
 def read(data):

@@ -87,7 +87,7 @@ def jobs():
 
 
 def static(source, output, **options):
-    feeds = [feed | {"token": probing.np.arange(4)} for feed in probing.samples(network())]
+    feeds = [feed | {"token": probing.np.arange(4, dtype="int64")} for feed in probing.samples(network())]
     quantization.quantize_static(source, output, probing.Reader(feeds), **options)
 
 

@@ -19,7 +19,12 @@ from ortquant_fixes.passes.rewriting import Transform, nodes_needed, rewritten, 
 SHAPES = {"w": (8, 8), "v": (8, 8), "u": (8, 8), "a": (8,), "b": (8,), "c": (8,), "grid": (4, 8), "wide": (8, 16)}
 SHAPES |= {"k": (8, 8, 3, 3), "k1": (8, 8, 1, 1), "depthwise": (16, 1, 3, 3), "grouped": (8, 4, 1, 1), "map": (8, 1, 1)}
 SHAPES |= {"halves": (8, 4, 1, 1)}
-CONSTANTS = {"two": np.array(2, np.float32), "flat": np.array([-1, 8]), "yes": np.array(True), "n": np.array(2)}
+CONSTANTS = {
+    "two": np.array(2, np.float32),
+    "flat": np.int64([-1, 8]),
+    "yes": np.array(True),
+    "n": np.array(2, np.int64),
+}
 CONSTANTS |= {"positive": np.linspace(1, 2, 8, dtype=np.float32)}
 SEQUENCE, IMAGE = "float[2, 4, 8] x", "float[1, 8, 8, 8] x"
 
