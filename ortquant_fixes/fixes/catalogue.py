@@ -32,6 +32,7 @@ from ortquant_fixes.fixes.quantizer import (
     bias_saturation,
     block_weights,
     borrowed_scales,
+    captured_pairs,
     channel_axes,
     clamped_outputs,
     clipped_inputs,
@@ -144,6 +145,7 @@ CATALOGUE = (
     listed_gemms.FIX,
     # The plan: first which nodes are quantized, then their operands, then the copies that these need.
     static_branches.FIX,
+    captured_pairs.FIX,
     default_session.FIX,
     last_check.FIX,
     range_types.FIX,

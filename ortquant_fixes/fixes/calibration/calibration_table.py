@@ -54,4 +54,5 @@ FIX = Fix(
     releases=">=1.18,<1.27",
     probe=_probe,
     cure=(Patch(seams.seam("quant_utils", "write_calibration_table", "calibration_cache"), _write),),
+    report="microsoft/onnxruntime#17235",
 )

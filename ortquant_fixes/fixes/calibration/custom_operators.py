@@ -37,4 +37,5 @@ FIX = Fix(
     releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(SESSION_OPTIONS, sessions.load_libraries),),
+    report="microsoft/onnxruntime#10082",
 )

@@ -206,4 +206,5 @@ FIX = Fix(
     ),
     relies_on=(seams.CALIBRATION,),
     fallback=(Patch(seams.seam("calibrate", "HistogramCollector.collect", "name_to_arr"), _join_samples), _COMPUTE),
+    report="microsoft/onnxruntime#18792",
 )

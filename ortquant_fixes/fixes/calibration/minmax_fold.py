@@ -112,4 +112,5 @@ FIX = Fix(
     relies_on=(seams.CALIBRATION,),
     fallback=(Patch(seams.MINMAX_COLLECT, _collect_without_limit),),
     split_from=("minmax-samples",),
+    report="microsoft/onnxruntime#32577",
 )

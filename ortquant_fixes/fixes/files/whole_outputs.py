@@ -85,4 +85,5 @@ FIX = Fix(
     cure=(Patch(seams.SAVE, _save, replaces=True),),
     relies_on=(seams.QUANTIZER.only("_check_init"),),
     fallback=(Patch(seams.SAVE, _save_by_way_of_scratch),),
+    report="microsoft/winml-cli#185",
 )

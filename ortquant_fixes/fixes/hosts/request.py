@@ -12,6 +12,21 @@ from onnx import ModelProto, NodeProto, TensorProto
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.graph import walk
 
+# On their own these gain nothing: they are quantized only after a node that is.
+FOLLOWERS = {
+    "Relu",
+    "Clip",
+    "Reshape",
+    "Transpose",
+    "Squeeze",
+    "Unsqueeze",
+    "Flatten",
+    "Slice",
+    "Resize",
+    "MaxPool",
+    "Where",
+}
+
 
 class Mode(Enum):
     QDQ = auto()

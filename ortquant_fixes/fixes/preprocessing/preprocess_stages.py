@@ -127,4 +127,5 @@ FIX = Fix(
     relies_on=(seams.PREPROCESSING,),
     fallback=(PIPELINE,),
     split_from=("preprocess-files",),
+    report="microsoft/onnxruntime#23558",
 )

@@ -75,4 +75,5 @@ FIX = Fix(
         *repairing(_fit_biases),
         Patch(seams.operators(*seams.BIAS_CHECK), _let_upstream_widen, ">=1.23"),
     ),
+    report="microsoft/onnxruntime#22020",
 )

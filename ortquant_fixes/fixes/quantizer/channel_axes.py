@@ -94,4 +94,5 @@ FIX = Fix(
             seams.operators("quantize_weight_per_channel", "weight_name weight_qType channel_axis"), _operator_weight
         ),
     ),
+    report="microsoft/onnxruntime#25489",
 )

@@ -40,4 +40,5 @@ FIX = Fix(
     releases=">=1.18,<1.24",
     probe=_probe,
     cure=(Step(PLAN, _find_weights), Patch(seams.operators("quantize_initializer", "weight qType"), _use_uint8)),
+    report="microsoft/onnxruntime#15888",
 )

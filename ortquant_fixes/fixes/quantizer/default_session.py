@@ -12,7 +12,7 @@ from collections.abc import Collection
 from contextvars import ContextVar
 from typing import Any
 
-from onnx import ModelProto
+from onnx import ModelProto, TensorProto
 
 from ortquant_fixes.errors import OrtQuantError, collecting, one_line
 from ortquant_fixes.fixes import probing
@@ -104,7 +104,8 @@ def _check(plan: Plan) -> None:
     error = _load_error(plan.model, job)
     if error is None or _load_error(job.model, job):
         return
-    if "NOT_IMPLEMENTED" in error and _load_error(plan.model, job, sessions.NONE):
+    is_common = {plan.request.weight_type, plan.request.activation_type} <= {TensorProto.INT8, TensorProto.UINT8}
+    if "NOT_IMPLEMENTED" in error and not is_common and _load_error(plan.model, job, sessions.NONE):
         plan.note("Only another execution provider can run the result, as the CPU's lacks a kernel", error)
         return
     if not _error_after_repairs(plan.model, job):
@@ -135,4 +136,5 @@ FIX = Fix(
         Step(PLAN, _keep_float),
         Step(CHECK, _check),
     ),
+    needs=("captured-pairs",),
 )

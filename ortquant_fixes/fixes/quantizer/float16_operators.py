@@ -19,6 +19,8 @@ _FLOAT16_DEQUANTIZE = 19
 
 
 def _needs_float32(plan: Plan, node: NodeProto) -> bool:
+    if plan.mode is Mode.OPERATORS and node.output[0] not in plan.ranges:
+        return False  # As in a Loop's body. It will stay float.
     found = roles(plan, node)
     if not any(
         plan.types[node.input[i]] == TensorProto.FLOAT16 and r.form is not Form.FOLLOWS for i, r in found.items()

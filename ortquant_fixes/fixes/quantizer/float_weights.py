@@ -89,4 +89,5 @@ FIX = Fix(
         Step(PLAN, _measure),
         Step(CHECK, _check),
     ),
+    report="microsoft/onnxruntime#8488",
 )

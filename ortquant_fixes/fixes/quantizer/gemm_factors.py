@@ -59,4 +59,5 @@ FIX = Fix(
     probe=_probe,
     cure=(Step(PLAN, _normalize),),
     split_from=("gemm-operands",),
+    report="microsoft/onnxruntime#28130",
 )

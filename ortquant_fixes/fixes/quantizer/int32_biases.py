@@ -90,6 +90,9 @@ def repairing(repair: Callable[[Plan, Biases], None]) -> tuple[Part, ...]:
         if plan is None or plan.mode is Mode.DYNAMIC:
             return proceed(quantizer)
         floats = {tensor.name: tensor for tensor in plan.graph.initializer if tensor.data_type in FLOAT_TYPES}
+        for node in plan.graph.node:
+            if node.op_type == "Gemm" and walk.attribute(node, "beta", 1.0) == 0:
+                floats.pop(walk.operand(node, 2), None)  # Its integers are meant to be zeros.
         result = proceed(quantizer)
         repair(plan, Biases(plan.graph, floats))
         return result

@@ -36,4 +36,5 @@ FIX = Fix(
     probe=_probe,
     cure=(Step(REWRITE, _follow_listed_gemms),),
     split_from=("gemm-lowering",),
+    report="microsoft/onnxruntime#19503",
 )

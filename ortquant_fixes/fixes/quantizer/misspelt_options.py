@@ -74,4 +74,5 @@ FIX = Fix(
     probe=_probe,
     cure=(Step(REWRITE, _check),),
     split_from=("unknown-options",),
+    report="huggingface/optimum#1418",
 )

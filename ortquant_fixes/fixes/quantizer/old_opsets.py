@@ -7,7 +7,7 @@ from onnx import ModelProto, TensorProto
 from ortquant_fixes.errors import OrtQuantError, warn
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.job import REWRITE
-from ortquant_fixes.fixes.hosts.request import Mode, Request
+from ortquant_fixes.fixes.hosts.request import FOLLOWERS, Mode, Request
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES, release_is
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of
@@ -25,8 +25,10 @@ def _needed_opset(model: ModelProto, request: Request, opset: int) -> int:
     nodes, scopes = list(request.wanted_nodes(model)), list(walk.graphs(model.graph))
     value_infos = {name: value for scope in scopes for name, value in walk.value_infos(scope).items()}
     types = {name: value.type.tensor_type.elem_type for name, value in value_infos.items()}
+    is_forced = request.extra.get("ForceQuantizeNoInputCheck") or request.extra.get("TensorQuantOverrides")
+    leaders = [node for node in nodes if is_forced or node.op_type not in FOLLOWERS]
     if not is_contrib and any(
-        types.get(name) == TensorProto.FLOAT16 for n in nodes for name in (*n.input[:], *n.output[:])
+        types.get(name) == TensorProto.FLOAT16 for node in leaders for name in (*node.input[:], *node.output[:])
     ):
         return _FLOAT16
     matrices = {tensor.name for scope in scopes for tensor in scope.initializer if len(tensor.dims) > 1}

@@ -39,4 +39,5 @@ FIX = Fix(
     probe=_probe,
     cure=(Step(REWRITE, _import_once),),
     split_from=("graph-form",),
+    report="microsoft/onnxruntime#15563",
 )

@@ -14,7 +14,7 @@ from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.job import REWRITE, RUNNING_JOB
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import FINISH, PLAN
-from ortquant_fixes.fixes.hosts.request import Mode, Request
+from ortquant_fixes.fixes.hosts.request import FOLLOWERS, Mode, Request
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.branch_values import expose_branch_values
@@ -23,21 +23,6 @@ from ortquant_fixes.graph.names import separate_node_names, separate_scopes
 from ortquant_fixes.graph.types import FLOAT_TYPES
 from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
 from ortquant_fixes.patching.selection import current
-
-# On their own these gain nothing: they are quantized only after a node that is.
-_FOLLOWERS = {
-    "Relu",
-    "Clip",
-    "Reshape",
-    "Transpose",
-    "Squeeze",
-    "Unsqueeze",
-    "Flatten",
-    "Slice",
-    "Resize",
-    "MaxPool",
-    "Where",
-}
 
 
 def _float_tensors(graph: GraphProto) -> dict[str, int]:
@@ -55,7 +40,7 @@ def _is_due(model: ModelProto, request: Request) -> bool:
         return False
     nodes = [node for branch in walk.branches(model.graph) for node in branch.node if request.wants(node)]
     floats = _float_tensors(model.graph) if nodes else {}
-    return any(node.op_type not in _FOLLOWERS and node.output[0] in floats for node in nodes)
+    return any(node.op_type not in FOLLOWERS and node.output[0] in floats for node in nodes)
 
 
 def _may_flatten() -> bool:
@@ -111,7 +96,7 @@ def _flatten(plan: Plan) -> None:
     for node in plan.graph.node:
         inner = (each for subgraph in walk.subgraphs(node) for each in walk.nodes(subgraph))
         if any(
-            plan.request.wants(each) and each.op_type not in _FOLLOWERS and plan.is_float(each.output[0])
+            plan.request.wants(each) and each.op_type not in FOLLOWERS and plan.is_float(each.output[0])
             for each in inner
         ):
             cause = "only quantize_static itself calibrates it" if walk.is_op(node, "If") else "it cannot be calibrated"

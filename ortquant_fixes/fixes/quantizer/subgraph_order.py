@@ -38,4 +38,5 @@ FIX = Fix(
     probe=_probe,
     cure=(Patch(seams.onnx_model("topological_sort"), _sort),),
     split_from=("subgraph-reads",),
+    report="microsoft/onnxruntime#18748",
 )

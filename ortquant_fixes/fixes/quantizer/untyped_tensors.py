@@ -68,4 +68,5 @@ FIX = Fix(
     probe=_probe,
     cure=(Step(REWRITE, _add_types),),
     needs=("shape-fallback",),
+    report="huggingface/sentence-transformers#2598",
 )

@@ -34,4 +34,5 @@ FIX = Fix(
     releases=">=1.16",
     probe=_probe,
     cure=(Patch(method("_infer_Constant"), _infer_constant),),
+    report="microsoft/onnxruntime#22422",
 )

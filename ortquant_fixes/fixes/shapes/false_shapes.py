@@ -221,4 +221,5 @@ FIX = Fix(
         Step(shape_loop.CORRECT, _correct),
     ),
     needs=("shape-fallback",),
+    report="microsoft/onnxruntime#32376",
 )

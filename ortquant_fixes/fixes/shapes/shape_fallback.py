@@ -153,4 +153,5 @@ FIX = Fix(
         Step(shape_loop.COMPLETE, _complete),
         Patch(method("_broadcast_shapes", "shape1 shape2"), _broadcast_quietly, replaces=True),
     ),
+    report="microsoft/onnxruntime#24028",
 )

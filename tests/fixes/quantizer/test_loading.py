@@ -5,7 +5,7 @@ from pathlib import Path
 import onnx
 import pytest
 from onnxruntime.quantization import quantize_static
-from support import assert_close, dense, needs_quantizer, op_types, refuses, warns
+from support import assert_close, dense, needs_quantizer, op_types, python, refuses, warns
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts import sessions
@@ -59,3 +59,15 @@ def test_a_pad_with_a_value_loads(mode):
         h = MatMul(x, w)  y = Pad<mode = "{mode}">(h, p, v) }}"""
     source = probing.model(text, w=(4, 4))
     assert_close(source, probing.operators(source), optimize=True)
+
+
+def test_a_reshaped_tensor_that_a_branch_reads_does_not_end_the_process():
+    text = """g (float[4, 4] x) => (float[4, 4] y) { h = MatMul(x, w)  t = Transpose(h)  i = Identity(t)
+        m = ReduceMax<keepdims = 0>(x)  c = Cast<to = 9>(m)  y = If(c) <
+        then_branch = a () => (float[4, 4] u) { u = Neg(i) },
+        else_branch = b () => (float[4, 4] v) { v = Abs(t) }> }"""
+    onnx.save(probing.model(text, w=(4, 4)), "in.onnx")
+    program = """import onnx, ortquant_fixes.apply, support
+source = onnx.load("in.onnx")
+support.assert_close(source, support.probing.static(source, op_types_to_quantize=["MatMul"]))"""
+    assert python("-c", program).returncode == 0
