@@ -139,6 +139,8 @@ def _track(view: View, node: NodeProto) -> None:
     values, name = view.inference.sympy_data_, node.output[0]
     if name not in values and not view.shared.repaired:
         return  # Knowing more than upstream would refine its vague shapes, and change the bytes.
+    if node.op_type == "Cast" and view.shared.repaired:
+        values.pop(name, None)  # Upstream keeps the input's type, and a size of 4.0 or True would become a symbol.
     flat = _compute(view, node)
     if flat is None:
         values.pop(name, None)
