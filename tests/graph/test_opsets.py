@@ -1,0 +1,99 @@
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+from support import assert_close, op_types, refuses
+
+from ortquant_fixes.fixes import probing
+from ortquant_fixes.graph import names, opsets, walk
+from ortquant_fixes.graph.edit import copy_of
+
+
+def upgraded(source, version, feed=None):
+    result = opsets.upgraded(copy_of(source), version)
+    assert walk.default_opset(result) == version
+    assert_close(source, result, 1e-6, feed)
+    return result
+
+
+@pytest.mark.parametrize("held_in", ["initializer", "node", "input"])
+@pytest.mark.parametrize(
+    ("scales", "mode", "count"),
+    [((1.5, 1), "nearest", 1), ((0.6, 1), "nearest", 1), ((0.6, 1.5), "nearest", 2), ((0.6, 1.5), "linear", 1)],
+    ids=["grows", "shrinks", "both", "linear"],
+)
+def test_resize_samples_the_same_places_at_opset_11(scales, mode, count, held_in):
+    scales, feed = np.float32([1, 1, *scales]), {"x": np.arange(35, dtype="f").reshape(1, 1, 5, 7)}
+    source = probing.model(
+        f'g (float[1, 1, 5, 7] x) => (float[A, B, C, D] y) {{ y = Resize<mode = "{mode}">(x, s) }}', 10
+    )
+    source.graph.node[0].name = "resize"
+    if held_in == "initializer":
+        source.graph.initializer.append(numpy_helper.from_array(scales, "s"))
+    elif held_in == "node":
+        source.graph.node.insert(0, helper.make_node("Constant", [], ["s"], value=numpy_helper.from_array(scales)))
+    else:
+        source.graph.input.append(helper.make_tensor_value_info("s", onnx.TensorProto.FLOAT, [4]))
+        feed["s"], count = scales, 2 if mode == "nearest" else 1
+    assert op_types(upgraded(source, 11, feed)).count("Resize") == count
+
+
+@pytest.mark.parametrize(("attribute", "nodes"), [("", 5), ("<axis = 0>", 5), ("<axis = -1>", 2)])
+def test_hardmax_flattens_as_it_did_before_opset_13(attribute, nodes):
+    text = f"g (float[2, 3, 4] x) => (float[2, 3, 4] y) {{ n = Neg(x)  y = Hardmax{attribute}(n) }}"
+    source = probing.model(text, 12)
+    source.graph.node[1].name = "pick"
+    result = upgraded(source, 13)
+    assert len(result.graph.node) == nodes and [n.name for n in result.graph.node if n.op_type == "Hardmax"] == ["pick"]
+    assert len(upgraded(probing.model(text, 13), 14).graph.node) == 2
+
+
+def test_only_a_split_without_sizes_is_told_their_number():
+    text = "g (float[4] x) => (float[2] a, float[2] b, float[1] c, float[3] d) { a, b = Split(x)  c, d = Split(x, s) }"
+    result = upgraded(probing.model(text, 17, s=np.int64([1, 3])), 18)
+    assert [walk.attribute(node, "num_outputs") for node in result.graph.node] == [2, None]
+
+
+def test_a_scan_of_opset_8_keeps_its_direction_and_is_refused_with_lengths():
+    text = """g (float[2, 3] s, float[2, 4, 3] x, int64[2] n) => (float[2, 3] y) {
+        y = Scan(n, s, x) <num_scan_inputs = 1, directions = [1],
+        body = b (float[3] a, float[3] e) => (float[3] r) { r = Sub(e, a)  }> }"""
+    source = probing.model(text, 8)
+    with refuses(r"from opset 8 to 9 \(the Scan node that gives 'y' has sequence_lens.* Export it with opset 9"):
+        opsets.upgraded(copy_of(source), 9)
+    source.graph.node[0].input[0] = ""
+    assert len(upgraded(source, 9).opset_import) == 1
+
+
+def test_ir_3_moves_to_4_only_for_an_initializer_that_is_no_input():
+    text = "g (float[2] x, float[2] w) => (float[2] y) { y = Add(x, w) }"
+    for ir_version, constants, moves in ((3, "w", False), (3, "wv", True), (4, "wv", False)):
+        model = probing.model(text, 9, ir_version, **dict.fromkeys(constants, (2,)))
+        assert opsets.fit_ir_version(model) == moves
+        assert (model.ir_version, len(model.graph.input)) == ((4, 1) if moves else (ir_version, 2))
+
+
+def two_branches():
+    model = probing.model("""g (float[2] x, bool c) => (float[2] y) { a = Neg(x)  y = If(c) <
+        then_branch = t () => (float[2] u) { u = Abs(a) }, else_branch = e () => (float[2] u) { u = Neg(a) }> }""")
+    for node in walk.nodes(model.graph):
+        node.name = "n"
+    return model
+
+
+def test_names_that_scopes_share_are_separated():
+    model = two_branches()
+    assert names.separate_node_names(model.graph) == {"n": ["n_1"]}
+    assert names.separate_node_names(model.graph, across_graphs=True) == {"n": ["n_2", "n_3"]}
+    assert names.separate_scopes(model.graph) == {"u_1": "u"}
+    assert [graph.node[0].output[0] for graph in walk.graphs(model.graph)] == ["a", "u", "u_1"]
+
+
+def test_every_kind_of_name_is_renamed():
+    model = two_branches()
+    model.graph.sparse_initializer.add().values.name = "s"
+    model.graph.value_info.add(name="noted")
+    model.graph.node[0].input.append("")
+    names.rename_values(model.graph, str.upper)
+    assert names.Names.of_values(model.graph).taken == {"X", "C", "A", "Y", "U", "S", "NOTED"}
+    assert [node.input[:] for node in walk.nodes(model.graph)] == [["X", ""], ["C"], ["A"], ["A"]]

@@ -1,0 +1,237 @@
+"""The installer on a toy upstream and a toy catalogue, so that each decision shows by itself."""
+
+import functools
+import importlib
+import inspect
+import json
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from support import no_warning, refuses, warns
+
+import ortquant_fixes
+from ortquant_fixes.patching import fingerprints, foreign, gate, shims
+from ortquant_fixes.patching.fix import Code, Fix, Host, Kind, Patch, Stage, Step, Target
+from ortquant_fixes.patching.installer import Installer
+from ortquant_fixes.patching.originals import own_function
+from ortquant_fixes.patching.selection import bind, steps
+from ortquant_fixes.patching.subclass import fixed_subclass
+
+SOURCE = """
+Registry = {}
+def helper(): return "helper"
+def work(first: int, second=2, *, third=3): return helper()
+class Tool:
+    def run(self): return "run"
+    def other(self): return "other"
+    @staticmethod
+    def static(): return "static"
+"""
+WORK, RUN, TOY = Target("toy", "work", "first second"), Target("toy", "Tool.run"), Code(("toy",))
+
+
+@pytest.fixture
+def toy(monkeypatch, tmp_path):
+    ortquant_fixes.uninstall()
+    Path("toy.py").write_text(SOURCE, "utf-8")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(foreign, "_UPSTREAM", frozenset({"toy"}))
+    monkeypatch.setattr(foreign, "_KNOWN_PACKAGES", foreign._KNOWN_PACKAGES | {"toy"})
+    yield importlib.import_module("toy")
+    del sys.modules["toy"]
+
+
+@pytest.fixture
+def installer(toy):
+    Path("record.json").write_text('{"release": "0", "modules": {}}', "utf-8")
+    fingerprints.Fingerprints(Path("record.json")).record("2.0", ["toy"])
+    installer = Installer([], lambda: "2.0", fingerprints.Fingerprints(Path("record.json")), {})
+    yield installer
+    installer.uninstall()
+
+
+def wrap(label, target=WORK, **options):
+    return Patch(target, lambda proceed, *args, **kwargs: f"{label}({proceed(*args, **kwargs)})", **options)
+
+
+def fix(name, *cure, kind=Kind.CORRECTNESS, releases=">=1", **options):
+    return Fix(name, kind, f"the fault of {name}", releases, bool, cure, **options)
+
+
+def reasons(installer):
+    return {each.name: each.reason for each in installer.status()}
+
+
+def test_the_order_of_patches(toy, installer):
+    stage = Stage("stage", Host("host", (wrap("host"), wrap("old host", releases="<2"))))
+    installer.catalogue = [
+        fix("a", wrap("replacement", replaces=True), wrap("a")),
+        fix("b", wrap("b"), wrap("later", releases=">2"), Step(stage, str)),
+    ]
+    installer.install()
+    assert toy.work(1) == "host(a(b(replacement(helper))))" and steps(stage) == [str]
+    installer.install(only="a")
+    assert toy.work(1) == "a(replacement(helper))" and steps(stage) == []
+
+
+def test_a_shim_looks_like_its_function_and_is_undone(toy):
+    signature, code = inspect.signature(toy.work), toy.work.__code__
+    shim = shims.Shim(toy.work, WORK)
+    assert shims.is_shimmed(toy.work) and inspect.signature(toy.work) == signature
+    assert (toy.work.__code__.co_name, shim.original.__name__, shim.original.__qualname__) == ("work",) * 3
+    assert shim.undo() and toy.work.__code__ is code and not shims.is_shimmed(toy.work)
+    shim = shims.Shim(toy.work, WORK)
+    toy.work.__code__ = theirs = toy.helper.__code__
+    assert not shim.undo() and toy.work.__code__ is theirs
+
+
+def test_a_helper_is_patched_only_inside_our_calls(toy, installer):
+    installer.catalogue = [fix("a", wrap("a"), wrap("h", Target("toy", "helper", is_helper=True)))]
+    installer.install()
+    assert (toy.helper(), toy.work(1)) == ("helper", "a(h(helper))")
+
+
+def test_arguments_are_bound_with_upstreams_defaults(toy, installer):
+    names = Patch(WORK, lambda proceed, *args, **kwargs: bind(proceed, *args, **kwargs).arguments)
+    installer.catalogue = [fix("a", names, wrap("inner"))]
+    installer.install()
+    assert toy.work(1, third=4) == {"first": 1, "second": 2, "third": 4}
+
+
+def test_each_reason_for_a_fix_to_be_off(toy, installer):
+    installer.catalogue = [fix("a", wrap("a")), fix("b", needs=("a",)), fix("c", releases="<2"), fix("d")]
+    assert reasons(installer) == {**dict.fromkeys("abd", "not installed"), "c": "onnxruntime 2.0 is outside <2"}
+    assert not any(each.active for each in installer.status())
+    installer.install(only=["b", "c"], skip="a")
+    assert reasons(installer) == {
+        "a": "skipped by skip=",
+        "b": "needs a, which is off",
+        "c": "onnxruntime 2.0 is outside <2",
+        "d": "not in only=",
+    }
+    installer.install()
+    expected = gate.FixStatus("a", "the fault of a", ">=1", True, "onnxruntime 2.0 is within >=1", "correctness")
+    assert installer.status()[0] == expected
+
+
+@pytest.mark.parametrize("argument", ["only", "skip"])
+def test_an_unknown_name_says_where_it_was_given(installer, argument, monkeypatch):
+    installer.catalogue = [fix("a"), fix("b")]
+    with refuses(rf"^Unknown fix 'x' in {argument}=\. The fixes are: a, b\.$"):
+        installer.install(**{argument: "a,x"})
+    monkeypatch.setenv("ORTQUANT_FIXES_SKIP", "x")
+    with refuses("'x' in ORTQUANT_FIXES_SKIP"):
+        installer.install()
+
+
+def test_what_steps_aside_for_a_patcher(toy, installer):
+    installer.catalogue = [
+        fix("fast", wrap("fast"), kind=Kind.SPEED, relies_on=(TOY,)),
+        fix("faster", wrap("faster"), kind=Kind.SPEED, needs=("fast",)),
+        fix("narrow", wrap("narrow"), kind=Kind.SPEED, relies_on=(TOY.only("run"),)),
+        fix("careful", wrap("cure"), relies_on=(TOY,), fallback=(wrap("fallback"),)),
+        fix("firm", wrap("firm"), relies_on=(TOY,)),
+    ]
+    installer.install()
+    assert toy.work(1) == "fast(faster(narrow(cure(firm(helper)))))"
+    toy.Tool.other = lambda self: "theirs"
+    assert toy.work(1) == "narrow(fallback(firm(helper)))"
+    assert [(each.active, each.reason) for each in installer.status()] == [
+        (False, "steps aside, as Tool.other changed"),
+        (False, "steps aside, as fast steps aside"),
+        (True, "onnxruntime 2.0 is within >=1"),
+        (True, "only wraps, as Tool.other changed"),
+        (True, "stays on, though Tool.other changed"),
+    ]
+
+
+def test_foreign_code_in_a_module(toy):
+    assert foreign.in_module("toy") == foreign.in_module("toy_that_is_gone") == []
+    toy.Registry.update(Ours=toy.Tool, Theirs=SimpleNamespace)
+    toy.helper = functools.partial(toy.helper)
+    toy.Tool.static = staticmethod(lambda: "theirs")
+    assert foreign.in_module("toy") == [("toy", "Registry.Theirs"), ("toy", "helper"), ("toy", "Tool.static")]
+
+
+def test_foreign_code_in_an_object(toy):
+    class Mine(toy.Tool):
+        def run(self): ...
+        def added(self): ...
+
+    plain = toy.Tool()
+    assert foreign.in_object(plain) == foreign.in_object(None) == []
+    plain.other, plain.part = (lambda: None), Mine()
+    assert foreign.in_object(plain) == [("toy", "Tool.other"), ("toy", "Mine.run")]
+
+
+def test_upstreams_function_is_found_behind_a_wrapper(toy):
+    original = toy.work
+    toy.work = functools.wraps(original)(lambda *args: original(*args))
+    assert own_function(toy, "work") is original and own_function(toy, "Tool.static") is toy.Tool.static
+    toy.helper = lambda: None
+    assert own_function(toy, "helper") is None and gate.mismatch(Target("toy", "helper", "x")) is None
+
+
+def test_one_warning_tells_all_that_a_later_release_changed(toy, installer):
+    installer.fingerprints.modules["toy"].update({"<file>": "other", "work": "other", "Tool.run": "other"})
+    installer.catalogue = [
+        fix("a", wrap("a", Target("toy", "absent"))),
+        fix("b", wrap("b", Target("toy", "helper", "x"))),
+        fix("c", wrap("c", replaces=True), Host("host", (wrap("host", RUN, replaces=True),))),
+        fix("d", wrap("d", replaces=True), kind=Kind.SPEED),
+    ]
+    with warns("differs") as caught:
+        installer.install()
+    assert str(caught[0].message) == (
+        "onnxruntime 2.0 differs from the tested releases. These fixes are left out: a (absent is gone); "
+        "b (helper has another signature). These functions have changed, and our versions still run in their place: "
+        "work, Tool.run. Upgrade ortquant-fixes."
+    )
+    assert toy.work(1) == "c(helper)"
+    with no_warning():
+        installer.install()
+    installer.uninstall()
+    with warns("differs"):
+        installer.install()
+
+
+def test_a_subclass_runs_each_patch_once_whether_or_not_it_is_installed(toy, installer):
+    installer.catalogue = [fix("a", wrap("a", RUN), wrap("s", Target("toy", "Tool.static")), wrap("w"))]
+    kind = fixed_subclass(toy.Tool, installer.targets(), installer.for_subclasses)
+    assert (kind.__name__, kind().run(), toy.Tool().run(), kind.static()) == ("Tool", "a(run)", "run", "static")
+    installer.install()
+    assert kind().run() == "a(run)"
+    installer.install(skip="a")
+    assert kind().run() == "run"
+
+
+def test_a_second_copy_of_a_module_is_patched_when_it_is_imported(toy, installer):
+    del sys.modules["toy"]
+    Path("package").mkdir()
+    Path("package/__init__.py").write_text("__path__ = [__file__.rpartition('package')[0]]", "utf-8")
+    importlib.invalidate_caches()
+    catalogue = [fix("a", wrap("a", Target("package.toy", "work")))]
+    both = Installer(catalogue, lambda: "1.0", installer.fingerprints, {"package.toy": "toy"})
+    try:
+        both.install()
+        assert importlib.import_module("toy").work(1) == "a(helper)"
+    finally:
+        both.uninstall()
+        del sys.modules["package"], sys.modules["package.toy"]
+
+
+def test_the_record_names_new_gone_and_changed_functions(toy, installer):
+    record = json.loads(Path("record.json").read_text("utf-8"))
+    assert (record["version"], record["release"]) == (1, "2.0")
+    edited = SOURCE.replace("def other", "def new").replace("second=2", "second=1") + "import os  # Does not count."
+    Path("toy.py").write_text(edited, "utf-8")
+    assert installer.fingerprints.changed_in("toy") == ["Tool.new", "Tool.other", "work"]
+    Path("toy.py").unlink()
+    assert fingerprints.Fingerprints(Path("record.json")).changed_in("toy") == []  # As in a frozen application.
+
+
+def test_a_base_class_counts_in_a_fingerprint():
+    first, second = (fingerprints.of_source(f"class A({base}): ...") for base in "BC")
+    assert first["<constants>"] != second["<constants>"]
