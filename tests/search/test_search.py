@@ -398,7 +398,7 @@ def test_each_row_of_a_table_has_its_own_scale(kind, dtype):
     assert quantize_embeddings("in.onnx", "out.onnx") == 1
     assert Path("out.onnx").stat().st_size < table.size * 1.4
     for ids in ([0, 1], [-1]):
-        assert_close(model, "out.onnx", 0.01, {"ids": np.array(ids), "c": np.array(len(ids) == 1)})
+        assert_close(model, "out.onnx", 0.01, {"ids": np.array(ids, np.int64), "c": np.array(len(ids) == 1)})
 
 
 @pytest.mark.parametrize(
