@@ -1,4 +1,4 @@
-"""Time and peak memory of `equalize`, beside the floor of one load, one pass per sample and one save. Linux only.
+"""CPU time and peak memory of `equalize`, beside the floor of a load, a pass per sample and a save. Linux only.
 
     python benchmarks/equalization_cost.py FOLDER/TASK ...
 
@@ -53,9 +53,9 @@ def _equalize(model, data, output):
 
 def _measured(job, model, data):
     with tempfile.TemporaryDirectory() as folder:
-        memory, start = _mebibytes("VmRSS"), time.perf_counter()
+        memory, start = _mebibytes("VmRSS"), time.process_time()
         job(model, data, Path(folder, "out.onnx"))
-        return time.perf_counter() - start, _mebibytes("VmHWM") - memory
+        return time.process_time() - start, _mebibytes("VmHWM") - memory
 
 
 def _prepare(task, prepared):
