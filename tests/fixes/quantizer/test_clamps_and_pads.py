@@ -1,0 +1,83 @@
+"""Relu, Clip and Pad depend on the range that their quantized input can hold."""
+
+import numpy as np
+import pytest
+from onnx import TensorProto
+from support import assert_close, assert_parity, needs_quantizer, no_warning, op_types, static_modes, warns
+
+from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes.quantizer.levels import Levels, levels_of
+
+pytestmark = needs_quantizer
+
+
+def after_a_matmul(body, opset=17):
+    """The MatMul gives x itself, whose samples lie between -2.8 and 2.2."""
+    numbers = {"low": -1, "high": 1, "two": 2, "far": 50, "below": -50}
+    constants = {name: np.array(value, "f") for name, value in numbers.items()}
+    text = f"g (float[3, 4] x) => (float[3, K] y) {{ h = MatMul(x, w)  {body} }}"
+    return probing.model(text, opset, w=np.eye(4, dtype="f"), pads=np.int64([0, 0, 0, 1]), **constants)
+
+
+def test_the_values_that_a_scale_and_a_zero_point_can_hold():
+    assert levels_of(0.5, 28, TensorProto.INT8) == Levels(-78, 49.5, 0.5)
+    assert levels_of(0.5, 0, TensorProto.FLOAT8E4M3FN) is None
+
+
+@static_modes
+@pytest.mark.parametrize(
+    ("body", "opset", "is_dropped"),
+    [
+        ("y = Relu(h)", 17, True),
+        ("y = Clip(h, low, high)", 17, True),
+        ("y = Clip(h, , high)", 17, True),
+        ("y = Clip(h, low)", 17, True),
+        ("y = Clip<min = -1.0, max = 1.0>(h)", 10, True),
+        ("y = Clip(h, high, two)", 17, False),
+        ("y = Clip(h, below, low)", 17, False),
+        ("y = Clip<min = 1.0>(h)", 10, False),
+        ("y = Clip<max = -1.0>(h)", 10, False),
+        ("k = Neg(high)  y = Clip(h, k, high)", 17, True),
+        ("k = Neg(low)  y = Clip(h, k, two)", 17, False),
+        ("k = ReduceMean<keepdims = 0>(x)  y = Clip(h, k)", 17, False),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::ortquant_fixes.OrtQuantWarning")
+def test_a_clamp_is_dropped_only_if_quantization_clamps_alike(quantize, body, opset, is_dropped):
+    source = after_a_matmul(body, opset)
+    result = quantize(source)
+    assert {"Relu", "Clip"}.isdisjoint(op_types(result)) == is_dropped
+    assert_close(source, result)
+
+
+def test_a_relu_whose_input_has_another_reader_stays():
+    source = after_a_matmul("r = Relu(h)  y = Add(r, h)")
+    with warns(r"^Left in float, as quantization does not clamp as it does: Relu node that gives 'r'\.$"):
+        assert_close(source, probing.operators(source))
+    with no_warning():
+        assert_parity(lambda: probing.operators(source, extra_options={"ActivationSymmetric": True}))
+
+
+def test_a_relu_stays_when_its_result_is_not_quantized():
+    source = after_a_matmul("y = Relu(h)")
+    assert_close(source, probing.static(source, extra_options={"OpTypesToExcludeOutputQuantization": ["Relu"]}))
+
+
+@pytest.mark.parametrize(
+    ("body", "is_inside"),
+    [
+        ("y = Pad(h, pads)", True),
+        ("y = Pad(h, pads, high)", True),
+        ("y = Pad(h, pads, far)", False),
+        ("y = Pad(h, pads, below)", False),
+        ('y = Pad<mode = "edge">(h, pads, far)', True),
+        ("k = ReduceMean<keepdims = 0>(x)  y = Pad(h, pads, k)", True),
+        ("m = ReduceMean<keepdims = 0>(x)  k = Sub(m, far)  y = Pad(h, pads, k)", False),
+    ],
+)
+def test_a_pad_is_quantized_only_if_its_value_fits_its_inputs_range(body, is_inside):
+    source = after_a_matmul(body)
+    with no_warning() if is_inside else warns("as its value lies outside the range of its input: Pad"):
+        result = probing.operators(source)
+    assert op_types(result)[-1] == ("DequantizeLinear" if is_inside else "Pad")
+    assert_close(source, result)
