@@ -75,7 +75,9 @@ def test_the_order_of_recipes_on_a_cpu(share, objective, expected, monkeypatch):
     assert Recipe(passes=BOTH) in recipes and Recipe(method="Percentile", passes=BOTH) in recipes
     assert (Recipe(activation_type="QUInt16", passes=BOTH) in recipes) == (objective == "size")
     assert (Recipe(op_types=DENSE, inputs_only=True, passes=(EQUALIZE,)) in recipes) == (share <= 0.1)
-    assert (Recipe(method="Percentile") in recipes) == (share > 0.1)
+    assert (Recipe(method="Percentile") in recipes) == (share > 0.1) and len(recipes) == 5 + 2 * (
+        "blocks" in expected
+    ) + (objective == "size")
 
 
 @pytest.mark.parametrize(("objective", "is_timed"), [("size", False), ("speed", False), ("speed", True)])

@@ -6,12 +6,13 @@ In an expected shape, "?" is any symbol that the model's inputs do not have.
 import numpy as np
 import onnx
 import pytest
+import sympy
 from onnx import TensorProto, helper
 from onnxruntime.tools.symbolic_shape_infer import SymbolicShapeInference
 from support import false_annotations
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.shapes import slices
+from ortquant_fixes.fixes.shapes import sampling, slices
 
 HUGE = 2**63 - 1
 
@@ -215,6 +216,12 @@ def test_a_slices_positions_are_onnxruntimes(step):
 def test_the_length_of_a_slice_of_a_symbol(start, end, step, expected):
     constants = f"int64[1] a = {{{start}}}, int64[1] b = {{{end}}}, int64[1] z = {{1}}, int64[1] c = {{{step}}}"
     check(model("float[2, N] x", constants, "y = Slice(x, a, b, z, c)"), [2, expected])
+
+
+def test_sizes_are_compared_by_trying_numbers():
+    n, m = sympy.symbols("n m", integer=True, positive=True)
+    assert sampling.same(n // 2 + (n + 1) // 2, n) and sampling.same((n * n - 1) / (n - 1), n + 1)
+    assert not any(sampling.same(n, other) for other in (m, -n, n + sympy.Rational(1, 2), sympy.Min(n, 512)))
 
 
 def test_a_slice_with_attributes():
