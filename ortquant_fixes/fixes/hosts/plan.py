@@ -71,11 +71,15 @@ class Plan:
         self.types.update({name: tensor.data_type for name, tensor in self.initializers.items()})
         self.all_nodes = list(walk.nodes(self.graph))
         self._constants = {node.output[0]: node for node in self.all_nodes if walk.is_op(node, "Constant")}
-        wanted = filter(self.request.wants, self.all_nodes if self.reaches_subgraphs else self.graph.node)
+        wanted = filter(self._is_taken_up, self.all_nodes if self.reaches_subgraphs else self.graph.node)
         # A Gemm that dynamic quantization has not turned into a MatMul by now stays as it is.
         self._wanted = [(self.key(node), node) for node in wanted if node.op_type in self.request.op_types]
         self.quantizer.value_infos = walk.value_infos(self.graph)
         self.quantizer.initializers = {tensor.name: tensor for tensor in self.graph.initializer}
+
+    def _is_taken_up(self, node: NodeProto) -> bool:
+        """The QOperator format's Where ignores the lists of nodes."""
+        return self.request.wants(node) or (node.op_type == "Where" and self.mode is Mode.OPERATORS)
 
     @property
     def wanted(self) -> Iterator[NodeProto]:

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import numpy as np
-from onnx import ModelProto
+from onnx import GraphProto, ModelProto
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.pipeline import AFTER, Run
-from ortquant_fixes.graph import verify, walk
+from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.names import separate_scopes
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 
 
+def _shadows_a_cast(graph: GraphProto) -> bool:
+    outer = {name for node in graph.node for name in node.output if name.startswith("InsertedPrecisionFreeCast_")}
+    subgraphs = [subgraph for node in graph.node for subgraph in walk.subgraphs(node)]
+    inner = (name for subgraph in subgraphs for node in walk.nodes(subgraph) for name in node.output)
+    return not outer.isdisjoint(inner) or any(map(_shadows_a_cast, subgraphs))
+
+
 def _separate(model: ModelProto, _run: Run) -> ModelProto:
-    has_subgraphs = any(map(walk.subgraphs, model.graph.node))
-    if has_subgraphs and "single static assignment" in (verify.structure_fault(verify.stubbed(model)) or ""):
+    if _shadows_a_cast(model.graph):
         separate_scopes(model.graph)
     return model
 

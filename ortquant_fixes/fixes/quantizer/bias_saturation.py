@@ -46,7 +46,9 @@ def _fit_biases(plan: Plan, biases: Biases) -> None:
     widened = {use.weight_scale for use in biases.uses if _widen(biases, use)}
     for use in biases.uses:
         # In the QOperator format upstream may widen a tied weight itself, and leave earlier biases behind.
-        if not widened.isdisjoint(use[:2]) or (plan.mode is Mode.OPERATORS and biases.is_stale(use)):
+        # In float16 its division overflows long before int32 does.
+        is_suspect = plan.mode is Mode.OPERATORS or biases.scale(use).dtype == np.float16
+        if not widened.isdisjoint(use[:2]) or (is_suspect and biases.is_stale(use)):
             biases.requantize(use)
 
 

@@ -29,6 +29,8 @@ def _obstacle(plan: Plan, node: NodeProto, index: int, found: dict[int, Role]) -
     dims, quantizer = plan.initializers[node.input[index]].dims, plan.quantizer
     if plan.mode is Mode.QDQ and plan.opset < 13 and not quantizer.qdq_op_domain:
         return "the opset is older than 13"
+    if plan.request.weight_type == TensorProto.FLOAT8E4M3FN and release_is("<1.20"):
+        return "this release cannot write float8 channels"
     if node.op_type == "MatMul" and (index == 0 or len(dims) != 2):
         is_chosen = node.op_type in getattr(quantizer, "qdq_op_type_per_channel_support_to_axis", ())
         is_single = dims[found[index].axis or 0] == 1
@@ -37,7 +39,9 @@ def _obstacle(plan: Plan, node: NodeProto, index: int, found: dict[int, Role]) -
     is_asymmetric = plan.mode is Mode.OPERATORS and plan.request.extra.get("WeightSymmetric") is False
     if node.op_type == "Conv" and is_asymmetric and release_is(">=1.20,<1.27"):
         return "QLinearConv takes only one zero point in this release"
-    if 2 in found and getattr(quantizer, "quantize_bias", True):
+    # Upstream compares the bias with the scales even when it is to stay float.
+    is_compared = 2 in found and release_is(">=1.21") and len(plan.initializers[node.input[2]].dims) > 1
+    if 2 in found and (getattr(quantizer, "quantize_bias", True) or is_compared):
         bias, channels = list(plan.initializers[node.input[2]].dims), dims[found[index].axis or 0]
         takes_rows = plan.mode is Mode.OPERATORS and release_is("<1.23") and bias[-1:] == [channels]
         if bias != [channels] and not takes_rows and not (channels == 1 and bias[:1] == [1]):

@@ -22,6 +22,11 @@ _DENSE = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _DYNAMIC_SLOTS = {"MatMul": (1,), "Gemm": (1,), "Conv": (1,), "Attention": (1,), "LSTM": (1, 2), "Gather": (0,)}
 
 
+def _narrows_to_four_bits(request: Request) -> bool:
+    is_narrow = TensorProto.DataType.Name(request.weight_type) in ("INT4", "UINT4")
+    return is_narrow and not request.per_channel and not request.extra.get("BlockSize")
+
+
 def _slots(node: NodeProto, request: Request) -> tuple[int, ...]:
     """The inputs at which upstream crashes, or skips what was asked, unless it finds an initializer."""
     if request.mode is Mode.DYNAMIC:
@@ -29,7 +34,8 @@ def _slots(node: NodeProto, request: Request) -> tuple[int, ...]:
     if request.mode is Mode.CALIBRATION or node.op_type not in _DENSE:
         return ()
     # Otherwise upstream quantizes the weight as an activation, which is sound and the same precision.
-    weight = (1,) if request.weights_differ else ()
+    # Four bits would cost much accuracy that the user has without us, so that gets a warning instead.
+    weight = (1,) if request.weights_differ and not _narrows_to_four_bits(request) else ()
     return (*weight, 2) if request.mode is Mode.OPERATORS else weight
 
 
@@ -91,16 +97,12 @@ def _drop_unread(model: ModelProto, candidates: set[str]) -> None:
 
 
 def _name_computed_weights(plan: Plan) -> None:
-    if plan.mode is not Mode.DYNAMIC and plan.request.reduce_range:
-        for node in plan.wanted:
-            if (
-                node.op_type in _DENSE
-                and node.input[1] not in plan.initializers
-                and plan.constant(node.input[1]) is not None
-            ):
-                plan.note(
-                    "reduce_range misses weights in Constant nodes (quant_pre_process folds them)", repr(node.input[1])
-                )
+    option = "weight_type" if _narrows_to_four_bits(plan.request) else "reduce_range"
+    if plan.mode is not Mode.DYNAMIC and (option == "weight_type" or plan.request.reduce_range):
+        given = [n.input[1] for n in plan.wanted if n.op_type in _DENSE and n.input[1] not in plan.initializers]
+        constants = constant_names(plan.graph) if given else set()
+        for name in filter(constants.__contains__, given):
+            plan.note(f"{option} misses weights that nodes give (make them initializers)", repr(name))
     if plan.mode is Mode.DYNAMIC and plan.quantizer.q_matmul_const_b_only:
         computed = constant_names(plan.graph) - plan.initializers.keys()
         for node in list(plan.wanted):

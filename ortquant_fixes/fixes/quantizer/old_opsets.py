@@ -33,7 +33,7 @@ def _needed_opset(model: ModelProto, request: Request, opset: int) -> int:
         return _FLOAT16
     matrices = {tensor.name for scope in scopes for tensor in scope.initializer if len(tensor.dims) > 1}
     dense = [node for node in nodes if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul")]
-    by_option = request.per_channel and any(node.input[1] in matrices for node in dense)
+    by_option = request.per_channel and any(not matrices.isdisjoint(node.input[:2]) for node in dense)
     by_override = any(
         "axis" in entry for entries in (request.extra.get("TensorQuantOverrides") or {}).values() for entry in entries
     )

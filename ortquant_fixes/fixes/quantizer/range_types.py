@@ -29,6 +29,12 @@ def _match_after_adjusting(proceed: Any, quantizer: Any) -> None:
         _match_types(plan)
 
 
+def _scale_in_type_of_range(proceed: Any, rmin: Any, *args: Any, **kwargs: Any) -> Any:
+    """MinimumRealRange is a Python float, which turns the range into float64."""
+    zero_point, scale = proceed(rmin, *args, **kwargs)
+    return [zero_point, scale.astype(rmin.dtype)]
+
+
 def _probe() -> bool:
     source = probing.model("g (float16[2, 4] x) => (float16[2, 4] y) { y = Softmax(x) }", 19, 9)
     return probing.differs(source, probing.static(source))
@@ -43,6 +49,7 @@ FIX = Fix(
     cure=(
         Step(PLAN, _match_types),
         Patch(seams.ADJUST_RANGES, _match_after_adjusting),
+        Patch(seams.SCALE, _scale_in_type_of_range, "<1.20"),
     ),
     split_from=("half-precision",),
 )

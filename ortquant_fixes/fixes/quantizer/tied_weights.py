@@ -16,7 +16,7 @@ def _serves(plan: Plan, first: Use, later: Use) -> bool:
     """Whether the form made for one use is right for another."""
     made, needed = first.role, later.role
     if Form.PRIVATE in (made.form, needed.form):
-        return False
+        return first.position == later.position and not plan.request.per_channel  # An LSTM's two weights.
     if made.form is Form.CHANNELS or (needed.form is Form.CHANNELS and plan.mode is Mode.QDQ):
         return made == needed
     if plan.mode is not Mode.OPERATORS or made.form is Form.ACTIVATION or needed.form in (Form.WEIGHT, Form.CHANNELS):

@@ -12,7 +12,7 @@ from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN, VETO
 from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.fixes.hosts.roles import roles
-from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
+from ortquant_fixes.fixes.release import QUANTIZER_RELEASES, release_is
 from ortquant_fixes.graph import walk
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.patching.foreign import is_foreign
@@ -84,6 +84,22 @@ def _veto_computed_bias(plan: Plan, quantizer: Any, node: NodeProto) -> str | No
     return "its bias is computed" if fresh and any(not fresh.isdisjoint(other.input) for other in others) else None
 
 
+def _veto_moved_activation(plan: Plan, quantizer: Any, node: NodeProto) -> str | None:
+    """Old releases crash when they turn a tensor with a computed scale back into floats."""
+    if plan.mode is not Mode.DYNAMIC or node.op_type != "Transpose" or release_is(">=1.21"):
+        return None
+    if node.input[0] not in quantizer.quantized_value_map or plan.plain(node.input[0]) in plan.initializers:
+        return None
+    name, wanted = plan.key(node), {plan.key(other) for other in plan.wanted}
+    for reader in plan.all_nodes:
+        takes_integers = plan.key(reader) in wanted and reader.op_type in ("MatMul", "Conv")
+        if reader.op_type == "MatMul" and quantizer.q_matmul_const_b_only:
+            takes_integers = takes_integers and plan.plain(reader.input[1]) in plan.initializers
+        if not takes_integers and name in map(plan.plain, walk.reads(reader)):
+            return "its result is read as floats"
+    return "its result is read as floats" if name in (plan.plain(value.name) for value in plan.graph.output) else None
+
+
 def _probe() -> bool:
     text = "g (float[1, 1, 3, 3] x, float[1, 1, 1, 1] w) => (float[1, 1, 3, 3] y) { y = Conv(x, w, b) }"
     source = probing.model(text, b=(1,))
@@ -96,5 +112,5 @@ FIX = Fix(
     fault="A node that has no quantized form, such as a Conv with a computed operand, crashes it or comes out wrong.",
     releases=QUANTIZER_RELEASES,
     probe=_probe,
-    cure=(Step(PLAN, _keep_float), Step(VETO, _veto_computed_bias)),
+    cure=(Step(PLAN, _keep_float), Step(VETO, _veto_computed_bias), Step(VETO, _veto_moved_activation)),
 )

@@ -18,7 +18,7 @@ def failing_to_load(monkeypatch, is_bad):
     real = sessions.open_session
 
     def open_session(model, *args, **kwargs):
-        if is_bad(onnx.load(model, load_external_data=False)):
+        if not isinstance(model, bytes) and is_bad(onnx.load(model, load_external_data=False)):
             raise RuntimeError("a fusion went wrong")
         return real(model, *args, **kwargs)
 
