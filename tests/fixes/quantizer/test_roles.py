@@ -3,7 +3,7 @@
 import pytest
 from onnx import TensorProto, helper
 from onnxruntime.quantization import QuantFormat, QuantType
-from support import MODES, needs_quantizer, upstream
+from support import MODES, upstream
 
 import ortquant_fixes
 from ortquant_fixes.fixes import probing
@@ -12,7 +12,7 @@ from ortquant_fixes.fixes.hosts.request import Mode, NameList, Request
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.patching.selection import Selection, entering
 
-pytestmark = needs_quantizer
+pytest.importorskip("onnxruntime", minversion="1.18")  # The cases below name types that earlier releases lack.
 SHAPES = {"w": (4, 4), "b": (4,), "k": (4, 4, 1), "table": (6, 4)}
 
 
