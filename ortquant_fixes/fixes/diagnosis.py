@@ -52,7 +52,7 @@ def _contained() -> Iterator[None]:
 
 def shows_fault(fix: Fix) -> bool | None:
     """Run a probe under whichever fixes are installed. None where the release is too old for it to mean anything."""
-    if release.QUANTIZER_RELEASES in fix.releases and not release.release_is(release.QUANTIZER_RELEASES):
+    if not (release.release_is(release.QUANTIZER_RELEASES) or release.release_is(fix.releases)):
         return None
     with _contained():
         try:

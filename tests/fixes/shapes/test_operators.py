@@ -192,7 +192,7 @@ def test_an_input_size_of_minus_one_becomes_a_symbol():
 @pytest.mark.parametrize("step", [1, 2, -1, -3])
 def test_a_slices_positions_are_onnxruntimes(step):
     source = model("int64[5] x, int64[1] a, int64[1] b, int64[1] c", "int64[1] z = {0}", "y = Slice(x, a, b, z, c)")
-    session = probing.onnxruntime.InferenceSession(source.SerializeToString())
+    session = probing.onnxruntime.InferenceSession(source.SerializeToString(), providers=["CPUExecutionProvider"])
     for start in (-7, -5, -1, 0, 2, 4, 5, 9):
         for end in (-HUGE, -6, -5, -1, 0, 1, 5, 9, HUGE):
             arrays = (np.int64(each) for each in (range(5), [start], [end], [step]))
