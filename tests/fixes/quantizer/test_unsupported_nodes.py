@@ -1,7 +1,6 @@
 """A node that the quantized operator cannot express stays float with a warning, and its near miss is quantized."""
 
 import numpy as np
-import onnx
 import pytest
 from onnx import helper
 from support import assert_close, needs_quantizer, no_warning, op_types, warns
@@ -21,7 +20,6 @@ def producer_of_y(model):
     return next(node.op_type for node in model.graph.node if "y" in node.output)
 
 
-@pytest.mark.skipif(onnx.__version__ == "1.16.0", reason="its inference crashes on an untyped DequantizeLinear input")
 @pytest.mark.parametrize(
     ("node", "near_miss"),
     [
