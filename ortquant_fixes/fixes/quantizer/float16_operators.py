@@ -10,12 +10,12 @@ from ortquant_fixes.fixes.hosts.plan import Plan, retyped
 from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.fixes.hosts.roles import Form, roles
-from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
+from ortquant_fixes.fixes.release import QUANTIZER_RELEASES, release_is
 from ortquant_fixes.graph import walk, weights
 from ortquant_fixes.graph.edit import set_nodes
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 
-_FLOAT16_DEQUANTIZE = 19
+_FLOAT16_DEQUANTIZE, _FLOAT16_MATMUL = 19, 21
 
 
 def _needs_float32(plan: Plan, node: NodeProto) -> bool:
@@ -63,8 +63,10 @@ def _widen_scope(plan: Plan, scope: GraphProto, chosen: set[str], twins: dict[st
 def _widen(plan: Plan) -> None:
     if plan.mode is Mode.QDQ or TensorProto.FLOAT16 not in plan.types.values():
         return
-    if chosen := {plan.key(node) for node in plan.wanted if _needs_float32(plan, node)}:
-        _widen_scope(plan, plan.graph, chosen, {})
+    chosen = [node for node in plan.wanted if _needs_float32(plan, node)]
+    matmul_takes_float16 = plan.mode is Mode.OPERATORS and plan.opset >= _FLOAT16_MATMUL and release_is(">=1.21")
+    if any(node.op_type != "MatMul" or not matmul_takes_float16 for node in chosen):
+        _widen_scope(plan, plan.graph, set(map(plan.key, chosen)), {})
         plan.refresh()
 
 
