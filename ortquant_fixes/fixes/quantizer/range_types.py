@@ -13,6 +13,7 @@ from onnx import TensorProto
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.plan import Plan, retyped
 from ortquant_fixes.fixes.hosts.planner import PLAN, root_plan
+from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
 
@@ -24,8 +25,14 @@ def _match_types(plan: Plan) -> None:
 
 
 def _match_after_adjusting(proceed: Any, quantizer: Any) -> None:
+    plan = root_plan(quantizer)
+    measured = dict(plan.ranges) if plan else {}
     proceed(quantizer)
-    if plan := root_plan(quantizer):
+    if plan:
+        for name, entry in measured.items():
+            is_reset = plan.types.get(name) == TensorProto.FLOAT16 and plan.ranges[name] is not entry
+            if is_reset and plan.mode is Mode.QDQ and 0 < entry.range_value[1] < plan.ranges[name].range_value[1] / 16:
+                plan.ranges[name] = entry  # The range 0 to 1 would leave the Softmax of a long row almost no levels.
         _match_types(plan)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Container
+
 from onnx import GraphProto, ModelProto, TensorProto
 
 from ortquant_fixes.fixes import probing
@@ -11,15 +13,17 @@ from ortquant_fixes.graph.names import Names
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 
 
-def _copy_inward(model: ModelProto) -> bool:
+def _copy_inward(model: ModelProto, is_needed: Callable[[GraphProto], Container[str]]) -> bool:
+    """`is_needed` gets a subgraph, and returns the names that it must hold itself."""
     names, changed = Names.of_values(model.graph), False
 
     def visit(scope: GraphProto, outer: dict[str, TensorProto]) -> None:
         nonlocal changed
         own, copies = walk.defined_names(scope), dict[str, str]()
+        needed = is_needed(scope)
         for node in scope.node:
             for slot, name in enumerate(node.input):
-                if node.op_type == "DequantizeLinear" and slot and name in outer and name not in own:
+                if node.op_type == "DequantizeLinear" and name in needed and name in outer and name not in own:
                     if name not in copies:
                         scope.initializer.append(outer[name])
                         scope.initializer[-1].name = copies[name] = names.fresh(name)
@@ -31,6 +35,25 @@ def _copy_inward(model: ModelProto) -> bool:
 
     visit(model.graph, {})
     return changed
+
+
+def _scales(scope: GraphProto) -> set[str]:
+    return {name for node in scope.node if node.op_type == "DequantizeLinear" for name in node.input[1:]}
+
+
+def _weights_of_float_matmuls(scope: GraphProto) -> set[str]:
+    """The optimizer repacks these. They occur where one branch is quantized, and another that shares them is not."""
+    integers = {node.output[0]: node.input[0] for node in scope.node if node.op_type == "DequantizeLinear"}
+    products = (node for node in scope.node if node.op_type in ("MatMul", "Gemm") and node.input[0] not in integers)
+    return {integers[node.input[1]] for node in products if node.input[1] in integers}
+
+
+def _copy_scales(model: ModelProto) -> bool:
+    return _copy_inward(model, _scales)
+
+
+def _copy_weights(model: ModelProto) -> bool:
+    return _copy_inward(model, _weights_of_float_matmuls)
 
 
 def _probe() -> bool:
@@ -49,7 +72,7 @@ FIX = Fix(
     fault="A decoder whose branches share a tied embedding does not load in a default session.",
     releases=">=1.25",
     probe=_probe,
-    cure=(Step(MAKE_LOADABLE, _copy_inward),),
+    cure=(Step(MAKE_LOADABLE, _copy_scales), Step(MAKE_LOADABLE, _copy_weights)),
     needs=("default-session",),
     report="microsoft/onnxruntime#28306",
 )

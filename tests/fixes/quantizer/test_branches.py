@@ -67,6 +67,15 @@ def test_a_branch_that_no_sample_takes_stays_float(quantize):
     assert_close(source, result, feed=other, tolerance=0.03)
 
 
+def test_a_weight_that_a_float_branch_shares_is_still_quantized():
+    source = branching("u = MatMul(x, w)", "h = MatMul(x, w)  u = Neg(h)", w=(4, 4))
+    with warns("no calibration sample") as caught:
+        result = probing.static(source, probing.samples(source)[:1], per_channel=True, **inside())
+    assert "default session" not in str(caught[0].message)
+    assert float_weights(result) == []
+    assert_close(source, result)
+
+
 @static_modes
 def test_a_node_in_a_branch_can_be_excluded(quantize):
     source = branching()
