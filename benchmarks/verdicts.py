@@ -26,7 +26,7 @@ import ortquant_fixes
 from ortquant_fixes.measure.bounds import Losses
 
 WIDTH, CLASSES, TRUTH_SAMPLES = 32, 10, 100_000
-GIVEN = {"top1": 300, "cosine": 80}
+GIVEN = {"top1": 160, "cosine": 80}
 OPTIONS = {"profile": "tensorrt", "preprocess": False}  # It judges no speed, so no clock plays a part.
 
 
