@@ -39,7 +39,8 @@ def run(arguments: argparse.Namespace) -> int:
         )
     else:
         print(", ".join(f"{name} {version}" for name, version in versions.items()))
+        width = max(len(each.name) for each in statuses) + 2
         for each in statuses:
             probe = "".join(f"; {side} fixes: {outcome}" for side, outcome in probes[each.name].items())
-            print(f"{'on' if each.active else 'off':<4}{each.name:<21}{each.reason}{probe}")
+            print(f"{'on' if each.active else 'off':<4}{each.name:<{width}}{each.kind:<13}{each.reason}{probe}")
     return int(any(each.active and probes[each.name].get("with") == _PROBED[True] for each in statuses))

@@ -71,7 +71,8 @@ CURED_TWICE = {
 def test_a_fix_that_is_skipped_alone_is_off_and_harms_no_other(fix):
     if not release_is(fix.releases):
         pytest.skip("it is off anyway")
-    ortquant_fixes.install(skip=[fix.name, *CURED_TWICE.get(fix.name, ())])
+    # default-session would leave in float whatever does not load.
+    ortquant_fixes.install(skip=[fix.name, "default-session", *CURED_TWICE.get(fix.name, ())])
     assert shows_fault(fix)
     ortquant_fixes.install(skip=[fix.name])
     off = needing(fix.name)

@@ -54,8 +54,8 @@ def _rewrite(plan: Plan) -> None:
 
 
 def _probe() -> bool:
-    source = probing.model("g (float[8, 8] x) => (float[8, 8] y) { r = Relu(x)  y = Add(r, r) }", 19, 9)
-    return probing.differs(source, probing.float8(source), optimize=True)
+    source = probing.model("g (float[8, 8] x) => (float[8, 8] y) { r = Relu(x)  y = Sub(r, x) }", 19, 9)
+    return probing.differs(source, probing.float8(source, op_types_to_quantize=["Sub"]), optimize=True)
 
 
 FIX = Fix(

@@ -68,7 +68,7 @@ def test_a_branch_that_no_sample_takes_stays_float(quantize):
 
 
 def test_a_weight_that_a_float_branch_shares_is_still_quantized():
-    source = branching("u = MatMul(x, w)", "h = MatMul(x, w)  u = Neg(h)", w=(4, 4))
+    source = branching("u = MatMul(x, w)", "n = Neg(x)  u = MatMul(n, w)", w=(4, 4))
     with warns("no calibration sample") as caught:
         result = probing.static(source, probing.samples(source)[:1], per_channel=True, **inside())
     assert "default session" not in str(caught[0].message)
