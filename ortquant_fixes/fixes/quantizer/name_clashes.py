@@ -82,7 +82,7 @@ def _rekeyed(plan: Plan, mark: Callable[[str], str]) -> Iterator[None]:
         (quantizer.tensors_range, "data") if hasattr(quantizer.tensors_range, "data") else (quantizer, "tensors_range")
     )
     places = [*((quantizer, name) for name in _INPUT_TABLES), ranges, (quantizer.tensor_quant_overrides, "overrides")]
-    originals = [(owner, name, table) for owner, name in places if (table := getattr(owner, name, None))]
+    originals = [(owner, name, getattr(owner, name)) for owner, name in places if getattr(owner, name, None)]
     for owner, name, table in originals:
         marked = set(map(mark, table)) if isinstance(table, set) else {mark(k): v for k, v in table.items()}
         setattr(owner, name, marked)

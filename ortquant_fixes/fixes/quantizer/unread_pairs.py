@@ -5,6 +5,8 @@ From a session's second run on, this release can put the output of a node that n
 
 from __future__ import annotations
 
+from onnx import GraphProto
+
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts import sessions
 from ortquant_fixes.fixes.hosts.plan import Plan
@@ -14,11 +16,14 @@ from ortquant_fixes.graph.edit import remove_where
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 
 
+def _remove_unread(graph: GraphProto, op_type: str) -> None:
+    read = {name for node in graph.node for name in walk.reads(node)} | {value.name for value in graph.output}
+    remove_where(graph.node, lambda node: node.op_type == op_type and node.output[0] not in read)
+
+
 def _remove(plan: Plan) -> None:
-    for op_type in ("DequantizeLinear", "QuantizeLinear"):
-        read = {name for node in plan.graph.node for name in walk.reads(node)} | {v.name for v in plan.graph.output}
-        unread = {node.output[0] for node in plan.graph.node if node.op_type == op_type} - read
-        remove_where(plan.graph.node, lambda node, unread=unread: not unread.isdisjoint(node.output))
+    _remove_unread(plan.graph, "DequantizeLinear")
+    _remove_unread(plan.graph, "QuantizeLinear")
 
 
 def _probe() -> bool:

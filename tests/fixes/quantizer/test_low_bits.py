@@ -28,6 +28,7 @@ def test_int4_weights_raise_an_old_ir_version():
     assert_close(source, result, tolerance=0.3)
 
 
+@pytest.mark.skipif(release_is("<1.24"), reason="a default session of this release cannot load a float8 MatMul")
 @pytest.mark.parametrize(
     "body", ["y = Softmax(h)", "y = Relu(h)", "y = Clip(h, low, high)", "y = Add(h, zeros)", "y = Mul(h, high)"]
 )
