@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
 from collections.abc import Sequence
@@ -68,7 +69,7 @@ def add_measurements(facts: Comparison, judge: Judge, evaluation: Evaluation, sp
         facts.notes.append("Positions that the attention mask hides are not judged.")
     if evaluation.resized:
         facts.notes.append(verdict.resized_note(evaluation))
-    if evaluation.samples < _FEW_SAMPLES:
+    if evaluation.samples < _FEW_SAMPLES and not math.isfinite(evaluation.bound):  # A bound says it better.
         facts.notes.append(
             f"{evaluation.samples} samples are too few to trust these figures; judge on {_FEW_SAMPLES} or more."
         )
