@@ -1,7 +1,7 @@
 """Time and peak memory of preprocessing plus quantization. measuring.py describes the sides that are compared.
 
     python benchmarks/speed.py [--zoo FOLDER] [JOB ...]
-    python benchmarks/speed.py --growth docs/growth.svg
+    python benchmarks/speed.py --growth FILE.svg
     python benchmarks/speed.py --repairs [NAME ...] [--format FORMAT]
     python benchmarks/speed.py --samples
 
