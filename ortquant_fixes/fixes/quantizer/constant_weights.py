@@ -24,7 +24,7 @@ _DYNAMIC_SLOTS = {"MatMul": (1,), "Gemm": (1,), "Conv": (1,), "Attention": (1,),
 
 def _narrows_to_four_bits(request: Request) -> bool:
     is_narrow = TensorProto.DataType.Name(request.weight_type) in ("INT4", "UINT4")
-    return is_narrow and not request.per_channel and not request.extra.get("BlockSize")
+    return is_narrow and not request.extra.get("BlockSize")
 
 
 def _slots(node: NodeProto, request: Request) -> tuple[int, ...]:
