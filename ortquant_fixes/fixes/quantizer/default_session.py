@@ -21,12 +21,25 @@ from ortquant_fixes.fixes.hosts.context import bound
 from ortquant_fixes.fixes.hosts.job import JOB, RUNNING_JOB, Job
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import CHECK, MAKE_LOADABLE, PLAN, root_plan
-from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
+from ortquant_fixes.fixes.hosts.request import Mode
+from ortquant_fixes.fixes.release import QUANTIZER_RELEASES, release_is
+from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.patching.selection import steps
 
 _HEAVY = ("Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "Attention")
+_PLAIN = (
+    "QuantizeLinear",
+    "DequantizeLinear",
+    "Conv",
+    "Gemm",
+    "Add",
+    "Relu",
+    "MaxPool",
+    "GlobalAveragePool",
+    "Flatten",
+)
 _SETTINGS = ("per_channel", "reduce_range", "mode", "static", "weight_qType", "activation_qType")
 _LISTS = ("nodes_to_quantize", "nodes_to_exclude", "op_types_to_quantize", "extra_options")
 # During another try, the operator types to leave in float.
@@ -97,15 +110,28 @@ def _with_fewest_float_types(plan: Plan, job: Job, error: str) -> Plan | None:
     return None
 
 
+def _is_known_to_load(plan: Plan) -> bool:
+    """On a deep graph the load takes as long as the rest of the job, so the plainest networks are spared it."""
+    request = plan.request
+    has_plain_options = plan.mode is Mode.QDQ and not request.extra and not request.included and not request.excluded
+    has_plain_types = _has_eight_bits(plan) and TensorProto.FLOAT16 not in plan.types.values()
+    is_tested = plan.opset < 21 and release_is("<1.33")
+    has_plain_nodes = all(walk.is_op(node, *_PLAIN) for node in plan.graph.node)
+    return has_plain_options and has_plain_types and is_tested and has_plain_nodes
+
+
+def _has_eight_bits(plan: Plan) -> bool:
+    return {plan.request.weight_type, plan.request.activation_type} <= {TensorProto.INT8, TensorProto.UINT8}
+
+
 def _check(plan: Plan) -> None:
     job = RUNNING_JOB.get()
-    if job is None or not plan.is_final or _LEFT_FLOAT.get() is not None:
+    if job is None or not plan.is_final or _LEFT_FLOAT.get() is not None or _is_known_to_load(plan):
         return
     error = _load_error(plan.model, job)
     if error is None or _load_error(job.model, job):
         return
-    is_common = {plan.request.weight_type, plan.request.activation_type} <= {TensorProto.INT8, TensorProto.UINT8}
-    if "NOT_IMPLEMENTED" in error and not is_common and _load_error(plan.model, job, sessions.NONE):
+    if "NOT_IMPLEMENTED" in error and not _has_eight_bits(plan) and _load_error(plan.model, job, sessions.NONE):
         plan.note("Only another execution provider can run the result, as the CPU's lacks a kernel", error)
         return
     if not _error_after_repairs(plan.model, job):

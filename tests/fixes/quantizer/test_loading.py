@@ -4,11 +4,12 @@ from pathlib import Path
 
 import onnx
 import pytest
-from onnxruntime.quantization import quantize_static
+from onnxruntime.quantization import QuantType, quantize_static
 from support import assert_close, dense, needs_quantizer, op_types, python, refuses, warns
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts import sessions
+from ortquant_fixes.fixes.release import release_is
 
 pytestmark = needs_quantizer
 
@@ -71,3 +72,16 @@ def test_a_reshaped_tensor_that_a_branch_reads_does_not_end_the_process():
 source = onnx.load("in.onnx")
 support.assert_close(source, support.probing.static(source, op_types_to_quantize=["MatMul"]))"""
     assert python("-c", program).returncode == 0
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize("activation_type", [QuantType.QInt8, QuantType.QUInt8])
+@pytest.mark.parametrize("opset", [11, 13, 19])
+def test_a_plain_network_loads_without_being_checked(monkeypatch, opset, activation_type, per_channel):
+    text = """g (float[1, 2, 6, 6] x) => (float[1, 3] y) { i = Relu(x)  c = Conv<pads = [1, 1, 1, 1]>(i, k, a)
+        r = Relu(c)  s = Add(r, x)  p = MaxPool<kernel_shape = [2, 2]>(s)  m = GlobalAveragePool(p)  f = Flatten(m)
+        y = Gemm(f, w, b) }"""
+    source = probing.model(text, opset, k=(2, 2, 3, 3), a=(2,), w=(2, 3), b=(3,))
+    if release_is("<1.33"):
+        failing_to_load(monkeypatch, lambda model: model.producer_name == "onnx.quantize")
+    assert_close(source, probing.static(source, activation_type=activation_type, per_channel=per_channel))
