@@ -224,7 +224,7 @@ def test_status_as_text(two_fixes, capsys):
     printed = capsys.readouterr()
     versions, *rows = printed.out.splitlines()
     assert re.fullmatch(r"ortquant_fixes \S+, onnxruntime \S+, onnx \S+, numpy \S+, sympy \S+, python 3\S+", versions)
-    assert rows == ["on  cured                why", "off stays                why not"] and printed.err == ""
+    assert rows == ["on  cured               why", "off stays               why not"] and printed.err == ""
     two_fixes[1] = FixStatus("stays", "g", ">=1", True, "why")
     assert main.main(["status", "--probe"]) == 1
     assert capsys.readouterr().out.splitlines()[1].endswith("why; without fixes: fault; with fixes: ok")
