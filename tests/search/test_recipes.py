@@ -51,6 +51,13 @@ def test_the_share_of_convolutions_counts_multiplications():
     assert profiles._share_of_convolutions(probing.model("g (float x) => (float y) { y = Neg(x) }")) == 0
 
 
+@pytest.mark.parametrize("op_type", ["Gemm", "LSTM", "Attention"])
+def test_the_other_weighted_layers_count_too_and_need_a_step_before_blocks(op_type):
+    model = probing.model(f"g (float x) => (float y) {{ c = Conv(x, w)  y = {op_type}(x, w) }}", w=(2, 2))
+    assert profiles._share_of_convolutions(model) == 0.5
+    assert [step.name for step in program.quantizing_steps(Recipe(block_bits=8), model)] == ["lowered", "blocks of 8"]
+
+
 def kinds(recipes):
     return " ".join(
         dict.fromkeys(

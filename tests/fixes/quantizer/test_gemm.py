@@ -14,7 +14,7 @@ def gemm(attributes="", bias=(4,), weight="w"):
 
 
 @static_modes
-@pytest.mark.parametrize("factors", ["<alpha = 0.25>", "<beta = 3.0>", "<alpha = 3.0, beta = -2.0>"])
+@pytest.mark.parametrize("factors", ["<alpha = 0.25>", "<beta = 3.0>", "<alpha = 3.0, beta = -2.0>", "<beta = 0.0>"])
 def test_alpha_and_beta_keep_their_meaning_in_the_integer_kernel(quantize, factors):
     with no_warning():
         result = quantize(gemm(factors), reduce_range=True)

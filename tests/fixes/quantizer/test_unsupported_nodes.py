@@ -82,6 +82,14 @@ def test_an_operator_of_another_domain_is_not_taken_for_the_standard_one():
     assert source.graph.node[0] in result.graph.node and "MatMulInteger" in op_types(result)
 
 
+@pytest.mark.parametrize(("layout", "is_quantized"), [(0, True), (1, False)])
+def test_an_lstm_with_the_batch_axis_first_stays_float(layout, is_quantized):
+    source = beside_a_matmul(f"s, y = LSTM<hidden_size = 2, layout = {layout}>(x, w, r)", w=(1, 8, 4), r=(1, 8, 2))
+    with no_warning() if is_quantized else warns(LACKS):
+        result = probing.dynamic(source, weight_type=probing.upstream().QuantType.QInt8)
+    assert ("DynamicQuantizeLSTM" in op_types(result)) == is_quantized
+
+
 def test_a_gemm_with_a_computed_bias_leaves_its_input_usable_for_others():
     text = """g (float[2, 4] x, float[4] b) => (float[2, 4] y, float[2, 4] z) { y = Gemm(x, w, b)  z = MatMul(x, v) }"""
     source = probing.model(text, w=(4, 4), v=(4, 4))

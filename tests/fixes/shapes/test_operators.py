@@ -146,6 +146,7 @@ RUN_TIME = {
     "reduce-keepdims": ("float[2, 3] x, int64[1] a", "y = ReduceL1(x, a)", ["?", "?"], {}),
     "slice-axes": ("float[4, 5] x, int64[1] a", "y = Slice(x, a, a, a)", ["?", "?"], {}),
     "tile": ("float[2, 3] x, int64[2] a", "y = Tile(x, a)", ["?", "?"], {}),
+    "one-hot": ("int64[2] x, int64 a, float[2] v", "y = OneHot(x, a, v)", [2, "?"], {}),
     "fill": ("int64[2] a", "y = ConstantOfShape(a)", ["?", "?"], {}),
     "crop": ("float[N, 4] x, int64[1] a", "y = CenterCropPad<axes = [-1]>(x, a)", ["N", "?"], {}),
     "col2im": ("float[1, 1, 1] x, int64[2] a", "y = Col2Im(x, a, a)", [1, "?", "?", "?"], {}),
@@ -157,6 +158,10 @@ def test_sizes_that_arrive_at_run_time_leave_the_rank_known(inputs, body, expect
     found = shape(annotated := SymbolicShapeInference.infer_shapes(source := model(inputs, "", body)))
     assert found[-2:] == expected[-2:] and len(found) == len(expected)
     assert false_annotations(annotated, feed(source, 2, values)) == []
+
+
+def test_a_number_wins_a_broadcast_with_a_symbol():
+    check(model("float[N, K] x, float[3, M] z", "", "y = Max(x, z)"), [3, "?"], sizes=(1, 3))
 
 
 def test_an_uneven_split_of_a_symbol():
