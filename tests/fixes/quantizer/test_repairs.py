@@ -61,7 +61,7 @@ def test_only_a_moved_tensor_that_a_branch_reads_gets_a_pair(mode, pairs):
 
 def test_pairs_that_nothing_reads_are_removed():
     source = model(f"{PAIR}  n = Neg(x)  r = QuantizeLinear(x, s, z)  y = DequantizeLinear(r, s, z)")
-    unread_pairs._remove(SimpleNamespace(graph=source.graph))
+    unread_pairs._remove(SimpleNamespace(graph=source.graph, types={}))
     assert [node.output[0] for node in source.graph.node] == ["n", "r", "y"]
 
 
