@@ -147,7 +147,10 @@ class Strategy:
     def _cheapest(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         """Among candidates as fast, the smallest. Where none is faster than float, only size tells them apart."""
         if not self.by_size and any(map(self._is_fast_enough, candidates)):
-            candidates = _near_least(candidates, lambda each: each.time, _SAME_SPEED)
+            fastest = _near_least(candidates, lambda each: each.time, _SAME_SPEED)
+            # On a busy machine timings differ by more, which their intervals show.
+            best = 1 / min(each.time for each in candidates)
+            candidates = [each for each in candidates if each in fastest or (each.speed and each.speed.high >= best)]
         return _near_least(candidates, lambda each: each.size, _SAME_SIZE)
 
     def _first_count(self, base: Candidate, ranked: Sequence[Culprit]) -> int:

@@ -48,6 +48,10 @@ def search(trials, objective="speed", exponent=1):
 CHOICES = {
     "the fastest": (made_up("", 0.1, 2), made_up("winner", 0.8, 2.11)),
     "as fast, the smallest": (made_up("", 0.1, 2.09), made_up("winner", 0.8, 2, size=96)),
+    "as fast within its interval, the smallest": (
+        made_up("", 0.1, 1.8),
+        replace(made_up("winner", size=70), speed=Speed(1.6, 1.3, 1.8)),
+    ),
     "as fast and small, the least noisy": (made_up("", 0.8, 2.09, size=98), made_up("winner", 0.1, 2)),
     "a margin beats speed": (made_up("", 0.95, 3), made_up("winner", 0.5, 1.5)),
     "luck is not worth a little speed": (made_up("", 0.9, 4), made_up("winner", 0.5, 1.7)),
