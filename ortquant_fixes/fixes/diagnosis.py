@@ -51,11 +51,13 @@ def _contained() -> Iterator[None]:
 
 
 def shows_fault(fix: Fix) -> bool | None:
-    """Run a probe under whichever fixes are installed. None where the release is too old for it to mean anything."""
+    """Run a probe under whichever fixes are installed. None where the releases at hand cannot run it."""
     if not (release.release_is(release.QUANTIZER_RELEASES) or release.release_is(fix.releases)):
         return None
     with _contained():
         try:
             return bool(fix.probe())
+        except ImportError:  # Before 1.24, float8 needs functions that onnx has since removed.
+            return None
         except Exception:  # For most probes a crash is the fault.
             return True

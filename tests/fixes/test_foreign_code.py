@@ -163,9 +163,9 @@ def test_the_fixes_that_can_wrap_still_cure_their_faults(monkeypatch):
         fix.name for fix in CATALOGUE if fix.kind is not Kind.SPEED and release_is(fix.releases) and shows_fault(fix)
     ]
     # These must know that the quantizer is upstream's, and that its result goes straight to the file.
-    assert set(lost) == {fix.name for fix in CATALOGUE if release_is(fix.releases)} & {
+    assert set(lost) == {fix.name for fix in CATALOGUE if release_is(fix.releases) and shows_fault(fix) is not None} & {
         *("preprocess-stages", "nothing-quantized", "unsupported-types", "static-branches", "float-weights"),
-        *("default-session", "subgraph-scales", "propagated-pairs", "clipped-inputs"),
+        *("default-session", "subgraph-scales", "propagated-pairs", "clipped-inputs", "float8-fusions"),
     }
 
 

@@ -11,9 +11,11 @@ from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.names import separate_scopes
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 
+_CAST_PREFIXES = ("InsertedPrecisionFreeCast_", "InsertedCast_")
+
 
 def _shadows_a_cast(graph: GraphProto) -> bool:
-    outer = {name for node in graph.node for name in node.output if name.startswith("InsertedPrecisionFreeCast_")}
+    outer = {name for node in graph.node for name in node.output if name.startswith(_CAST_PREFIXES)}
     subgraphs = [subgraph for node in graph.node for subgraph in walk.subgraphs(node)]
     inner = (name for subgraph in subgraphs for node in walk.nodes(subgraph) for name in node.output)
     return not outer.isdisjoint(inner) or any(map(_shadows_a_cast, subgraphs))

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx import TensorProto
+from onnx import TensorProto, numpy_helper
 from onnxruntime.quantization import QuantFormat, QuantType
 from support import assert_close, dense, needs_quantizer, op_types, refuses, run
 
@@ -10,6 +10,10 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.release import release_is
 
 pytestmark = needs_quantizer
+needs_matching_onnx = pytest.mark.skipif(
+    release_is("<1.24") and not hasattr(numpy_helper, "float8e4m3_to_float32"),
+    reason="this release cannot write float8 or int4 with so recent an onnx",
+)
 
 
 class UnreadSamples:
@@ -20,6 +24,7 @@ class UnreadSamples:
         pytest.fail("calibration began")
 
 
+@needs_matching_onnx
 @pytest.mark.skipif(not hasattr(QuantType, "QInt4"), reason="this release has no int4")
 def test_int4_weights_raise_an_old_ir_version():
     source = dense(8)
@@ -28,7 +33,7 @@ def test_int4_weights_raise_an_old_ir_version():
     assert_close(source, result, tolerance=0.3)
 
 
-@pytest.mark.skipif(release_is("<1.24"), reason="a default session of this release cannot load a float8 MatMul")
+@needs_matching_onnx
 @pytest.mark.parametrize(
     "body", ["y = Softmax(h)", "y = Relu(h)", "y = Clip(h, low, high)", "y = Add(h, zeros)", "y = Mul(h, high)"]
 )
