@@ -30,6 +30,19 @@ def retyped(entry: Any, dtype: Any) -> Any:
     return entry
 
 
+def copy_of_ranges(ranges: Any) -> Any:
+    """A table of calibrated ranges whose entries can be added, replaced and deleted without touching the original."""
+    ranges = copy.copy(ranges)
+    if hasattr(ranges, "data"):
+        ranges.data = dict(ranges.data)
+    return ranges
+
+
+def result_is_final() -> bool:
+    """Whether the quantized model goes straight to its file, with no one else's code to edit it on the way."""
+    return RUNNING_JOB.get() is not None and not current().foreign_in(seams.QUANTIZER)
+
+
 class Plan:
     """Steps may edit `model`. One that adds, removes or retypes a node or tensor then calls `refresh`."""
 
@@ -87,11 +100,6 @@ class Plan:
         return (node for key, node in self._wanted if key not in self.float_nodes)
 
     @property
-    def is_final(self) -> bool:
-        """Whether the quantized model goes straight to its file, with no one else's code to edit it on the way."""
-        return RUNNING_JOB.get() is not None and not current().foreign_in(seams.QUANTIZER)
-
-    @property
     def ranges(self) -> dict[str, Any]:
         ranges = self.quantizer.tensors_range
         return {} if ranges is None else getattr(ranges, "data", ranges)
@@ -100,9 +108,7 @@ class Plan:
         """The ranges, to add or delete entries. The caller's table is copied first."""
         if "ranges" not in self._copied and self.quantizer.tensors_range is not None:
             self._copied.add("ranges")
-            ranges = self.quantizer.tensors_range = copy.copy(self.quantizer.tensors_range)
-            if hasattr(ranges, "data"):
-                ranges.data = dict(ranges.data)
+            self.quantizer.tensors_range = copy_of_ranges(self.quantizer.tensors_range)
         return self.ranges
 
     @property

@@ -19,9 +19,7 @@ from ortquant_fixes.patching.fix import Fix, Kind, Step
 def _write_pairs(plan: Plan) -> None:
     if plan.mode is not Mode.QDQ or not any(map(walk.subgraphs, plan.graph.node)):
         return
-    captured = set()
-    for scope in list(walk.graphs(plan.graph))[1:]:
-        captured |= {name for node in scope.node for name in node.input} - walk.defined_names(scope)
+    captured = {name for node in walk.nodes(plan.graph) for name in walk.captures(node)}
     write_pairs(plan.model, lambda name, _element_type: name in captured)
 
 

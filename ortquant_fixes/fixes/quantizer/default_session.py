@@ -7,7 +7,6 @@ quantized again with the nodes of some types left in float: as few types as it t
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Collection
 from contextvars import ContextVar
 from typing import Any
@@ -19,7 +18,7 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts import sessions
 from ortquant_fixes.fixes.hosts.context import bound
 from ortquant_fixes.fixes.hosts.job import JOB, RUNNING_JOB, Job
-from ortquant_fixes.fixes.hosts.plan import Plan
+from ortquant_fixes.fixes.hosts.plan import Plan, copy_of_ranges, result_is_final
 from ortquant_fixes.fixes.hosts.planner import CHECK, MAKE_LOADABLE, PLAN, root_plan
 from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES, release_is
@@ -59,23 +58,16 @@ def _load_error(model: ModelProto, job: Job, level: Any = sessions.ALL) -> str |
     return None
 
 
-def _error_after_repairs(model: ModelProto, job: Job) -> str | None:
-    error = _load_error(model, job)
+def _error_after_repairs(model: ModelProto, job: Job, error: str | None) -> str | None:
+    """`error` is that of the model as it stands."""
     for repair in steps(MAKE_LOADABLE):
         if error and repair(model):
             error = _load_error(model, job)
     return error
 
 
-def _copy_of_ranges(ranges: Any) -> Any:
-    ranges = copy.copy(ranges)
-    if hasattr(ranges, "data"):
-        ranges.data = dict(ranges.data)
-    return ranges
-
-
 def _remember(plan: Plan) -> None:
-    plan.state[FIX.name] = _copy_of_ranges(plan.quantizer.tensors_range)  # Upstream is about to adjust them.
+    plan.state[FIX.name] = copy_of_ranges(plan.quantizer.tensors_range)  # Upstream is about to adjust them.
 
 
 def _keep_float(plan: Plan) -> None:
@@ -89,10 +81,11 @@ def _quantize_again(plan: Plan, job: Job, float_types: Collection[str]) -> Plan 
     given = vars(plan.quantizer)
     settings, lists = ([given[name] for name in names if name in given] for names in (_SETTINGS, _LISTS))
     with bound(_LEFT_FLOAT, float_types), collecting():
-        quantizer = type(plan.quantizer)(copy_of(job.model), *settings, _copy_of_ranges(plan.state[FIX.name]), *lists)
+        quantizer = type(plan.quantizer)(copy_of(job.model), *settings, copy_of_ranges(plan.state[FIX.name]), *lists)
         other = root_plan(quantizer)
         quantizer.quantize_model()
-    return None if _error_after_repairs(quantizer.model.model, job) else other
+    result = quantizer.model.model
+    return None if _error_after_repairs(result, job, _load_error(result, job)) else other
 
 
 def _with_fewest_float_types(plan: Plan, job: Job, error: str) -> Plan | None:
@@ -126,7 +119,7 @@ def _has_eight_bits(plan: Plan) -> bool:
 
 def _check(plan: Plan) -> None:
     job = RUNNING_JOB.get()
-    if job is None or not plan.is_final or _LEFT_FLOAT.get() is not None or _is_known_to_load(plan):
+    if job is None or not result_is_final() or _LEFT_FLOAT.get() is not None or _is_known_to_load(plan):
         return
     error = _load_error(plan.model, job)
     if error is None or _load_error(job.model, job):
@@ -134,7 +127,7 @@ def _check(plan: Plan) -> None:
     if "NOT_IMPLEMENTED" in error and not _has_eight_bits(plan) and _load_error(plan.model, job, sessions.NONE):
         plan.note("Only another execution provider can run the result, as the CPU's lacks a kernel", error)
         return
-    if not _error_after_repairs(plan.model, job):
+    if not _error_after_repairs(plan.model, job, error):
         return
     if (best := _with_fewest_float_types(plan, job, error)) is None:
         raise OrtQuantError(

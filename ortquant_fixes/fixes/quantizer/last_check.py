@@ -7,7 +7,7 @@ import numpy as np
 from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.job import JOB, RUNNING_JOB
-from ortquant_fixes.fixes.hosts.plan import Plan
+from ortquant_fixes.fixes.hosts.plan import Plan, result_is_final
 from ortquant_fixes.fixes.hosts.planner import CHECK, PLAN
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.graph import verify
@@ -23,7 +23,7 @@ def _check(plan: Plan) -> None:
     after = verify.sorted_stub(plan.model)  # Upstream sorts only when it saves.
     if fault := verify.new_fault(plan.state[FIX.name], after):
         advice = f"{fault} Leave that node out with nodes_to_exclude, and report this."
-        if plan.is_final:
+        if result_is_final():
             raise OrtQuantError(f"Quantization made the model invalid, so nothing was written: {advice}")
         plan.note("The quantized model fails onnx's checker", advice)
 

@@ -2,6 +2,9 @@
 
 The calibrator gets a model in which the branches' tensors are visible in the main graph. The quantizer gets one in
 which the branches' nodes are. Neither needs to know of subgraphs. The bodies of Loop and Scan stay float.
+
+This happens only where the result is final: other people's code must not meet the flat graph, and a client's own
+calibrator has no ranges for it.
 """
 
 from __future__ import annotations
@@ -12,7 +15,7 @@ from onnx import GraphProto, ModelProto
 
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.job import REWRITE, RUNNING_JOB
-from ortquant_fixes.fixes.hosts.plan import Plan
+from ortquant_fixes.fixes.hosts.plan import Plan, result_is_final
 from ortquant_fixes.fixes.hosts.planner import FINISH, PLAN
 from ortquant_fixes.fixes.hosts.request import FOLLOWERS, Mode, Request
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
@@ -43,11 +46,6 @@ def _is_due(model: ModelProto, request: Request) -> bool:
     return any(node.op_type not in FOLLOWERS and node.output[0] in floats for node in nodes)
 
 
-def _may_flatten() -> bool:
-    """Other people's code must not meet the flat graph, and a client's own calibrator has no ranges for it."""
-    return RUNNING_JOB.get() is not None and not current().foreign_in(seams.QUANTIZER)
-
-
 def _separate_names(model: ModelProto, request: Request) -> bool:
     if request.is_whole_job and not current().foreign_in(seams.QUANTIZER) and _is_due(model, request):
         separate_scopes(model.graph)
@@ -59,7 +57,7 @@ def _separate_names(model: ModelProto, request: Request) -> bool:
 def _expose(proceed: Any, calibrator: Any, *args: Any, **kwargs: Any) -> None:
     proceed(calibrator, *args, **kwargs)
     job = RUNNING_JOB.get()
-    if job and _may_flatten() and _is_due(calibrator.model, job.request):
+    if job and result_is_final() and _is_due(calibrator.model, job.request):
         graph, op_types = calibrator.model.graph, calibrator.op_types_to_calibrate
         floats = _float_tensors(graph)
         nodes = (node for branch in walk.branches(graph) for node in branch.node if node.op_type in op_types)
@@ -85,7 +83,7 @@ def _was_reached(plan: Plan, branch: GraphProto) -> bool:
 def _flatten(plan: Plan) -> None:
     if plan.mode is Mode.DYNAMIC or not plan.request.enters_subgraphs:
         return
-    if _may_flatten() and _is_due(plan.model, plan.request):
+    if result_is_final() and _is_due(plan.model, plan.request):
         for branch in walk.branches(plan.graph):
             if not _was_reached(plan, branch):
                 for node in filter(plan.request.wants, branch.node):
