@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from onnx import ModelProto, helper
+from onnx import ModelProto
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.planner import MAKE_LOADABLE
 from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.clips import as_max_and_min
 from ortquant_fixes.graph.edit import set_nodes
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.patching.fix import Fix, Kind, Step
@@ -17,15 +18,11 @@ def _to_max_and_min(model: ModelProto) -> bool:
     computed = {name for node in graph.node for name in node.output}
     nodes, changed = [], False
     for node in graph.node:
-        bounds = [(op, name) for op, name in zip(("Max", "Min"), node.input[1:], strict=False) if name]
-        if not walk.is_op(node, "Clip") or node.input[0] in computed or not bounds:
+        if walk.is_op(node, "Clip") and node.input[0] not in computed and any(node.input[1:]):
+            nodes += as_max_and_min(node, node.input[1:], names)
+            changed = True
+        else:
             nodes.append(node)
-            continue
-        value, changed = node.input[0], True
-        for op_type, limit in bounds:
-            nodes.append(helper.make_node(op_type, [value, limit], [names.fresh(node.output[0])]))
-            value = nodes[-1].output[0]
-        nodes[-1].name, nodes[-1].output[0] = node.name, node.output[0]
     if changed:
         set_nodes(graph, nodes)
     return changed

@@ -13,25 +13,18 @@ from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import FINISH
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.clips import as_max_and_min
 from ortquant_fixes.graph.edit import set_nodes
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 
 
 def _as_max_and_min(plan: Plan, node: NodeProto, names: Names, element_type: int) -> list[NodeProto]:
-    if node.op_type == "Relu":
-        bounds = {"Max": names.fresh(f"{node.output[0]}_zero")}
-        zero = np.zeros((), helper.tensor_dtype_to_np_dtype(element_type))
-        plan.graph.initializer.append(numpy_helper.from_array(zero, bounds["Max"]))
-    else:
-        bounds = {op: name for op, name in zip(("Max", "Min"), node.input[1:], strict=False) if name}
-    nodes, source = [], node.input[0]
-    for op_type, bound in bounds.items():
-        nodes.append(helper.make_node(op_type, [source, bound], [names.fresh(f"{node.output[0]}_{op_type}")]))
-        source = nodes[-1].output[0]
-    nodes = nodes or [helper.make_node("Identity", [source], [""])]
-    nodes[-1].name, nodes[-1].output[0] = node.name, node.output[0]
-    return nodes
+    if node.op_type != "Relu":
+        return as_max_and_min(node, node.input[1:], names)
+    zero, name = np.zeros((), helper.tensor_dtype_to_np_dtype(element_type)), names.fresh(f"{node.output[0]}_zero")
+    plan.graph.initializer.append(numpy_helper.from_array(zero, name))
+    return as_max_and_min(node, [name], names)
 
 
 def _rewrite(plan: Plan) -> None:
