@@ -15,7 +15,9 @@ from ortquant_fixes.measure.samples import Samples
 
 # Ranges settle after a few samples, and a score does not, so most samples judge.
 _MOST_CALIBRATION, _MOST_SELECTION = 32, 256
-_FEW = 18  # Too few for a bound however they are split, so the model's quality comes first.
+# Fewer samples give no useful bound however they are split, so the model's quality comes first. Ranges from two or
+# three samples clip most others, and the search would keep layer after layer float to make up for that.
+_FEW = 18
 
 
 @dataclass(frozen=True)
@@ -83,11 +85,11 @@ def distinct(samples: Samples) -> tuple[Samples, list[str]]:
 
 
 def _sizes(count: int, selects: bool, holds_out: bool) -> tuple[int, int]:
-    """How many samples calibrate, and how many select."""
+    """How many samples calibrate, and how many others select. With no others, those that calibrate also select."""
     if not (selects or holds_out):
         return count, 0
     if selects and holds_out and count < _FEW:
-        return max(count // 3, 1), count // 3
+        return max(2 * (count // 3), 1), 0
     calibrating = max(min(count // (4 if selects and holds_out else 2), _MOST_CALIBRATION), 1)
     rest = count - calibrating
     return calibrating, min(rest // 3 if holds_out else rest, _MOST_SELECTION) if selects else 0

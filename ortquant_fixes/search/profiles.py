@@ -39,7 +39,7 @@ def _share_of_convolutions(model: ModelProto) -> float:
 def _for_cpu(model: ModelProto, objective: str) -> list[Recipe]:
     share = _share_of_convolutions(model)
     dynamic = [DYNAMIC, replace(DYNAMIC, passes=(EQUALIZE,))]
-    blocks = [Recipe(block_bits=8), Recipe(block_bits=4)]
+    blocks = [Recipe(block_bits=8), Recipe(block_bits=8, passes=(EQUALIZE,)), Recipe(block_bits=4)]
     percentile = Recipe(method="Percentile")
     static = [percentile, replace(percentile, passes=_BOTH_PASSES), Recipe(passes=_BOTH_PASSES)]
     if objective == SIZE:  # It has no fast kernels, and keeps the weights small where 8 bits are too few.
