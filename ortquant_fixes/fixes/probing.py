@@ -42,13 +42,14 @@ def model(text: str, opset: int = 17, ir_version: int = 8, **weights: tuple[int,
     return result
 
 
-def samples(source: ModelProto, count: int = 3) -> list[Feed]:
+def samples(source: ModelProto, count: int = 3, open_size: int = 4) -> list[Feed]:
+    """Random inputs. Each size that the model leaves open is `open_size`."""
     random = np.random.default_rng(1)
     constants = {tensor.name for tensor in source.graph.initializer}
     inputs = {value.name: value.type.tensor_type for value in source.graph.input if value.name not in constants}
     return [
         {
-            name: random.standard_normal([dim.dim_value or 4 for dim in kind.shape.dim]).astype(
+            name: random.standard_normal([dim.dim_value or open_size for dim in kind.shape.dim]).astype(
                 helper.tensor_dtype_to_np_dtype(kind.elem_type)
             )
             for name, kind in inputs.items()

@@ -135,6 +135,11 @@ def reads(node: NodeProto) -> list[str]:
     return names + captures(node) if _WITH_GRAPHS[node.domain, node.op_type] else names
 
 
+def read_names(graph: GraphProto) -> set[str]:
+    """The values that something needs: a node, a subgraph, or the graph's caller."""
+    return {name for node in graph.node for name in reads(node)} | {value.name for value in graph.output}
+
+
 def observed_names(graph: GraphProto) -> set[str]:
     """Values that are read in a way that no node input shows: as graph outputs, or from inside a subgraph."""
     return {value.name for value in graph.output} | {

@@ -61,7 +61,7 @@ def _augment(_proceed: Any, calibrator: Any) -> None:
                 reduce.input.append(add_constant(np.array(axes, np.int64)))
         elif release_is("<1.21") and not (kind.HasField("shape") and all(dim.dim_value for dim in kind.shape.dim)):
             # These releases cannot reduce an empty tensor, so it gets one element that changes nothing.
-            row, padded = names.fresh(f"{result}_row"), names.fresh(f"{result}_padded")
+            row, padded = names.fresh("calibration_row"), names.fresh("calibration_padded")
             reduce.input[0] = padded
             nodes[:0] = [
                 helper.make_node("Reshape", [tensor, flat_shape], [row]),

@@ -12,7 +12,7 @@ from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.fixes.hosts.roles import Form, roles
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES, release_is
 from ortquant_fixes.graph import walk, weights
-from ortquant_fixes.graph.edit import set_nodes
+from ortquant_fixes.graph.edit import remove_where, set_nodes
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 
 _FLOAT16_DEQUANTIZE, _FLOAT16_MATMUL = 19, 21
@@ -39,7 +39,7 @@ def _widen_scope(plan: Plan, scope: GraphProto, chosen: set[str], twins: dict[st
             plan.own_ranges()[twin] = retyped(plan.ranges[name], np.float32)
         return twin
 
-    nodes, back = [], {}
+    nodes, casts_back = [], set()
     for node in scope.node:
         for subgraph in walk.subgraphs(node):
             _widen_scope(plan, subgraph, chosen, dict(twins))
@@ -53,11 +53,12 @@ def _widen_scope(plan: Plan, scope: GraphProto, chosen: set[str], twins: dict[st
             for index, name in enumerate(node.output):
                 if plan.types.get(name) == TensorProto.FLOAT16:
                     node.output[index] = twin_of(name)
-                    back[name] = helper.make_node("Cast", [twins[name]], [name], to=TensorProto.FLOAT16)
-                    after.append(back[name])
+                    after.append(helper.make_node("Cast", [twins[name]], [name], to=TensorProto.FLOAT16))
+                    casts_back.add(name)
         nodes += [node, *after]
-    read = {name for node in nodes for name in walk.reads(node)} | {value.name for value in scope.output}
-    set_nodes(scope, (node for node in nodes if plan.key(node) not in back or plan.key(node) in read))
+    set_nodes(scope, nodes)
+    read = walk.read_names(scope)
+    remove_where(scope.node, lambda node: plan.key(node) in casts_back and plan.key(node) not in read)
 
 
 def _widen(plan: Plan) -> None:

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 import pytest
-from support import assert_close, needs_quantizer, no_warning, op_types, warns
+from support import assert_close, assert_parity, needs_quantizer, no_warning, op_types, warns
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.request import Mode
@@ -59,10 +59,34 @@ def test_only_a_moved_tensor_that_a_branch_reads_gets_a_pair(mode, pairs):
     assert op_types(source).count("DequantizeLinear") == pairs
 
 
-def test_pairs_that_nothing_reads_are_removed():
+def test_nodes_that_nothing_reads_are_removed():
     source = model(f"{PAIR}  n = Neg(x)  r = QuantizeLinear(x, s, z)  y = DequantizeLinear(r, s, z)")
     unread_pairs._remove(SimpleNamespace(graph=source.graph, types={}))
-    assert [node.output[0] for node in source.graph.node] == ["n", "r", "y"]
+    assert [node.output[0] for node in source.graph.node] == ["r", "y"]
+
+
+@pytest.mark.parametrize("shape", ["2, 4", "N, 4"])
+def test_a_harmless_unread_pair_keeps_upstreams_bytes(shape):
+    text = f"g (float[{shape}] x) => (float[?, 1] y) {{ y, unread = Split<axis = 1>(x, sizes) }}"
+    source = probing.model(text, sizes=np.array([1, 3], np.int64))
+
+    def nodes():
+        return onnx.GraphProto(node=probing.static(source).graph.node)
+
+    assert_parity(nodes)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body", "has_one_plan"),
+    [
+        ("float[N, 4] x", "y = Neg(x)", True),
+        ("float[N, M] x", "y = Neg(x)", False),
+        ("bool x", "y = If(x) <then_branch = a () => (float u) {}, else_branch = b () => (float v) {}>", False),
+    ],
+)
+def test_a_few_runs_stand_for_all_only_if_the_batch_size_alone_varies(inputs, body, has_one_plan):
+    source = probing.model(f"g ({inputs}) => (float y) {{ {body} }}")
+    assert unread_pairs._has_one_memory_plan(source.graph) is has_one_plan
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,13 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.quantization import QuantType
-from support import assert_close, dense, needs_quantizer, no_warning, op_types, refuses, warns
+from support import assert_close, assert_parity, dense, needs_quantizer, no_warning, op_types, refuses, warns
 
 import ortquant_fixes
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.request import Mode, NameList, Request, static_op_types
 from ortquant_fixes.fixes.quantizer import bias_copies, constant_weights, float16_ranges, name_clashes, old_opsets
+from ortquant_fixes.fixes.release import release_is
 from ortquant_fixes.graph import verify, walk
 
 pytestmark = needs_quantizer
@@ -283,3 +284,44 @@ def test_a_generated_node_name_yields_to_the_users():
     result = probing.operators(model)
     names = {node.op_type: node.name for node in walk.nodes(result.graph)}
     assert (names["Tanh"], names["QLinearMatMul"], names["QGemm"]) == ("second_quant", "second_quant_1", "first_quant")
+
+
+def with_float_bias(source, kind=QuantType.QUInt8, **extra):
+    extra |= {"QuantizeBias": False, "UseQDQContribOps": kind is QuantType.QUInt16 and release_is("<1.21")}
+    return probing.static(source, activation_type=kind, weight_type=kind, extra_options=extra)
+
+
+@pytest.mark.parametrize("pair_on_weight", [False, True])
+@pytest.mark.parametrize(
+    ("body", "shape", "weight_shape"),
+    [
+        ("y = Conv(x, w, b)", "1, 2, 3", (2, 2, 1)),
+        ("c = Conv(x, w, b)  y = Relu(c)", "1, 2, 3, 3", (2, 2, 1, 1)),
+        ("y = ConvTranspose(x, w, b)", "1, 2, 3, 3", (2, 2, 1, 1)),
+        ("y = Gemm<beta = 0.5>(x, w, b)", "3, 2", (2, 2)),
+    ],
+)
+def test_a_float_bias_survives_the_sessions_own_rounding(body, shape, weight_shape, pair_on_weight):
+    text = f"g (float[{shape}] x) => (float[{shape}] y) {{ {body} }}"
+    source = probing.model(text, w=np.full(weight_shape, 1e-9, "f"), b=np.array([3, 2], "f"))
+    result = with_float_bias(source, AddQDQPairToWeight=pair_on_weight)
+    assert_close(source, result, optimize=True)
+    assert "beta" in body or {tensor.name for tensor in result.graph.initializer} <= walk.read_names(result.graph)
+
+
+@pytest.mark.skipif(release_is("<1.21"), reason="earlier sessions leave a float bias alone")
+def test_a_float16_bias_survives_scales_whose_product_underflows():
+    numbers = {"w": np.eye(4, dtype="f2").reshape(4, 4, 1), "b": np.array([3, 2, 1, 4], "f2")}
+    source = probing.model("g (float16[1, 4, 4] x) => (float16[1, 4, 4] y) { y = Conv(x, w, b) }", 21, 10, **numbers)
+    assert_close(source, with_float_bias(source, QuantType.QUInt16), optimize=True)
+
+
+def test_a_float_bias_that_fits_stays_in_its_layer():
+    source = rows("y = Gemm(x, w, b)", w=(4, 4), b=(4,))
+    assert_parity(lambda: onnx.GraphProto(node=with_float_bias(source).graph.node))
+
+
+def test_types_are_not_added_for_nodes_that_only_follow_their_input():
+    source = rows("g = com.microsoft.Gelu(x)  r = Relu(g)  y = Neg(r)")
+    with warns("Nothing was quantized"):
+        assert_parity(lambda: probing.static(source))
