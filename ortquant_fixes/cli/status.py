@@ -26,8 +26,9 @@ def run(arguments: argparse.Namespace) -> int:
     probes: dict[str, dict[str, str]] = {fix.name: {} for fix in CATALOGUE}
     for side, switch in (("without", ortquant_fixes.uninstall), ("with", ortquant_fixes.install)):
         switch()
-        for fix in CATALOGUE if arguments.probe else ():
-            probes[fix.name][side] = _PROBED[diagnosis.shows_fault(fix)]
+        if arguments.probe:
+            for fix in CATALOGUE:
+                probes[fix.name][side] = _PROBED[diagnosis.shows_fault(fix)]
     distributions, statuses = diagnosis.onnxruntime_distributions(), ortquant_fixes.status()
     if len(distributions) > 1:
         warn(f"{' and '.join(distributions)} overlap: they write the same files. Uninstall all, then install one.")

@@ -121,8 +121,11 @@ class Judge:
     def probe_own_metric(self, samples: Samples) -> None:
         """Find out whether the user's metric takes only these very samples."""
         if self.own and not self.own.extras:
-            loaded = map(samples.load, samples.indexes)
-            self.own_needs_all = self.own.needs_all([self._observed(s, e := self.expected(s), e) for s in loaded])
+            flawless = []
+            for sample in map(samples.load, samples.indexes):
+                expected = self.expected(sample)
+                flawless.append(self._observed(sample, expected, expected))
+            self.own_needs_all = self.own.needs_all(flawless)
 
     def _observed(self, sample: Sample, expected: Mapping[str, Any], actual: Mapping[str, Any]) -> Observation:
         first, second = ({name: side[name] for name in self.fetched} for side in (expected, actual))

@@ -15,13 +15,18 @@ def values(parts):
     return [[int(feed["x"][0]) for feed in part] for part in (parts.calibration, parts.selection, parts.held_out)]
 
 
-@pytest.mark.parametrize(
-    ("count", "sizes"), [(6, [2, 2, 2]), (17, [5, 5, 7]), (18, [4, 4, 10]), (64, [16, 16, 32]), (1000, [32, 256, 712])]
-)
+@pytest.mark.parametrize(("count", "sizes"), [(18, [4, 4, 10]), (64, [16, 16, 32]), (1000, [32, 256, 712])])
 def test_three_parts_share_no_sample(count, sizes):
     parts = values(split(samples(range(count)), None, selects=True))
     assert list(map(len, parts)) == sizes and sorted(value for part in parts for value in part) == list(range(count))
     assert parts == values(split(samples(range(count)), None, selects=True))
+
+
+@pytest.mark.parametrize(("count", "sizes"), [(2, (1, 1)), (6, (4, 2)), (17, (10, 7))])
+def test_a_few_samples_both_calibrate_and_select_but_never_judge(count, sizes):
+    calibration, selection, held_out = values(split(samples(range(count)), None, selects=True))
+    assert calibration == selection and (len(calibration), len(held_out)) == sizes
+    assert sorted(calibration + held_out) == list(range(count))
 
 
 def test_sorted_data_is_shuffled():
@@ -49,7 +54,7 @@ def test_evaluation_data_is_held_out_whole_and_kept_out_of_the_rest():
 
 def test_evaluation_data_that_is_the_data_is_split():
     parts = split(samples(range(6)), samples(range(6)), selects=True)
-    assert list(map(len, values(parts))) == [2, 2, 2] and "split instead" in parts.notes[0]
+    assert list(map(len, values(parts))) == [4, 4, 2] and "split instead" in parts.notes[0]
 
 
 def test_repeats_are_no_evidence():

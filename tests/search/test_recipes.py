@@ -70,9 +70,9 @@ def kinds(recipes):
     ("share", "objective", "expected"),
     [
         (0.51, "speed", "static dynamic"),
-        (0.51, "size", "static dynamic blocks8 blocks4"),
-        (0.5, "speed", "dynamic static blocks8 blocks4"),
-        (0.1, "size", "dynamic static blocks8 blocks4"),
+        (0.51, "size", "static dynamic blocks8 blocks8 blocks4"),
+        (0.5, "speed", "dynamic static blocks8 blocks8 blocks4"),
+        (0.1, "size", "dynamic static blocks8 blocks8 blocks4"),
     ],
 )
 def test_the_order_of_recipes_on_a_cpu(share, objective, expected, monkeypatch):

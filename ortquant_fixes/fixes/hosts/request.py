@@ -12,8 +12,16 @@ from onnx import ModelProto, NodeProto, TensorProto
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.graph import walk
 
-# On their own these gain nothing: they are quantized only after a node that is.
-FOLLOWERS = {
+
+class Mode(Enum):
+    QDQ = auto()
+    OPERATORS = auto()  # Static, in the QOperator format.
+    DYNAMIC = auto()
+    CALIBRATION = auto()  # A calibrator that a client builds, which knows only the operator types.
+
+
+# The operators that upstream quantizes only where their input is quantized already.
+_FOLLOWERS = (
     "Relu",
     "Clip",
     "Reshape",
@@ -25,14 +33,11 @@ FOLLOWERS = {
     "Resize",
     "MaxPool",
     "Where",
+)
+_MORE_FOLLOWERS = {
+    Mode.QDQ: ("AveragePool", "TopK", "GatherElements"),
+    Mode.OPERATORS: ("Pad", "ArgMax", "GlobalAveragePool"),
 }
-
-
-class Mode(Enum):
-    QDQ = auto()
-    OPERATORS = auto()  # Static, in the QOperator format.
-    DYNAMIC = auto()
-    CALIBRATION = auto()  # A calibrator that a client builds, which knows only the operator types.
 
 
 def static_op_types() -> set[str]:
@@ -128,6 +133,10 @@ class Request:
         }
         eight_bits = {TensorProto.INT8, TensorProto.UINT8, TensorProto.FLOAT8E4M3FN}
         return bool(self.extra.get("UseQDQContribOps")) or not types <= eight_bits
+
+    def only_follows(self, node: NodeProto) -> bool:
+        """Whether the node is quantized only after the node before it is, and so gains nothing on its own."""
+        return node.op_type in _FOLLOWERS or node.op_type in _MORE_FOLLOWERS.get(self.mode, ())
 
     def extended_lists(self) -> dict[str, list[str]]:
         """The arguments to which `alias` has added names."""

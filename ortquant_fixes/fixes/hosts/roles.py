@@ -6,10 +6,11 @@ import functools
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from onnx import NodeProto
+from onnx import NodeProto, TensorProto
 
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.request import Mode
+from ortquant_fixes.fixes.release import release_is
 from ortquant_fixes.graph import walk
 from ortquant_fixes.patching.foreign import is_foreign
 
@@ -132,6 +133,12 @@ def roles(plan: Plan, node: NodeProto) -> dict[int, Role]:
         and plan.is_float(inputs[index])
         and (role is not _BIAS or inputs[index] in plan.initializers)
     }
+
+
+def takes_row_biases(plan: Plan) -> bool:
+    """Whether upstream can quantize a bias of shape [1, channels] beside a weight with a scale per channel."""
+    # From 1.23 on it first checks that the bias beside an int8 weight fits, and that check needs a vector.
+    return plan.mode is Mode.OPERATORS and (release_is("<1.23") or plan.request.weight_type != TensorProto.INT8)
 
 
 def has_own_output_scale(plan: Plan, node: NodeProto) -> bool:

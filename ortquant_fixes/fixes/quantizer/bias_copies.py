@@ -1,4 +1,9 @@
-"""Each user of a shared bias gets its own copy, at its own scale and under a free name."""
+"""Each layer that shares a bias gets its own copy of it, under a name that is free.
+
+A bias is stored as int32 at the product of its layer's input scale and weight scale, so two layers cannot share one.
+Before 1.20.1 upstream gives them all the first layer's scale. Later releases make copies, but under names that may be
+taken, and they find each layer by its node's name, which is optional.
+"""
 
 from __future__ import annotations
 
@@ -41,6 +46,7 @@ class _Numbering:
             self._record(name)
 
     def _record(self, name: str) -> None:
+        # Upstream reads the rest of a name with int(), which also takes signs, spaces and underscores.
         digits = re.match(r"[\d_+\s-]{0,40}", name[::-1])
         for cut in range(len(name) - (digits.end() if digits else 0), len(name)):
             with suppress(ValueError):
@@ -68,23 +74,30 @@ def _namer(quantizer: Any, names: Names) -> Callable[[str], str]:
 
 
 def _groups_to_copy(plan: Plan, name: str, uses: Uses) -> list[list[Use]]:
+    """The uses of the initializer `name` that need a copy, in groups that can share one."""
     biases = [use for use in uses.quantized if use.role.form is Form.BIAS]
     has_other_role = len(biases) < len(uses.quantized)
     is_qdq = plan.mode is Mode.QDQ
     if is_qdq and name in plan.overrides:
         return []  # Upstream quantizes it as a weight, once for all.
-    # In QDQ a bias with another role is quantized for that role alone, which serves every reader.
+    # In QDQ a bias that is also, say, an Add's operand is quantized as that alone, which serves every reader.
     becomes_int32 = not is_qdq or (plan.quantizer.quantize_bias and not has_other_role)
-    one_each = is_qdq and release_is(_COPIES_BY_ITSELF)
+    upstream_copies_for_each = is_qdq and release_is(_COPIES_BY_ITSELF)
+    if not (becomes_int32 or upstream_copies_for_each):
+        return []
     groups: dict[object, list[Use]] = {}
-    for use in biases if becomes_int32 or one_each else ():
-        groups.setdefault(use.position if one_each else tuple(use.node.input[:2]), []).append(use)
-    original_is_needed = becomes_int32 and (uses.is_read_as_float or has_other_role or (uses.is_output and not is_qdq))
-    return list(groups.values())[0 if original_is_needed else 1 :]
+    for use in biases:
+        # Layers with the same input and weight have the same scale, and need no copies between them.
+        key = use.position if upstream_copies_for_each else tuple(use.node.input[:2])
+        groups.setdefault(key, []).append(use)
+    is_needed_as_float = uses.is_read_as_float or has_other_role or (uses.is_output and not is_qdq)
+    if becomes_int32 and is_needed_as_float:
+        return list(groups.values())
+    return list(groups.values())[1:]  # The first group keeps the original.
 
 
 def _upstream_copies_well(plan: Plan, uses: Uses) -> bool:
-    """It rewires each user by its node's name."""
+    """Upstream finds each layer by its node's name, and expects every reader to take the tensor as a bias."""
     are_named_biases = all(use.role.form is Form.BIAS and use.node.name for use in uses.quantized)
     return plan.mode is Mode.QDQ and release_is(_COPIES_BY_ITSELF) and are_named_biases and not uses.is_read_as_float
 
@@ -95,7 +108,9 @@ def _copy_biases(plan: Plan, leaves_upstream_its_share: bool = False) -> None:
     for name, uses in shared_initializers(plan).items():
         if not (leaves_upstream_its_share and _upstream_copies_well(plan, uses)):
             groups += _groups_to_copy(plan, name, uses)
-    name_copy = _namer(plan.quantizer, plan.names) if groups else str
+    if not groups:
+        return
+    name_copy = _namer(plan.quantizer, plan.names)
     for group in sorted(groups, key=lambda group: group[0].position):
         source = group[0].node.input[group[0].slot]
         copy = plan.add_variant(source, name_copy(source))

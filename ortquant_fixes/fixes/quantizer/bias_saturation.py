@@ -19,16 +19,19 @@ _ROOM = 2**30
 
 
 def _widen(biases: Biases, use: Biased) -> bool:
+    """If the bias overflows, raise the weight's scale and round the weight again. Return whether that was done."""
     bias, scale = np.abs(biases.bias(use)), biases.scale(use)
     saturates = bias > scale.astype(np.float64) * INT32_MAX
     source = use.weight_scale.removesuffix("_scale")
     stored = biases.tensors.get(f"{source}_quantized")
-    if not saturates.any() or (
-        stored is not None and (source not in biases.floats or weights.byte_size(stored) < np.prod(stored.dims))
-    ):
+    if not saturates.any():
         return False
+    if stored is not None:
+        is_packed = weights.byte_size(stored) < np.prod(stored.dims)  # Two 4-bit values to a byte.
+        if is_packed or source not in biases.floats:
+            return False
     old = biases.read(use.weight_scale)
-    needed = np.where(saturates, np.maximum(bias / _ROOM, np.nextafter(*np.array([0, 1], old.dtype))), 0)
+    needed = np.where(saturates, np.maximum(bias / _ROOM, np.finfo(old.dtype).smallest_subnormal), 0)
     needed = needed.reshape(-1, old.size).max(axis=0).reshape(old.shape) / biases.read(use.input_scale).item()
     biases.write(use.weight_scale, np.maximum(old, needed))
     if stored is not None:

@@ -1,4 +1,7 @@
-"""A tensor that is to borrow another's scale stays float if that one never gets a scale."""
+"""A tensor that should share another's scale stays float if that other tensor never gets a scale.
+
+The output of a Transpose, for example, shares the scale of its input. Upstream waits for that scale in an endless loop.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""The QDQ pair that onnxruntime would add between a Reshape, or its like, and a subgraph that reads it is written out.
+"""Write out the Q/DQ pair between a node that only moves values, such as Reshape, and a subgraph that reads its result.
 
-The optimizer takes the subgraph's read for an input of the If or Loop, and writes past the end of its inputs. That can
-end the process, so it must be prevented before any session loads the model.
+Otherwise onnxruntime's optimizer adds that pair itself. It takes the subgraph's read for an input of the If or Loop,
+and writes past the end of that node's inputs. This can crash the process, so it is prevented before any session loads.
 """
 
 from __future__ import annotations
@@ -9,7 +9,6 @@ from __future__ import annotations
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import FINISH
-from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.fixes.quantizer.explicit_pairs import write_pairs
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.graph import walk
@@ -17,7 +16,7 @@ from ortquant_fixes.patching.fix import Fix, Kind, Step
 
 
 def _write_pairs(plan: Plan) -> None:
-    if plan.mode is not Mode.QDQ or not any(map(walk.subgraphs, plan.graph.node)):
+    if not any(map(walk.subgraphs, plan.graph.node)):
         return
     captured = {name for node in walk.nodes(plan.graph) for name in walk.captures(node)}
     write_pairs(plan.model, lambda name, _element_type: name in captured)

@@ -10,9 +10,11 @@ from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN, plan_of
 from ortquant_fixes.fixes.hosts.request import Mode
-from ortquant_fixes.fixes.hosts.roles import Form, Role, roles
+from ortquant_fixes.fixes.hosts.roles import Form, Role, roles, takes_row_biases
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES, release_is
 from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
+
+_SIGNED = (TensorProto.INT8, TensorProto.INT16)
 
 
 def _runs_in_integers(plan: Plan, index: int, rank: int) -> bool:
@@ -25,7 +27,19 @@ def _runs_in_integers(plan: Plan, index: int, rank: int) -> bool:
     return rank > 2 and types <= {TensorProto.UINT8, TensorProto.INT8} and release_is("<1.32")
 
 
+def _bias_fits(plan: Plan, node: NodeProto, channels: int) -> bool:
+    """Whether upstream can combine the node's bias with that many scales."""
+    dims = list(plan.initializers[node.input[2]].dims)
+    # From 1.21 on, upstream compares the bias with the scales even when it is to stay float.
+    is_compared = release_is(">=1.21") and (len(dims) > 1 or plan.request.weight_type in _SIGNED)
+    if not (getattr(plan.quantizer, "quantize_bias", True) or is_compared):
+        return True
+    takes_rows = takes_row_biases(plan) and dims[-1:] == [channels]
+    return dims == [channels] or takes_rows or (channels == 1 and dims[:1] == [1])
+
+
 def _obstacle(plan: Plan, node: NodeProto, index: int, found: dict[int, Role]) -> str | None:
+    """Why the node's input `index` cannot have a scale per channel, or None if it can. `found` has the node's roles."""
     dims, quantizer = plan.initializers[node.input[index]].dims, plan.quantizer
     if plan.mode is Mode.QDQ and plan.opset < 13 and not quantizer.qdq_op_domain:
         return "the opset is older than 13"
@@ -39,18 +53,15 @@ def _obstacle(plan: Plan, node: NodeProto, index: int, found: dict[int, Role]) -
     is_asymmetric = plan.mode is Mode.OPERATORS and plan.request.extra.get("WeightSymmetric") is False
     if node.op_type == "Conv" and is_asymmetric and release_is(">=1.20,<1.27"):
         return "QLinearConv takes only one zero point in this release"
-    # Upstream compares the bias with the scales even when it is to stay float.
-    is_compared = 2 in found and release_is(">=1.21") and len(plan.initializers[node.input[2]].dims) > 1
-    if 2 in found and (getattr(quantizer, "quantize_bias", True) or is_compared):
-        bias, channels = list(plan.initializers[node.input[2]].dims), dims[found[index].axis or 0]
-        takes_rows = plan.mode is Mode.OPERATORS and release_is("<1.23") and bias[-1:] == [channels]
-        if bias != [channels] and not takes_rows and not (channels == 1 and bias[:1] == [1]):
-            return "the bias does not have one value per channel of the weight"
+    if 2 in found and not _bias_fits(plan, node, dims[found[index].axis or 0]):
+        return "the bias does not have one value per channel of the weight"
     return None
 
 
 def _choose(plan: Plan) -> None:
-    for node in plan.wanted if plan.quantizer.per_channel else ():
+    if not plan.quantizer.per_channel:
+        return
+    for node in plan.wanted:
         found = roles(plan, node)
         for index, role in found.items():
             if role.form is Form.CHANNELS and (reason := _obstacle(plan, node, index, found)):
@@ -63,7 +74,8 @@ def _is_per_tensor(quantizer: Any, name: str) -> bool:
     plan = plan_of(quantizer)
     if plan is None or FIX.name not in plan.state:
         return False
-    if isinstance(slots := plan.state[FIX.name], list):  # Later steps may have given the node a copy of its weight.
+    slots = plan.state[FIX.name]
+    if isinstance(slots, list):  # The names are read only now, as later steps may give a node a copy of its weight.
         plan.state[FIX.name] = {plan.plain(node.input[index]) for node, index in slots}
     return plan.plain(name) in plan.state[FIX.name]
 

@@ -1,4 +1,7 @@
-"""The input of a Relu or Clip keeps its own range if the caller or a subgraph reads it too."""
+"""The input of a Relu or Clip keeps its own range if the caller or a subgraph reads it too.
+
+Upstream gives that input the range of the node's output, which is right only if nothing else reads the input.
+"""
 
 from __future__ import annotations
 

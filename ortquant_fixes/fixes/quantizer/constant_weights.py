@@ -1,4 +1,7 @@
-"""A weight or bias that a node gives is quantized like an initializer."""
+"""A weight or bias that comes from a node is turned into an initializer, so that it is quantized as a weight.
+
+The node is a Constant, or an Identity or a Cast of a constant. Upstream knows only initializers as weights.
+"""
 
 from __future__ import annotations
 
@@ -43,7 +46,8 @@ def _value(name: str, producers: dict[str, NodeProto], initializers: dict[str, T
     """Follow Identity and float Cast nodes back to a constant."""
     casts = []
     while name in producers and walk.is_op(node := producers[name], "Identity", "Cast"):
-        casts += [walk.attribute(node, "to")] if node.op_type == "Cast" else []
+        if node.op_type == "Cast":
+            casts.append(walk.attribute(node, "to"))
         name = node.input[0]
     is_node = name in producers and walk.is_op(producers[name], "Constant")
     tensor = constant_tensor(producers[name]) if is_node else initializers.get(name)
@@ -62,27 +66,29 @@ def _lift(model: ModelProto, request: Request) -> bool:
     wanted = {walk.operand(node, index) for node in request.wanted_nodes(model) for index in _slots(node, request)}
     producers: dict[str, NodeProto] = {}
     initializers: dict[str, TensorProto] = {}
-    spent: set[str] = set()
+    leftovers: set[str] = set()  # Tensors that led to a new initializer, and that may now have no reader.
     for scope in walk.graphs(model.graph):  # Outer scopes come first.
         initializers.update({tensor.name: tensor for tensor in scope.initializer})
         producers.update({node.output[0]: node for node in scope.node if len(node.output) == 1})
         outputs = {value.name for value in scope.output} if scope is not model.graph else set()
         lifted = set()
-        for name in (name for node in scope.node for name in node.output if name in wanted and name not in outputs):
+        candidates = [name for node in scope.node for name in node.output if name in wanted and name not in outputs]
+        for name in candidates:
             if (tensor := _value(name, producers, initializers)) is not None:
                 tensor.name = name
                 scope.initializer.append(tensor)
                 lifted.add(name)
                 while name in producers and producers[name].input:
-                    spent.add(name := producers[name].input[0])
+                    name = producers[name].input[0]
+                    leftovers.add(name)
         remove_where(scope.node, lambda node, lifted=lifted: not lifted.isdisjoint(node.output))  # type: ignore[misc]
-        spent |= lifted
-    if spent:
-        _drop_unread(model, spent)
+        leftovers |= lifted
+    if leftovers:
+        _drop_unread(model, leftovers)
         fit_ir_version(model)
     if old_names:
         rename_values(model.graph, lambda name: old_names.get(name, name))
-    return bool(spent)
+    return bool(leftovers)
 
 
 def _drop_unread(model: ModelProto, candidates: set[str]) -> None:
@@ -96,7 +102,8 @@ def _drop_unread(model: ModelProto, candidates: set[str]) -> None:
                 read.update(walk.reads(node))
 
 
-def _name_computed_weights(plan: Plan) -> None:
+def _report_computed_weights(plan: Plan) -> None:
+    """Tell the user about the weights that nodes still give."""
     option = "weight_type" if _narrows_to_four_bits(plan.request) else "reduce_range"
     if plan.mode is not Mode.DYNAMIC and (option == "weight_type" or plan.request.reduce_range):
         given = [n.input[1] for n in plan.wanted if n.op_type in _DENSE and n.input[1] not in plan.initializers]
@@ -123,6 +130,6 @@ FIX = Fix(
     probe=_probe,
     cure=(
         Step(REWRITE, _lift),
-        Step(PLAN, _name_computed_weights),
+        Step(PLAN, _report_computed_weights),
     ),
 )

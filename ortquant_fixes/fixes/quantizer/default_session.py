@@ -94,7 +94,8 @@ def _with_fewest_float_types(plan: Plan, job: Job, error: str) -> Plan | None:
         {node.op_type for node in plan.wanted}, key=lambda op: (op in _HEAVY, op.lower() not in error.lower(), op)
     )
     for count in range(1, len(types) + 1):
-        if best := _quantize_again(plan, job, chosen := types[:count]):
+        chosen = types[:count]
+        if best := _quantize_again(plan, job, chosen):
             for op_type in types[: count - 1]:
                 fewer = [other for other in chosen if other != op_type]
                 if better := _quantize_again(plan, job, fewer):

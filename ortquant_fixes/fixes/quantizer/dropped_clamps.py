@@ -1,4 +1,8 @@
-"""A Relu or Clip is dropped only when quantization itself clamps to the same interval."""
+"""A Relu or Clip is dropped only when quantization itself clamps to the same interval.
+
+Upstream drops these nodes, as a quantized tensor cannot leave its range anyway. But that range always holds 0, may be
+symmetric, and may belong to another tensor, so it can be wider than the node's interval.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ from ortquant_fixes.graph.constants import constant_names
 from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
 
 Interval = tuple[float, float]
-_NEVER: Interval = (math.inf, -math.inf)
+_NEVER: Interval = (math.inf, -math.inf)  # No range fits into it, so the node is kept.
 
 
 class _Clamps:
@@ -81,11 +85,9 @@ def _veto(plan: Plan, quantizer: Any, node: NodeProto) -> str | None:
         return None
     if node.input[0] not in quantizer.quantized_value_map or quantizer.is_activation_symmetric:
         return None
-    return (
-        None
-        if _clamps_alike(interval, levels_so_far(quantizer, node.input[0]))
-        else "quantization does not clamp as it does"
-    )
+    if _clamps_alike(interval, levels_so_far(quantizer, node.input[0])):
+        return None
+    return "quantization does not clamp as it does"
 
 
 def _probe() -> bool:

@@ -13,9 +13,8 @@ from ortquant_fixes.patching.fix import Fix, Kind, Patch
 def _dequantize_what_is_read(proceed: Any, quantizer: Any) -> None:
     """Upstream keeps only the quantized form of a tensor, unless it sees a float reader. It misses some."""
     proceed(quantizer)
-    given = walk.given_names(quantizer.model.graph()) | {
-        name for node in quantizer.new_nodes for name in node.output[:]
-    }
+    computed = {name for node in quantizer.new_nodes for name in node.output[:]}
+    given = walk.given_names(quantizer.model.graph()) | computed
     for name in dict.fromkeys(name for node in quantizer.new_nodes for name in walk.reads(node)):
         if name not in given and (dequantize := quantizer._dequantize_value(name)) is not None:
             quantizer.new_nodes.append(dequantize)

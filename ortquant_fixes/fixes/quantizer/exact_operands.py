@@ -1,6 +1,7 @@
-"""An operand that steers a computation is not rounded for the sake of another node that reads it too.
+"""An operand that must be exact is not rounded just because another node reads it too.
 
-A rounded scale or bound gives another shape, and a rounded exponent gives NaN for a negative base.
+Such operands are the scales of a Resize, the bounds of a Range and the exponent of a Pow. A rounded scale or bound
+gives another shape, and a rounded exponent gives NaN for a negative base.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ _EXACT_SLOTS = {"Resize": (1, 2), "Upsample": (1,), "Range": (0, 1, 2), "OneHot"
 
 
 def _exact_reads(plan: Plan) -> Iterator[tuple[NodeProto, int]]:
-    """Where the user asks to quantize the reader itself, and upstream quantizes that input for it, that stands."""
+    """Each node and input position that must be exact, unless the user asked to quantize that very node."""
     wanted = {plan.key(node) for node in plan.wanted}
     for node in plan.all_nodes:
         for slot in _EXACT_SLOTS.get(node.op_type, ()):
@@ -42,32 +43,49 @@ def _independent_of_values(plan: Plan) -> set[str]:
     return found
 
 
-def _protect(plan: Plan) -> None:
-    reads = list(_exact_reads(plan))
-    computed = plan.state[FIX.name] = set()
-    if not reads:
-        return
-    producers, fixed = {name: node for node in plan.all_nodes for name in node.output}, _independent_of_values(plan)
-    wanted, visited = {plan.key(node) for node in plan.wanted}, set()
-    for node, slot in reads:  # The list grows: the nodes that compute such an operand need their inputs exact too.
+def _keep_producers_float(plan: Plan, reads: list[tuple[NodeProto, int]]) -> set[str]:
+    """Keep the nodes float that compute these operands from constants, and return the tensors that they give.
+
+    Those nodes need exact inputs in turn, so their reads are added to `reads`.
+    """
+    producers = {name: node for node in plan.all_nodes for name in node.output}
+    fixed, wanted = _independent_of_values(plan), {plan.key(node) for node in plan.wanted}
+    computed, visited = set(), set()
+    for node, slot in reads:
         name = node.input[slot]
-        if name in producers and name in fixed:
-            computed.add(name)
-            if plan.key(producer := producers[name]) not in visited:
-                visited.add(plan.key(producer))
-                if plan.key(producer) in wanted and any(
-                    r.form is not Form.FOLLOWS for r in roles(plan, producer).values()
-                ):
-                    plan.keep_float(producer, "it computes a scale, bound or exponent that must be exact")
-                plan.float_nodes.add(plan.key(producer))
-                reads += [(producer, index) for index, source in enumerate(producer.input) if plan.is_float(source)]
+        if name not in producers or name not in fixed:
+            continue
+        computed.add(name)
+        producer = producers[name]
+        key = plan.key(producer)
+        if key in visited:
+            continue
+        visited.add(key)
+        would_round = key in wanted and any(role.form is not Form.FOLLOWS for role in roles(plan, producer).values())
+        if would_round:
+            plan.note_float(producer, "it computes a scale, bound or exponent that must be exact")
+        plan.float_nodes.add(key)
+        reads += [(producer, index) for index, source in enumerate(producer.input) if plan.is_float(source)]
+    return computed
+
+
+def _copy_quantized_constants(plan: Plan, reads: list[tuple[NodeProto, int]]) -> None:
     quantized = {name for name, uses in shared_initializers(plan).items() if uses.quantized}
     copies: dict[str, str] = {}
     for node, slot in reads:
-        if (name := node.input[slot]) in quantized:
+        name = node.input[slot]
+        if name in quantized:
             if name not in copies:
                 copies[name] = plan.add_variant(name, plan.names.fresh(name))
             node.input[slot] = copies[name]
+
+
+def _protect(plan: Plan) -> None:
+    reads = list(_exact_reads(plan))
+    plan.state[FIX.name] = set()
+    if reads:
+        plan.state[FIX.name] = _keep_producers_float(plan, reads)
+        _copy_quantized_constants(plan, reads)
 
 
 def _read_before_rounding(plan: Plan) -> None:

@@ -1,7 +1,7 @@
-"""Write out the QDQ pairs that onnxruntime's optimizer would add, and would fail on.
+"""Write out the Q/DQ pairs that onnxruntime's optimizer would add, and would fail on.
 
-The optimizer carries a tensor's scale across a Reshape and its like by adding a QuantizeLinear and a DequantizeLinear
-after it. Such a pair changes no value, as these nodes only move values. Where one is present, it adds none.
+The optimizer carries a tensor's scale across nodes that only move values, such as Reshape, by adding a QuantizeLinear
+and a DequantizeLinear after them. Such a pair changes no value. The optimizer adds none where the model has one.
 """
 
 from __future__ import annotations

@@ -22,15 +22,17 @@ def _needs_float32(plan: Plan, node: NodeProto) -> bool:
     if plan.mode is Mode.OPERATORS and node.output[0] not in plan.ranges:
         return False  # As in a Loop's body. It will stay float.
     found = roles(plan, node)
-    if not any(
-        plan.types[node.input[i]] == TensorProto.FLOAT16 and r.form is not Form.FOLLOWS for i, r in found.items()
-    ):
+    if any(role.form is Form.FOLLOWS for role in found.values()):
+        return False
+    if not any(plan.types[node.input[index]] == TensorProto.FLOAT16 for index in found):
         return False
     return node.op_type not in ("Gather", "Split") or plan.opset < _FLOAT16_DEQUANTIZE
 
 
 def _widen_scope(plan: Plan, scope: GraphProto, chosen: set[str], twins: dict[str, str]) -> None:
-    def twin_of(name: str) -> str:
+    """Put Casts around the `chosen` nodes. `twins` holds the name of each tensor's float32 form, once it has one."""
+
+    def add_twin(name: str) -> str:
         twin = twins[name] = plan.names.fresh(f"{name}_float32")
         if name in plan.initializers:
             return plan.add_variant(name, twin, weights.to_array(plan.initializers[name]).astype(np.float32))
@@ -47,12 +49,14 @@ def _widen_scope(plan: Plan, scope: GraphProto, chosen: set[str], twins: dict[st
         if plan.key(node) in chosen:
             for index, name in enumerate(node.input):
                 if plan.types.get(name) == TensorProto.FLOAT16:
-                    if name not in twins and twin_of(name) not in plan.initializers:
-                        nodes.append(helper.make_node("Cast", [name], [twins[name]], to=TensorProto.FLOAT))
+                    if name not in twins:
+                        twin = add_twin(name)
+                        if twin not in plan.initializers:
+                            nodes.append(helper.make_node("Cast", [name], [twin], to=TensorProto.FLOAT))
                     node.input[index] = twins[name]
             for index, name in enumerate(node.output):
                 if plan.types.get(name) == TensorProto.FLOAT16:
-                    node.output[index] = twin_of(name)
+                    node.output[index] = add_twin(name)
                     after.append(helper.make_node("Cast", [twins[name]], [name], to=TensorProto.FLOAT16))
                     casts_back.add(name)
         nodes += [node, *after]

@@ -1,4 +1,7 @@
-"""The scale of a very wide or very narrow float16 range is computed in float32."""
+"""The scale of a very wide or very narrow float16 range is computed in float32.
+
+In float16 a wide range overflows. A narrow one gives a scale below the least normal number, which upstream sets to 1.
+"""
 
 from __future__ import annotations
 

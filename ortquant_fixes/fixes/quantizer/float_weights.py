@@ -62,7 +62,9 @@ def _check(plan: Plan) -> None:
     causes: Counter[str] = Counter()
     for scope in walk.graphs(plan.graph):
         for node in scope.node:
-            for name in (name for name in node.input if name in left and name not in seen):
+            for name in dict.fromkeys(node.input):
+                if name not in left or name in seen:
+                    continue
                 seen.add(name)
                 if advice := _advice(plan, node, scope is not plan.graph):
                     causes[advice] += left[name]

@@ -8,9 +8,8 @@ from onnx import NodeProto
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN
-from ortquant_fixes.fixes.hosts.request import Mode
-from ortquant_fixes.fixes.hosts.roles import Form, roles
-from ortquant_fixes.fixes.release import QUANTIZER_RELEASES, release_is
+from ortquant_fixes.fixes.hosts.roles import Form, roles, takes_row_biases
+from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.graph import weights
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 
@@ -18,7 +17,7 @@ from ortquant_fixes.patching.fix import Fix, Kind, Step
 def _flatten_bias(plan: Plan, node: NodeProto, axis: int) -> None:
     name, channels = node.input[2], plan.initializers[node.input[1]].dims[axis]
     dims = list(plan.initializers[name].dims)
-    is_handled = dims == [channels] or (plan.mode is Mode.OPERATORS and dims[-1:] == [channels] and release_is("<1.23"))
+    is_handled = dims == [channels] or (dims[-1:] == [channels] and takes_row_biases(plan))
     if not is_handled and channels > 1 and dims[:-1] in ([], [1]):
         row = np.broadcast_to(weights.to_array(plan.initializers[name]).ravel(), channels)
         node.input[2] = plan.add_variant(name, plan.names.fresh(f"{name}_row"), row)

@@ -19,10 +19,13 @@ from ortquant_fixes.patching.fix import Part, Patch
 
 INT32_MAX = 2**31 - 1
 
+# The positions of the input's scale, the weight's scale and the bias.
 _SLOTS = {"QLinearConv": (1, 4, 8), "QGemm": (1, 4, 6)}
 
 
 class Biased(NamedTuple):
+    """The names of a layer's two scales and of its int32 bias, and the axis of the weight's channels."""
+
     input_scale: str
     weight_scale: str
     bias: str

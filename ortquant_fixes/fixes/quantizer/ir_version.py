@@ -22,10 +22,11 @@ def _fit(plan: Plan) -> None:
     fit_ir_version(plan.model)
     types = {tensor.data_type for scope in walk.graphs(plan.graph) for tensor in scope.initializer}
     needed = max((_FIRST_IR_VERSION.get(TensorProto.DataType.Name(each), 0) for each in types), default=0)
+    if needed <= plan.model.ir_version:
+        return
     # onnxruntime runs the model either way, and so upstream's bytes stand where the installed onnx accepts them too.
-    if needed > plan.model.ir_version and "IR version" in (
-        verify.structure_fault(verify.sorted_stub(plan.model)) or ""
-    ):
+    fault = verify.structure_fault(verify.sorted_stub(plan.model))
+    if fault and "IR version" in fault:
         plan.model.ir_version = needed
 
 

@@ -1,4 +1,4 @@
-"""A model that was valid does not become invalid without a word."""
+"""A valid model that quantization has made invalid is refused, with the checker's reason."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The values that a quantized tensor can take."""
+"""The lowest and highest value that a quantized tensor can hold, and the step between its values."""
 
 from __future__ import annotations
 

@@ -35,12 +35,14 @@ def _known_options() -> frozenset[str]:
 
 def _report(kind: str, given: Iterable[str], known: Collection[str]) -> None:
     unknown = [str(name) for name in dict.fromkeys(given) if name not in known]
-    by_lower = {name.lower(): name for name in known} if unknown else {}
-    for index, name in enumerate(unknown):
-        nearest = difflib.get_close_matches(name.lower(), by_lower, 1) if index < _MOST_SUGGESTIONS else []
-        unknown[index] = repr(name) + "".join(f" (did you mean {by_lower[match]!r}?)" for match in nearest)
-    if unknown:
-        warn(f"Unknown {kind}, which has no effect: {listing(unknown, _MOST_SUGGESTIONS)}.")
+    if not unknown:
+        return
+    by_lower = {name.lower(): name for name in known}
+    entries = [repr(name) for name in unknown]
+    for index, name in enumerate(unknown[:_MOST_SUGGESTIONS]):
+        if nearest := difflib.get_close_matches(name.lower(), by_lower, 1):
+            entries[index] += f" (did you mean {by_lower[nearest[0]]!r}?)"
+    warn(f"Unknown {kind}, which has no effect: {listing(entries, _MOST_SUGGESTIONS)}.")
 
 
 def _check(model: ModelProto, request: Request) -> bool:

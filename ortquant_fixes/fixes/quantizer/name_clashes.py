@@ -34,15 +34,18 @@ from ortquant_fixes.patching.fix import Fix, Kind, Part, Patch
 # The quantizer's tables that exist before it walks the graph, and those that it fills on the way.
 _INPUT_TABLES = ("value_infos", "initializers", "quantization_params", "tensor_names", "generated_value_names")
 _OUTPUT_TABLES = (
-    *("quantized_value_map", "tensors_to_quantize", "bias_to_quantize", "initializer_quant_params"),
-    *(
-        "tensor_to_its_receiving_nodes",
-        "tensor_to_producing_dq",
-        "nodes_to_remove",
-        "new_nodes",
-        "generated_value_names",
-    ),
+    "quantized_value_map",
+    "tensors_to_quantize",
+    "bias_to_quantize",
+    "initializer_quant_params",
+    "tensor_to_its_receiving_nodes",
+    "tensor_to_producing_dq",
+    "nodes_to_remove",
+    "new_nodes",
+    "generated_value_names",
 )
+
+
 _SUFFIXES = re.compile(
     r"(?:_?(?:quant(?:ized)?|scales?|zero_point|(?:Deq|Q)uantizeLinear|[Oo]utput|Input|[Cc]ast|convert|clone|mul|bias|"
     r"reshape|shape|add|Reduce(?:Min|Max)|Abs|Max|Div|Sub|Floor|scaled))+(?:_\d+|:0)?"
@@ -77,11 +80,14 @@ def _unused_marks(graph: GraphProto) -> tuple[str, str]:
 
 @contextmanager
 def _rekeyed(plan: Plan, mark: Callable[[str], str]) -> Iterator[None]:
+    """For the length of the block, the quantizer's tables have the marked names as their keys."""
     quantizer = plan.quantizer
-    ranges = (
-        (quantizer.tensors_range, "data") if hasattr(quantizer.tensors_range, "data") else (quantizer, "tensors_range")
-    )
-    places = [*((quantizer, name) for name in _INPUT_TABLES), ranges, (quantizer.tensor_quant_overrides, "overrides")]
+    places = [(quantizer, name) for name in _INPUT_TABLES]  # Each is an object and the name of its attribute.
+    places.append((quantizer.tensor_quant_overrides, "overrides"))
+    if hasattr(quantizer.tensors_range, "data"):
+        places.append((quantizer.tensors_range, "data"))
+    else:
+        places.append((quantizer, "tensors_range"))
     originals = [(owner, name, getattr(owner, name)) for owner, name in places if getattr(owner, name, None)]
     for owner, name, table in originals:
         marked = set(map(mark, table)) if isinstance(table, set) else {mark(k): v for k, v in table.items()}
@@ -96,6 +102,8 @@ def _rekeyed(plan: Plan, mark: Callable[[str], str]) -> Iterator[None]:
 
 @contextmanager
 def _plain_messages(plan: Plan) -> Iterator[None]:
+    """Take the marks off the names in what upstream logs or raises."""
+
     def unmark(record: logging.LogRecord) -> bool:
         if isinstance(record.msg, str) and isinstance(record.args, tuple):
             record.msg, record.args = plan.plain(record.msg), _mapped(record.args, plan.plain)
@@ -170,10 +178,12 @@ def _unmark_nodes(plan: Plan, given: set[str]) -> None:
 
 def _with_marks(choose: Callable[[Plan], tuple[set[str], set[str]]], proceed: Any, quantizer: Any) -> Any:
     plan = planner.root_plan(quantizer)
-    if plan is None or not any(chosen := choose(plan)):
+    if plan is None:
+        return proceed(quantizer)
+    values, nodes = choose(plan)
+    if not values and not nodes:
         return proceed(quantizer)
     tensor_mark, node_mark = plan.marks = _unused_marks(plan.graph)
-    values, nodes = chosen
 
     def mark(name: str) -> str:
         return name + tensor_mark if name in values else name

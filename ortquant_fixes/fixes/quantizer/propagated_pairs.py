@@ -1,6 +1,6 @@
-"""From opset 21 on, the int8 QDQ pairs that onnxruntime would add after a Reshape and its like are written out.
+"""From opset 21 on, write out the int8 Q/DQ pairs that onnxruntime would add after nodes that only move values.
 
-The optimizer marks its own as int8, later turns their zero points into uint8, and fails on the mismatch.
+The optimizer marks its own pairs as int8, later turns their zero points into uint8, and fails on the mismatch.
 """
 
 from __future__ import annotations

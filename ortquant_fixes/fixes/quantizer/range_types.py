@@ -20,7 +20,8 @@ from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
 
 def _match_types(plan: Plan) -> None:
     for name, entry in list(plan.ranges.items()):
-        if plan.types.get(name) == TensorProto.FLOAT16 and getattr(entry, "lowest", np.float16()).dtype != np.float16:
+        is_float16 = plan.types.get(name) == TensorProto.FLOAT16
+        if is_float16 and hasattr(entry, "lowest") and entry.lowest.dtype != np.float16:
             plan.ranges[name] = retyped(entry, np.float16)
 
 

@@ -17,7 +17,7 @@ from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.job import REWRITE, RUNNING_JOB
 from ortquant_fixes.fixes.hosts.plan import Plan, result_is_final
 from ortquant_fixes.fixes.hosts.planner import FINISH, PLAN
-from ortquant_fixes.fixes.hosts.request import FOLLOWERS, Mode, Request
+from ortquant_fixes.fixes.hosts.request import Mode, Request
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.branch_values import expose_branch_values
@@ -38,16 +38,17 @@ def _float_tensors(graph: GraphProto) -> dict[str, int]:
     return {name: kind for name, kind in types.items() if kind in FLOAT_TYPES and name not in constants}
 
 
-def _is_due(model: ModelProto, request: Request) -> bool:
+def _has_branch_work(model: ModelProto, request: Request) -> bool:
+    """Whether the request asks for static quantization of a node that lies in an If branch."""
     if not request.enters_subgraphs or request.mode not in (Mode.QDQ, Mode.OPERATORS):
         return False
     nodes = [node for branch in walk.branches(model.graph) for node in branch.node if request.wants(node)]
     floats = _float_tensors(model.graph) if nodes else {}
-    return any(node.op_type not in FOLLOWERS and node.output[0] in floats for node in nodes)
+    return any(not request.only_follows(node) and node.output[0] in floats for node in nodes)
 
 
 def _separate_names(model: ModelProto, request: Request) -> bool:
-    if request.is_whole_job and not current().foreign_in(seams.QUANTIZER) and _is_due(model, request):
+    if request.is_whole_job and not current().foreign_in(seams.QUANTIZER) and _has_branch_work(model, request):
         separate_scopes(model.graph)
         for name, new_names in separate_node_names(model.graph, across_graphs=True).items():
             request.alias(name, new_names)
@@ -57,7 +58,7 @@ def _separate_names(model: ModelProto, request: Request) -> bool:
 def _expose(proceed: Any, calibrator: Any, *args: Any, **kwargs: Any) -> None:
     proceed(calibrator, *args, **kwargs)
     job = RUNNING_JOB.get()
-    if job and result_is_final() and _is_due(calibrator.model, job.request):
+    if job and result_is_final() and _has_branch_work(calibrator.model, job.request):
         graph, op_types = calibrator.model.graph, calibrator.op_types_to_calibrate
         floats = _float_tensors(graph)
         nodes = (node for branch in walk.branches(graph) for node in branch.node if node.op_type in op_types)
@@ -83,7 +84,7 @@ def _was_reached(plan: Plan, branch: GraphProto) -> bool:
 def _flatten(plan: Plan) -> None:
     if plan.mode is Mode.DYNAMIC or not plan.request.enters_subgraphs:
         return
-    if result_is_final() and _is_due(plan.model, plan.request):
+    if result_is_final() and _has_branch_work(plan.model, plan.request):
         for branch in walk.branches(plan.graph):
             if not _was_reached(plan, branch):
                 for node in filter(plan.request.wants, branch.node):
@@ -94,7 +95,7 @@ def _flatten(plan: Plan) -> None:
     for node in plan.graph.node:
         inner = (each for subgraph in walk.subgraphs(node) for each in walk.nodes(subgraph))
         if any(
-            plan.request.wants(each) and each.op_type not in FOLLOWERS and plan.is_float(each.output[0])
+            plan.request.wants(each) and not plan.request.only_follows(each) and plan.is_float(each.output[0])
             for each in inner
         ):
             cause = "only quantize_static itself calibrates it" if walk.is_op(node, "If") else "it cannot be calibrated"

@@ -1,4 +1,8 @@
-"""Upstream quantizes an initializer once. One that is needed in forms that exclude each other gets a copy per form."""
+"""A weight that nodes need in different quantized forms gets a copy for each form.
+
+Upstream quantizes an initializer once, for its first reader. That is wrong when, for example, one Gemm wants a scale
+per row of it and another a scale per column.
+"""
 
 from __future__ import annotations
 
@@ -25,23 +29,29 @@ def _serves(plan: Plan, first: Use, later: Use) -> bool:
 
 
 def _float_readers_are_served(plan: Plan, first: Use) -> bool:
-    """They get the quantized form, dequantized."""
+    """Whether the first quantized form can be dequantized for the nodes that read the weight as floats."""
     if first.role.form is Form.CHANNELS and plan.mode is not Mode.QDQ:
         return plan.opset >= 13 and release_is(">=1.27")  # Earlier releases leave out the axis.
     return first.role.form is not Form.PRIVATE
 
 
 def _groups_to_copy(plan: Plan, uses: Uses) -> list[list[Use]]:
-    groups: dict[object, list[Use]] = {}
-    for use in (use for use in uses.quantized if use.role.form is not Form.BIAS):
-        first = next(iter(groups.values()), [use])[0]
-        form = (use.position, use.slot) if use.role.form is Form.PRIVATE else use.role
-        groups.setdefault(None if use is first or _serves(plan, first, use) else form, []).append(use)
-    found = list(groups.values())
-    is_read = uses.is_read_as_float or uses.is_output
-    if found and is_read and not _float_readers_are_served(plan, found[0][0]):
-        return found
-    return found[1:]
+    """The uses that need a copy of the weight, in groups that can share one."""
+    as_weight = [use for use in uses.quantized if use.role.form is not Form.BIAS]
+    if not as_weight:
+        return []
+    first, *later = as_weight
+    with_first, others = [first], dict[object, list[Use]]()
+    for use in later:
+        if _serves(plan, first, use):
+            with_first.append(use)
+        else:
+            form = (use.position, use.slot) if use.role.form is Form.PRIVATE else use.role
+            others.setdefault(form, []).append(use)
+    is_read_as_float = uses.is_read_as_float or uses.is_output
+    if is_read_as_float and not _float_readers_are_served(plan, first):
+        return [with_first, *others.values()]
+    return list(others.values())
 
 
 def _copy_weights(plan: Plan) -> None:

@@ -37,7 +37,9 @@ def _find(plan: Plan) -> None:
     around: dict[str, list[NodeProto]] = {}
     for node in plan.wanted:
         rounded = [node.input[i] for i, role in roles(plan, node).items() if role.form is not Form.FOLLOWS]
-        for name in (*rounded, *(node.output if has_own_output_scale(plan, node) else ())):
+        if has_own_output_scale(plan, node):
+            rounded += node.output
+        for name in rounded:
             around.setdefault(name, []).append(node)
     for node in plan.graph.node:
         if node.op_type == "Concat" and node.output[0] in around:

@@ -1,7 +1,7 @@
-"""A tensor that nothing reads is not quantized, where quantizing it would spoil the results.
+"""No node of a quantized model has an output that nothing reads, where that would spoil the results.
 
-From a session's second run on, onnxruntime 1.18 can put the output of a node that nothing reads over a live tensor.
-Whether it does depends on the session's memory plan, so the quantized model is run twice to find out.
+From a session's second run on, onnxruntime 1.18 can put such an output over a tensor that is still needed. Quantization
+adds such nodes, and changes which tensors share memory. So the quantized model is run twice to find out.
 """
 
 from __future__ import annotations
@@ -14,36 +14,17 @@ from ortquant_fixes.fixes.hosts.job import RUNNING_JOB
 from ortquant_fixes.fixes.hosts.plan import Plan, result_is_final
 from ortquant_fixes.fixes.hosts.planner import FINISH
 from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.edit import remove_where, set_nodes
+from ortquant_fixes.graph.edit import remove_where
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 
-_CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "Cast")
 # Tensors grow in proportion to the batch, so only alignment makes the memory plans of small batches differ.
 _BATCH_SIZES = (1, 2, 3, 16)
 
 
-def _is_risky_split(plan: Plan, node: NodeProto, read: set[str]) -> bool:
-    unread = set(node.output) - read
-    return walk.is_op(node, "Split") and any(plan.types.get(name) == TensorProto.FLOAT16 for name in unread)
-
-
-def _split_in_float32(plan: Plan) -> None:
-    """The session would add these Casts itself, and one more for each float16 part that nothing reads."""
-    read, names, nodes = walk.read_names(plan.graph), Names.of_values(plan.graph), []
-    for node in plan.graph.node:
-        if not _is_risky_split(plan, node, read):
-            nodes.append(node)
-            continue
-        wide = names.fresh(f"{node.input[0]}_float32")
-        nodes += [helper.make_node("Cast", node.input[:1], [wide], to=TensorProto.FLOAT), node]
-        node.input[0] = wide
-        for index, name in enumerate(node.output):
-            node.output[index] = names.fresh(f"{name}_float32")
-            if name in read:
-                nodes.append(helper.make_node("Cast", [node.output[index]], [name], to=TensorProto.FLOAT16))
-    if len(nodes) > len(plan.graph.node):
-        set_nodes(plan.graph, nodes)
+def _unread_outputs(graph: GraphProto) -> list[str]:
+    read = walk.read_names(graph)
+    return [name for node in graph.node for name in node.output if name and name not in read]
 
 
 def _unread_nodes(graph: GraphProto) -> list[NodeProto]:
@@ -51,16 +32,16 @@ def _unread_nodes(graph: GraphProto) -> list[NodeProto]:
     return [node for node in graph.node if read.isdisjoint(node.output)]
 
 
-def _remove_unread_nodes(graph: GraphProto) -> None:
+def _repair(graph: GraphProto) -> None:
     while unread := {name for node in _unread_nodes(graph) for name in node.output if name}:
         remove_where(graph.node, lambda node: not unread.isdisjoint(node.output))
-
-
-def _has_hazard(plan: Plan) -> bool:
-    """Whether quantization leaves something unread. Other unread nodes are the float model's own."""
-    read = walk.read_names(plan.graph)
-    has_unread_conversion = any(node.op_type in _CONVERSIONS for node in _unread_nodes(plan.graph))
-    return has_unread_conversion or any(_is_risky_split(plan, node, read) for node in plan.graph.node)
+    # What is left are the other outputs of nodes that are needed. Each gets a reader. The last one's own output is
+    # unread in turn, but it is an int16 scalar, and a tensor only ever takes over the memory of one of its own size.
+    names = Names.of_values(graph)
+    for name in _unread_outputs(graph):
+        size, end = names.fresh(f"{name}_size"), names.fresh(f"{name}_unread")
+        graph.node.append(helper.make_node("Size", [name], [size]))
+        graph.node.append(helper.make_node("Cast", [size], [end], to=TensorProto.INT16))
 
 
 def _has_one_memory_plan(graph: GraphProto) -> bool:
@@ -82,23 +63,27 @@ def _repeats_its_results(model: ModelProto, source: bytes | str) -> bool:
     return True
 
 
-def _is_shown_to_be_harmless(plan: Plan) -> bool:
+def _is_spoilt(plan: Plan) -> bool | None:
+    """Whether a second run gives other results than the first. None if that cannot be found out."""
     job = RUNNING_JOB.get()
     if job is None or not result_is_final() or not _has_one_memory_plan(plan.graph):
-        return False
+        return None
     model = job.weights.set_aside(plan.model)
     try:
         # Saving sorts the nodes like this, and their order decides the memory plan.
         probing.upstream("quantization.onnx_model").ONNXModel(model).topological_sort()
-        return _repeats_its_results(model, str(job.weights.stage(model)))
+        return not _repeats_its_results(model, str(job.weights.stage(model)))
     except Exception:  # Not every model runs on made-up inputs.
-        return False
+        return None
 
 
-def _remove(plan: Plan) -> None:
-    if _has_hazard(plan) and not _is_shown_to_be_harmless(plan):
-        _remove_unread_nodes(plan.graph)
-        _split_in_float32(plan)
+def _repair_if_needed(plan: Plan) -> None:
+    if not _unread_outputs(plan.graph):
+        return
+    is_spoilt = _is_spoilt(plan)
+    # If it is unknown, a whole node that nothing reads decides. Many a sound model has a single unread output.
+    if is_spoilt or (is_spoilt is None and _unread_nodes(plan.graph)):
+        _repair(plan.graph)
 
 
 def _probe() -> bool:
@@ -115,5 +100,5 @@ FIX = Fix(
     fault="Quantizing an output that nothing reads makes the model give noise from its second run on.",
     releases=">=1.18,<1.19",
     probe=_probe,
-    cure=(Step(FINISH, _remove),),
+    cure=(Step(FINISH, _repair_if_needed),),
 )

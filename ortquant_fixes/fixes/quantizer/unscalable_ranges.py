@@ -1,4 +1,7 @@
-"""Infinite and near-limit values, as in attention masks, never become a scale. Nor does a missing range."""
+"""A node stays float if one of its tensors has no range that a scale could be made from.
+
+The range is missing, or holds values that are infinite, NaN or near the type's limit, as an attention mask does.
+"""
 
 from __future__ import annotations
 

@@ -32,14 +32,16 @@ def _loses_something(node: NodeProto) -> bool:
     """Whether the quantized operator lacks an input or attribute that the node uses."""
     op, attributes = node.op_type, {attribute.name for attribute in node.attribute}
     if op == "Attention":
-        is_skipped = "qkv_hidden_sizes" in attributes
-        return not is_skipped and (
-            not walk.operand(node, 2) or any(node.input[5:]) or not attributes <= _QATTENTION_ATTRIBUTES
-        )
+        if "qkv_hidden_sizes" in attributes:
+            return False  # Upstream itself leaves this one float.
+        return not walk.operand(node, 2) or any(node.input[5:]) or not attributes <= _QATTENTION_ATTRIBUTES
     if op == "Resize":
         return bool(walk.attribute(node, "mode") == b"cubic")
-    lost = {"EmbedLayerNormalization": any(node.input[8:]), "AveragePool": "dilations" in attributes}
-    return bool(lost.get(op) or (op == "LSTM" and walk.attribute(node, "layout", 0)))
+    if op == "EmbedLayerNormalization":
+        return any(node.input[8:])
+    if op == "AveragePool":
+        return "dilations" in attributes
+    return op == "LSTM" and bool(walk.attribute(node, "layout", 0))
 
 
 def _reason(plan: Plan, node: NodeProto) -> str | None:
@@ -49,7 +51,8 @@ def _reason(plan: Plan, node: NodeProto) -> str | None:
     if plan.mode is Mode.QDQ:
         special = operator_class and not op.endswith("Normalization")
         return "it only shares its name with a standard operator" if special and not walk.is_op(node, op) else None
-    if node.domain != "com.microsoft" if op in _FUSED else not walk.is_op(node, op):
+    has_expected_domain = node.domain == "com.microsoft" if op in _FUSED else walk.is_op(node, op)
+    if not has_expected_domain:
         return "the quantizer takes it for another operator of that name"
     if not roles(plan, node):
         return None

@@ -6,7 +6,7 @@ from onnx import ModelProto, helper
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.job import REWRITE
-from ortquant_fixes.fixes.hosts.request import FOLLOWERS, Mode, Request
+from ortquant_fixes.fixes.hosts.request import Mode, Request
 from ortquant_fixes.fixes.hosts.shape_loop import IncompleteInferenceError, infer
 from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.graph import walk
@@ -18,16 +18,19 @@ from ortquant_fixes.patching.subclass import fixed_subclass
 
 
 def _needed(model: ModelProto, request: Request) -> set[str]:
+    """The tensors whose type the quantizer will ask for."""
     nodes = list(request.wanted_nodes(model))
     if request.mode is not Mode.DYNAMIC:
-        if not request.extra.get("ForceQuantizeNoInputCheck"):
+        if request.mode is Mode.OPERATORS or not request.extra.get("ForceQuantizeNoInputCheck"):
             # These are quantized only after another node is, and that node asks for the types.
-            nodes = [node for node in nodes if node.op_type not in FOLLOWERS]
-        return {name for node in nodes for name in (*node.input[:], *node.output[:])}
-    results = (
-        [] if "DefaultTensorType" in request.extra else [n for n in nodes if n.op_type in ("MatMul", "Gemm", "Conv")]
-    )
-    return {node.output[0] for node in results} | {n.input[0] for n in nodes if n.op_type in ("Conv", "LSTM")}
+            nodes = [node for node in nodes if not request.only_follows(node)]
+        # QAttention gives floats, so its output needs no scale.
+        scaled = [node for node in nodes if request.mode is not Mode.OPERATORS or node.op_type != "Attention"]
+        return {name for node in nodes for name in node.input[:]} | {name for node in scaled for name in node.output[:]}
+    names = {node.input[0] for node in nodes if node.op_type in ("Conv", "LSTM")}
+    if "DefaultTensorType" not in request.extra:
+        names.update(node.output[0] for node in nodes if node.op_type in ("MatMul", "Gemm", "Conv"))
+    return names
 
 
 def _add_types(model: ModelProto, request: Request) -> bool:

@@ -8,7 +8,6 @@ import pytest
 from support import assert_close, assert_parity, needs_quantizer, no_warning, op_types, warns
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.fixes.quantizer import (
     captured_pairs,
     clipped_inputs,
@@ -50,18 +49,17 @@ def test_a_pair_is_written_after_values_that_were_only_moved(body, offered):
     assert_close(source, result, 0)
 
 
-@pytest.mark.parametrize(("mode", "pairs"), [(Mode.QDQ, 2), (Mode.OPERATORS, 1)])
-def test_only_a_moved_tensor_that_a_branch_reads_gets_a_pair(mode, pairs):
+def test_only_a_moved_tensor_that_a_branch_reads_gets_a_pair():
     body = """t = Transpose(d)  other = Transpose(d)  y = If(c) <
         then_branch = a () => (float[4, 4] u) { u = Neg(t) }, else_branch = b () => (float[4, 4] v) { v = Neg(x) }>"""
     source = model(f"{PAIR}  {body}", c=np.array(True))
-    captured_pairs._write_pairs(SimpleNamespace(mode=mode, model=source, graph=source.graph))
-    assert op_types(source).count("DequantizeLinear") == pairs
+    captured_pairs._write_pairs(SimpleNamespace(model=source, graph=source.graph))
+    assert op_types(source).count("DequantizeLinear") == 2
 
 
 def test_nodes_that_nothing_reads_are_removed():
     source = model(f"{PAIR}  n = Neg(x)  r = QuantizeLinear(x, s, z)  y = DequantizeLinear(r, s, z)")
-    unread_pairs._remove(SimpleNamespace(graph=source.graph, types={}))
+    unread_pairs._repair_if_needed(SimpleNamespace(graph=source.graph))
     assert [node.output[0] for node in source.graph.node] == ["r", "y"]
 
 

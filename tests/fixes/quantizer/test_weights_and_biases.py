@@ -325,3 +325,41 @@ def test_types_are_not_added_for_nodes_that_only_follow_their_input():
     source = rows("g = com.microsoft.Gelu(x)  r = Relu(g)  y = Neg(r)")
     with warns("Nothing was quantized"):
         assert_parity(lambda: probing.static(source))
+
+
+@pytest.mark.filterwarnings("ignore::ortquant_fixes.OrtQuantWarning")
+@pytest.mark.parametrize("bias_shape", [(), (1,), (1, 4), (4,)])
+@pytest.mark.parametrize("quantize_bias", [False, True])
+@pytest.mark.parametrize("weight_type", [QuantType.QInt8, QuantType.QUInt8])
+@pytest.mark.parametrize("quantize", [probing.static, probing.operators])
+def test_a_bias_of_any_shape_goes_beside_scales_per_channel(bias_shape, quantize_bias, weight_type, quantize):
+    source = rows("y = Gemm(x, w, b)", w=(4, 4), b=np.full(bias_shape, 2, "f"))
+    options = {"activation_type": QuantType.QUInt8, "weight_type": weight_type, "reduce_range": True}
+    result = quantize(source, per_channel=True, extra_options={"QuantizeBias": quantize_bias}, **options)
+    assert_close(source, result, optimize=True)
+    if quantize_bias and not (bias_shape == (4,) and release_is("<1.20")):
+        assert [list(tensor.dims) for tensor in result.graph.initializer if tensor.name == "w_scale"] == [[4]]
+
+
+def test_a_row_bias_that_upstream_takes_keeps_its_bytes():
+    source = rows("y = Gemm(x, w, b)", w=(4, 4), b=(1, 4))
+    assert_parity(lambda: onnx.GraphProto(node=probing.operators(source, per_channel=True).graph.node))
+
+
+@pytest.mark.parametrize(
+    ("body", "quantize"), [("y = Pad(x, pads, value)", probing.operators), ("y, i = TopK(x, four)", probing.static)]
+)
+def test_a_float16_node_that_only_follows_its_input_keeps_upstreams_bytes(body, quantize):
+    if "TopK" not in static_op_types() and "TopK" in body:
+        pytest.skip("this release does not quantize TopK")
+    numbers = {"pads": np.zeros(4, np.int64), "value": np.array(1, "f2"), "four": np.array([4], np.int64)}
+    source = rows(body, "float16", **numbers)
+    with warns("Nothing was quantized"):
+        assert_parity(lambda: quantize(source))
+
+
+@pytest.mark.skipif(release_is("<1.24") and onnx.__version__ >= "1.19", reason="cannot write float8 with this onnx")
+@pytest.mark.filterwarnings("ignore::ortquant_fixes.OrtQuantWarning")
+def test_float8_converts_the_nodes_of_an_old_opset():
+    source = rows("h = MatMul(x, w)  u = Unsqueeze<axes = [0]>(h)  y = Squeeze<axes = [0]>(u)", opset=11, w=(4, 4))
+    assert_close(source, probing.float8(source), 0.15)
