@@ -70,9 +70,9 @@ def kinds(recipes):
     ("share", "objective", "expected"),
     [
         (0.51, "speed", "static dynamic"),
-        (0.51, "size", "static dynamic blocks8 blocks8 blocks4"),
-        (0.5, "speed", "dynamic static blocks8 blocks8 blocks4"),
-        (0.1, "size", "dynamic static blocks8 blocks8 blocks4"),
+        (0.51, "size", "static dynamic blocks8 blocks4"),
+        (0.5, "speed", "dynamic static blocks8 blocks4"),
+        (0.1, "size", "dynamic static blocks8 blocks4"),
     ],
 )
 def test_the_order_of_recipes_on_a_cpu(share, objective, expected, monkeypatch):
@@ -82,7 +82,7 @@ def test_the_order_of_recipes_on_a_cpu(share, objective, expected, monkeypatch):
     assert Recipe(passes=BOTH) in recipes and Recipe(method="Percentile", passes=BOTH) in recipes
     assert (Recipe(activation_type="QUInt16", passes=BOTH) in recipes) == (objective == "size")
     assert (Recipe(op_types=DENSE, inputs_only=True, passes=(EQUALIZE,)) in recipes) == (share <= 0.1)
-    assert (Recipe(method="Percentile") in recipes) == (share > 0.1) and len(recipes) == 5 + 2 * (
+    assert (Recipe(method="Percentile") in recipes) == (share > 0.1) and len(recipes) == 5 + 3 * (
         "blocks" in expected
     ) + (objective == "size")
 
