@@ -138,6 +138,11 @@ class Job:
         self.notes += trials.failure_notes()
         if trials.ran_out:
             self.notes.append("The time limit ended the search; raise --time-limit to try more.")
+        if cheaper := strategy.held_back_by_few_samples(chosen):
+            self.notes.append(
+                f"A much faster or smaller candidate ('{cheaper.recipe.title}') reached the target too, but by too "
+                "little for these samples to confirm it. With more samples it may be chosen."
+            )
         for each in strategy.tried:
             row = Trial(each.recipe.title, target.score(each.loss), None, each is chosen, bytes=each.size)
             row.bound = target.score(trials.results[each][1].bound)

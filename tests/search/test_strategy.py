@@ -135,3 +135,16 @@ def test_when_time_is_short_refining_comes_before_further_recipes(time_used, thi
     trials = Trials([made_up("a", 9), made_up("b", 1.5), made_up("c", 9)], harms=[1], time_used=time_used)
     search(trials)
     assert trials.log[:3] == [("a", 0), ("b", 0), third] and ("c", 0) in trials.log
+
+
+@pytest.mark.parametrize(
+    ("other", "is_named"),
+    [(made_up("other", 0.95, 4), True), (made_up("other", 0.95, 1.4), False), (made_up("other", 1.05, 4), False)],
+    ids=["far faster", "a little faster", "misses the target"],
+)
+def test_a_far_cheaper_candidate_that_only_lacks_a_margin_is_named(other, is_named):
+    trials = Trials([made_up("safe", 0.1, 1.2), other])
+    strategy = Strategy(trials, 1, "speed", 400)
+    strategy.run(list(trials.wholes))
+    assert strategy.best().recipe.method == "safe"
+    assert strategy.held_back_by_few_samples(strategy.best()) == (other if is_named else None)
