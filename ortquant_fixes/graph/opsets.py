@@ -47,6 +47,8 @@ def upgraded(model: ModelProto, version: int) -> ModelProto:
         inline_functions(model)
     densify_initializers(model.graph)
     densify_constants(model.graph)
+    if start < 13 <= version:
+        _shield_captured_softmaxes(model)
     try:
         source = _with_nested_scans(model) if start < 9 <= version else model
         result = onnx.version_converter.convert_version(source, version)
@@ -66,6 +68,21 @@ def upgraded(model: ModelProto, version: int) -> ModelProto:
                 set_attribute(node, "num_outputs", len(node.output))
     fit_ir_version(result)
     return result
+
+
+def _shield_captured_softmaxes(model: ModelProto) -> None:
+    """The converter replaces a Softmax's output, and fails if a subgraph reads that. So it gets an Identity."""
+    names = Names.of_values(model.graph)
+    for scope in reversed(list(walk.graphs(model.graph))):
+        captured, nodes = {name for node in scope.node for name in walk.captures(node)}, []
+        for node in scope.node:
+            nodes.append(node)
+            is_replaced = walk.is_op(node, "Softmax", "LogSoftmax") and walk.attribute(node, "axis") != -1
+            if is_replaced and node.output[0] in captured:
+                result, node.output[0] = node.output[0], names.fresh(node.output[0])
+                nodes.append(helper.make_node("Identity", node.output, [result]))
+        if len(nodes) > len(scope.node):
+            set_nodes(scope, nodes)
 
 
 def _with_nested_scans(model: ModelProto) -> ModelProto:

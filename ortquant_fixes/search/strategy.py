@@ -199,7 +199,7 @@ class Strategy:
         return min(usable, key=lambda each: (each.loss, each.noise))
 
     def held_back_by_few_samples(self, chosen: Candidate) -> Candidate | None:
-        """The most accurate candidate that reached the target without a margin, and has over twice the chosen's gain."""
+        """The surest candidate that reached the target without a margin, and gains over twice what `chosen` does."""
         reaching = [each for each in self.tried if each.is_quantized and each.loss <= self.allowed]
         far_cheaper = [each for each in reaching if not self._keeps_half_the_gain(chosen, each)]
         return min(far_cheaper, key=lambda each: (each.forecast, each.noise), default=None)

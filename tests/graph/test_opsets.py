@@ -97,3 +97,11 @@ def test_every_kind_of_name_is_renamed():
     names.rename_values(model.graph, str.upper)
     assert names.Names.of_values(model.graph).taken == {"X", "C", "A", "Y", "U", "S", "NOTED"}
     assert [node.input[:] for node in walk.nodes(model.graph)] == [["X", ""], ["C"], ["A"], ["A"]]
+
+
+@pytest.mark.parametrize("operator", ["Softmax", "LogSoftmax"])
+def test_a_softmax_that_a_branch_reads_is_upgraded(operator):
+    text = f"""g (float[2, 3, 4] x) => (float[2, 3, 4] y) <bool c = {{1}}> {{ s = {operator}(x)  y = If(c) <
+        then_branch = a () => (float[2, 3, 4] u) {{ u = Neg(s) }},
+        else_branch = b () => (float[2, 3, 4] v) {{ v = Abs(x) }}> }}"""
+    upgraded(probing.model(text, 11), 13)

@@ -1,7 +1,8 @@
 """A float bias that a default session would lose is added by a node of its own.
 
-With `QuantizeBias=False` the file keeps its biases in float. From 1.21 on, the session's optimizer rounds them to int32
-all the same, at the input's scale times the weight's, and does not check that they fit. It leaves an Add alone.
+The file keeps a bias in float with `QuantizeBias=False`, or if a Constant node gives it. From 1.21 on, the session's
+optimizer rounds it to int32 all the same, at the input's scale times the weight's, and does not check that it fits.
+Some releases then also multiply it by a Gemm's `alpha`. The optimizer leaves an Add alone.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import GraphProto, NodeProto, helper
+from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.plan import Plan
@@ -24,6 +25,7 @@ from ortquant_fixes.graph.names import Names
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
+_MISAPPLIES_ALPHA = "<1.28"
 
 
 class _Layers:
@@ -31,6 +33,9 @@ class _Layers:
 
     def __init__(self, graph: GraphProto) -> None:
         self.tensors = {tensor.name: tensor for tensor in graph.initializer}
+        for node in graph.node:
+            if walk.is_op(node, "Constant") and node.attribute[0].name == "value":
+                self.tensors[node.output[0]] = node.attribute[0].t
         self.dequantizers = {node.output[0]: node for node in graph.node if node.op_type == "DequantizeLinear"}
         self.sources = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "QuantizeLinear"}
         self.quantized = set(self.sources.values())
@@ -48,6 +53,10 @@ class _Layers:
         weight = self.tensors.get(self.sources.get(stored, stored))
         return len(walk.attribute(node, "kernel_shape", ()) if weight is None else weight.dims[2:])
 
+    def _has_eight_bits(self, node: NodeProto) -> bool:
+        zero_points = (self.tensors.get(walk.operand(self.dequantizers[name], 2)) for name in node.input[:2])
+        return all(each and each.data_type in (TensorProto.INT8, TensorProto.UINT8) for each in zero_points)
+
     def loses_its_bias(self, node: NodeProto) -> bool:
         if not walk.is_op(node, *_LAYERS) or walk.operand(node, 2) not in self.tensors:
             return False
@@ -59,6 +68,8 @@ class _Layers:
             return False
         if node.op_type != "Gemm" and not self.spatial_rank(node):
             return False
+        if walk.attribute(node, "alpha", 1.0) != 1 and release_is(_MISAPPLIES_ALPHA) and self._has_eight_bits(node):
+            return True
         with np.errstate(all="ignore"):  # As the session computes it, in the model's own float type.
             steps = bias / (input_scale.ravel() * weight_scale.ravel())
         return not (np.abs(steps.astype(np.float64)) <= INT32_MAX).all()
@@ -80,21 +91,21 @@ def _with_separate_bias(graph: GraphProto, node: NodeProto, layers: _Layers, nam
 
 
 def _separate_biases(plan: Plan) -> None:
-    if plan.mode is not Mode.QDQ or plan.quantizer.quantize_bias:
+    if plan.mode is not Mode.QDQ:
+        return
+    if plan.quantizer.quantize_bias and not any(node.op_type == "Constant" for node in plan.graph.node):
         return
     graph, layers = plan.graph, _Layers(plan.graph)
+    biases = {node.output[0]: node.input[2] for node in graph.node if layers.loses_its_bias(node)}
+    if not biases:
+        return
     names, nodes = Names.of_values(graph), []
-    biases = set()
     for node in graph.node:
-        if layers.loses_its_bias(node):
-            biases.add(node.input[2])
-            nodes += _with_separate_bias(graph, node, layers, names)
-        else:
-            nodes.append(node)
-    if biases:
-        set_nodes(graph, nodes)
-        unread = biases - walk.read_names(graph) - {value.name for value in graph.input}
-        remove_where(graph.initializer, lambda tensor: tensor.name in unread)
+        nodes += _with_separate_bias(graph, node, layers, names) if node.output[0] in biases else [node]
+    set_nodes(graph, nodes)
+    unread = set(biases.values()) - walk.read_names(graph) - {value.name for value in graph.input}
+    remove_where(graph.initializer, lambda tensor: tensor.name in unread)
+    remove_where(graph.node, lambda node: node.output[0] in unread)
 
 
 def _probe() -> bool:
@@ -110,7 +121,7 @@ def _probe() -> bool:
 FIX = Fix(
     name="session-bias",
     kind=Kind.CORRECTNESS,
-    fault="With `QuantizeBias=False`, a default session rounds the bias itself, and loses it if it overflows int32.",
+    fault="A default session rounds a float bias to int32 itself, and loses it if it overflows.",
     releases=">=1.21",
     probe=_probe,
     cure=(Step(FINISH, _separate_biases),),

@@ -38,7 +38,8 @@ def _is_output_axis(node: NodeProto, axis: int, rank: int) -> bool:
     return axis % rank == (0 if node.op_type == "Conv" or walk.attribute(node, "transB", 0) else 1)
 
 
-def _layers_at_risk(scope: GraphProto, tensors: dict[str, TensorProto]) -> list[NodeProto]:
+def _operands_at_risk(scope: GraphProto, tensors: dict[str, TensorProto]) -> dict[str, int]:
+    """By the output of each layer that a fused kernel would misread, the position of the operand that causes it."""
     quantizers = {node.output[0]: node.input[0] for node in scope.node if node.op_type == "QuantizeLinear"}
     quantized = set(quantizers.values())
     dequantizers = {
@@ -48,17 +49,24 @@ def _layers_at_risk(scope: GraphProto, tensors: dict[str, TensorProto]) -> list[
         and walk.operand(node, 2) in tensors
         and tensors[node.input[2]].data_type in _EIGHT_BITS
     }
-    found = []
+
+    def has_scales_per_axis(source: NodeProto) -> bool:
+        return math.prod(tensors[source.input[2]].dims) > 1 and not walk.attribute(source, "block_size")
+
+    found = {}
     for node in scope.node:
         if not walk.is_op(node, "Conv", "Gemm", "MatMul") or not all(name in dequantizers for name in node.input[:2]):
             continue
-        source = dequantizers[node.input[1]]
-        weight = tensors.get(quantizers.get(source.input[0], source.input[0]))  # Also with `AddQDQPairToWeight`.
-        if weight is None or math.prod(tensors[source.input[2]].dims) == 1 or walk.attribute(source, "block_size"):
+        if not _is_fused(node, node.output[0] in quantized):
             continue
-        is_usual = _is_output_axis(node, walk.attribute(source, "axis", 1), len(weight.dims))
-        if not is_usual and _is_fused(node, node.output[0] in quantized):
-            found.append(node)
+        left, right = (dequantizers[name] for name in node.input[:2])
+        weight = tensors.get(quantizers.get(right.input[0], right.input[0]))  # Also with `AddQDQPairToWeight`.
+        # The kernels take one scale for the left operand. With a signed one, the optimizer does not fuse.
+        if has_scales_per_axis(left) and tensors[left.input[2]].data_type == TensorProto.UINT8:
+            found[node.output[0]] = 0
+        axis = walk.attribute(right, "axis", 1)
+        if weight is not None and has_scales_per_axis(right) and not _is_output_axis(node, axis, len(weight.dims)):
+            found[node.output[0]] = 1
     return found
 
 
@@ -68,14 +76,15 @@ def _keep_apart(plan: Plan) -> None:
     scopes = list(walk.graphs(plan.graph))
     tensors = {tensor.name: tensor for scope in scopes for tensor in scope.initializer}
     for scope in reversed(scopes):
-        at_risk = {node.output[0] for node in _layers_at_risk(scope, tensors)}
+        at_risk = _operands_at_risk(scope, tensors)
         if not at_risk:
             continue
         names, nodes = Names.of_values(plan.graph), []
         for node in scope.node:
             if node.output[0] in at_risk:
-                nodes.append(helper.make_node("Max", [node.input[1]], [names.fresh(node.input[1])]))
-                node.input[1] = nodes[-1].output[0]
+                slot = at_risk[node.output[0]]
+                nodes.append(helper.make_node("Max", [node.input[slot]], [names.fresh(node.input[slot])]))
+                node.input[slot] = nodes[-1].output[0]
                 plan.note("Runs in float, as no integer kernel takes scales along that axis", walk.describe(node))
             nodes.append(node)
         set_nodes(scope, nodes)

@@ -110,3 +110,47 @@ def test_a_preprocessed_float16_normalization_gives_the_same_on_every_run(quanti
     result = quantize(probing.preprocessed(source))
     assert unread_pairs._repeats_its_results(result, result.SerializeToString())
     assert run(result, probing.samples(source)[0])[0].shape == (2, 8)
+
+
+@pytest.mark.filterwarnings("ignore::ortquant_fixes.OrtQuantWarning")
+@pytest.mark.parametrize("weight_type", [QuantType.QUInt8, QuantType.QInt8])
+def test_a_left_operand_with_a_scale_per_column_runs(weight_type):
+    source = probing.model("g (float[4, 4] x) => (float[4, 4] y) { y = MatMul(w, x) }", w=UNEQUAL)
+    extra = {"QDQOpTypePerChannelSupportToAxis": {"MatMul": 1}}
+    types = {"activation_type": QuantType.QUInt8, "weight_type": weight_type}
+    assert_close(source, probing.static(source, per_channel=True, extra_options=extra, **types), optimize=True)
+
+
+@pytest.mark.filterwarnings("ignore::ortquant_fixes.OrtQuantWarning")
+@pytest.mark.parametrize("quantize", [probing.static, probing.operators])
+@pytest.mark.parametrize(
+    ("softmax", "opset", "has_one_class"),
+    [
+        ("Softmax", 17, True),
+        ("Softmax<axis = 1>", 17, False),
+        ("Softmax<axis = 2>", 12, True),
+        ("Softmax<axis = 1>", 12, False),
+    ],
+)
+def test_a_softmax_over_one_class_gives_one(softmax, opset, has_one_class, quantize):
+    text = f"g (float[2, 3, 1] x) => (float[2, 3, 1] y) {{ h = Add(x, x)  s = {softmax}(h)  y = Add(s, s) }}"
+    source = probing.model(text, opset)
+    result = quantize(source)
+    assert_close(source, result, optimize=True)
+    is_float = all(tensor.name != "s_scale" for tensor in result.graph.initializer)
+    assert is_float == (has_one_class and release_is("<1.32"))
+
+
+def test_a_float_bias_is_not_multiplied_by_alpha():
+    source = probing.model("g (float[4, 4] x) => (float[4, 4] y) { y = Gemm<alpha = 0.25>(x, w, b) }", w=(4, 4), b=(4,))
+    result = probing.static(source, reduce_range=True, extra_options={"QuantizeBias": False})
+    assert_close(source, result, optimize=True)
+    assert ("Add" in op_types(result)) == release_is(">=1.21,<1.28")
+
+
+def test_a_bias_in_a_constant_node_survives_the_sessions_own_rounding():
+    text = "g (float[1, 2, 3] x) => (float[1, 2, 3] y) { b = Constant<value = float[2] {3, 2}>()  y = Conv(x, w, b) }"
+    source = probing.model(text, w=np.full((2, 2, 1), 1e-9, "f"))
+    result = probing.static(source, activation_type=QuantType.QUInt8, weight_type=QuantType.QUInt8)
+    assert_close(source, result, optimize=True)
+    assert ("Constant" in op_types(result)) == release_is("<1.21")
