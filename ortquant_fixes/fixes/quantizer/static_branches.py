@@ -110,7 +110,7 @@ def _fold_up(plan: Plan) -> None:
 
 
 def _probe() -> bool:
-    text = """g (float[2, 4] x) => (float[2, 4] y) <bool c = {1}> { y = If(c) <
+    text = """g (float[2, 4] x) => (float[2, 4] y) { m = ReduceMax<keepdims = 0>(x)  c = Cast<to = 9>(m)  y = If(c) <
         then_branch = a () => (float[2, 4] u) { u = MatMul(x, w) },
         else_branch = b () => (float[2, 4] v) { v = Neg(x) }> }"""
     source = probing.model(text, w=(4, 4))
