@@ -2,7 +2,8 @@
 
 A percentile such as 99.999 depends only on how many values there are and on the few most extreme ones. The first pass
 keeps those. Upstream then gets a histogram whose tails are true and whose other values all sit in one bin between
-them, and finds the same range as in the true histogram.
+them, and finds the same range as in the true histogram. Where the tails are too long to keep, the second pass makes
+such a histogram, and saves the work of binning the values between them.
 """
 
 from __future__ import annotations
@@ -44,6 +45,31 @@ class _Tail:
         return descending if self.sign > 0 else -descending
 
 
+class _TailCounter:
+    """Counts values as `histogram` does, except that those known to lie between the two cuts all go into one bin."""
+
+    def __init__(self, edges: NDArray[Any], tail_length: float, has_low_tail: bool) -> None:
+        self.edges, self.tail_length, self.has_low_tail = edges, tail_length, has_low_tail
+        self.counts = np.zeros(edges.size - 1, np.intp)
+
+    def _bins_of_tail(self, counts: NDArray[Any]) -> int:
+        """How many bins, from the start of `counts`, hold a whole tail already. More samples only lower that."""
+        return int(np.searchsorted(np.cumsum(counts), self.tail_length)) + 1
+
+    def count(self, values: NDArray[Any]) -> NDArray[Any]:
+        start = self._bins_of_tail(self.counts) if self.has_low_tail else 0
+        stop = self.counts.size - self._bins_of_tail(self.counts[::-1])
+        if start < stop:
+            # Slices, as numpy 1 would round a lone edge to the type of the values.
+            is_between = (values >= self.edges[start : start + 1]) & (values < self.edges[stop : stop + 1])
+            counts = histogram(values[~is_between], self.edges)
+            counts[start] += np.count_nonzero(is_between)
+        else:
+            counts = histogram(values, self.edges)
+        self.counts += counts
+        return counts
+
+
 class _TailSummary(TensorSummary):
     def __init__(self, calibrator: Any) -> None:
         super().__init__(calibrator)
@@ -51,6 +77,7 @@ class _TailSummary(TensorSummary):
         # Absolute values are clipped at the top alone. Signed values lose half of that share at each end.
         self.tails = [_Tail(1)] if self.absolute else [_Tail(1), _Tail(-1)]
         self.share_per_tail = (1 - calibrator.percentile / 100) / len(self.tails)
+        self.second_pass: _TailCounter | None = None
 
     def observe(self, values: NDArray[Any]) -> None:
         self.total += values.size
@@ -62,16 +89,20 @@ class _TailSummary(TensorSummary):
         for tail in self.tails:
             known.append(tail.most_extreme(others))
             others -= known[-1].size
-        if others and not self._tails_decide():
+        clipped = self.total * self.share_per_tail
+        # If that is a whole number, the rounding in upstream's cumulative sum decides, and that depends on every bin.
+        if others and abs(clipped - round(clipped)) < self.total * 1e-12:
+            return None
+        if others and clipped + 2 > _TAIL_LENGTH:
+            self.second_pass = _TailCounter(edges, clipped + 2, has_low_tail=not self.absolute)
             return None
         counts = histogram(np.concatenate(known), edges)
         return counts + others * histogram(known[0][-1:], edges)  # They join the least extreme value of a tail.
 
-    def _tails_decide(self) -> bool:
-        clipped = self.total * self.share_per_tail
-        # If that is a whole number, the rounding in upstream's cumulative sum decides, and that depends on every bin.
-        is_whole = abs(clipped - round(clipped)) < self.total * 1e-12
-        return bool(clipped + 2 <= _TAIL_LENGTH and not is_whole)
+    def count(self, values: NDArray[Any], edges: NDArray[Any]) -> NDArray[Any]:
+        if self.second_pass is None:
+            return super().count(values, edges)
+        return self.second_pass.count((np.abs(values) if self.absolute else values).ravel())
 
 
 def _choose(calibrator: Any) -> type[TensorSummary] | None:

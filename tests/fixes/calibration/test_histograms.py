@@ -108,3 +108,12 @@ def test_the_second_pass_runs_only_where_it_can_change_a_range(method, options, 
     with mock.patch.object(histogram_samples, "run", wraps=histogram_samples.run) as run:
         quantized(samples(0, 1000), method, **options)
     assert run.call_count == 3 * passes
+
+
+@pytest.mark.parametrize(
+    ("has_low_tail", "expected"), [(True, [1, 1, 6, 0, 0, 0, 0, 0, 1, 1]), (False, [8, 0, 0, 0, 0, 0, 0, 0, 1, 1])]
+)
+def test_the_second_pass_stops_telling_apart_the_values_between_the_tails(has_low_tail, expected):
+    counter, values = percentile_tail._TailCounter(np.arange(11, dtype="f"), 2, has_low_tail), np.arange(10, dtype="f")
+    assert counter.count(values).tolist() == [1] * 10
+    assert counter.count(np.append(values, np.nan)).tolist() == expected
