@@ -1,6 +1,8 @@
-"""A float8 DequantizeLinear is kept apart from its reader, which the optimizer would fuse into an integer operator.
+"""Nodes between float8 Q/DQ nodes are kept from the optimizer, which would fuse them into integer operators.
 
-Between them goes a Max with one input. That changes no value, and unlike an Identity it is not optimized away.
+It fuses no node whose output has a second reader, so each gets one: a Size that nothing uses. Where that is not enough,
+a Max with one input goes after each DequantizeLinear. That changes no value, and unlike an Identity it is not optimized
+away. It comes second because it also hides the quantization from providers that have float8 kernels.
 """
 
 from __future__ import annotations
@@ -15,12 +17,26 @@ from ortquant_fixes.graph.names import Names
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 
 
+def _float8_constants(model: ModelProto) -> set[str]:
+    tensors = (tensor for scope in walk.graphs(model.graph) for tensor in scope.initializer)
+    return {tensor.name for tensor in tensors if tensor.data_type == TensorProto.FLOAT8E4M3FN}
+
+
+def _add_second_readers(model: ModelProto) -> bool:
+    names, float8 = Names.of_values(model.graph), _float8_constants(model)
+    for scope in walk.graphs(model.graph):
+        computed = {name for node in scope.node for name in node.output}
+        for node in list(scope.node):
+            if node.op_type == "QuantizeLinear" and node.input[0] in computed and walk.operand(node, 2) in float8:
+                scope.node.append(helper.make_node("Size", node.input[:1], [names.fresh(f"{node.input[0]}_size")]))
+    return bool(float8)
+
+
 def _separate(model: ModelProto) -> bool:
-    names, scopes = Names.of_values(model.graph), list(walk.graphs(model.graph))
-    float8 = {t.name for scope in scopes for t in scope.initializer if t.data_type == TensorProto.FLOAT8E4M3FN}
+    names, float8 = Names.of_values(model.graph), _float8_constants(model)
     if not float8:
         return False
-    for scope in reversed(scopes):
+    for scope in reversed(list(walk.graphs(model.graph))):
         nodes = []
         for node in scope.node:
             nodes.append(node)
@@ -44,6 +60,6 @@ FIX = Fix(
     fault="A float8 model with a MatMul does not load in a default session.",
     releases=">=1.18,<1.32",
     probe=_probe,
-    cure=(Step(MAKE_LOADABLE, _separate),),
+    cure=(Step(MAKE_LOADABLE, _add_second_readers), Step(MAKE_LOADABLE, _separate)),
     needs=("default-session",),
 )

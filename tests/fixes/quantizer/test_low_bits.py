@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, numpy_helper
 from onnxruntime.quantization import QuantFormat, QuantType
-from support import assert_close, dense, needs_quantizer, op_types, refuses, run
+from support import assert_close, dense, needs_quantizer, refuses, run
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.release import release_is
@@ -44,7 +44,9 @@ def test_float8_survives(body):
     result = probing.float8(source)
     feed = probing.samples(source)[0]
     (wanted,), (got,) = run(source, feed), run(result, feed)
-    assert "QuantizeLinear" in op_types(result)
+    producers = {node.output[0]: node.op_type for node in result.graph.node}
+    (matmul,) = (node for node in result.graph.node if node.op_type == "MatMul")
+    assert [producers[name] for name in matmul.input] == ["DequantizeLinear"] * 2
     assert np.linalg.norm(got - wanted) < 0.2 * np.linalg.norm(wanted)
 
 

@@ -115,6 +115,15 @@ def test_an_old_release_moves_integers_only_for_readers_that_take_them(reader, o
     assert reasons == {"its result is read as floats" if stays_float else None}
 
 
+def test_each_node_before_a_float8_quantizer_gets_a_second_reader():
+    body = "a = Abs(x)  b = Neg(x)  p = QuantizeLinear(a, s, f)  q = QuantizeLinear(b, s)  r = QuantizeLinear(x, s, f)"
+    source = rows(f"{body}  y = Sum(a, b)", s=np.array(1, "f"))
+    assert not float8_fusions._add_second_readers(source)
+    source.graph.initializer.add(name="f", data_type=TensorProto.FLOAT8E4M3FN)
+    assert float8_fusions._add_second_readers(source)
+    assert [(node.input, node.output) for node in source.graph.node if node.op_type == "Size"] == [(["a"], ["a_size"])]
+
+
 def test_a_max_goes_after_each_float8_dequantizer_and_no_other():
     source = rows("a = DequantizeLinear(f, s)  b = DequantizeLinear(i, s)  y = Sum(x, a, b)", s=np.array(1, "f"))
     source.graph.initializer.append(helper.make_tensor("i", INT8, [1], [2]))
