@@ -34,6 +34,7 @@ from ortquant_fixes.fixes.quantizer import (
     borrowed_scales,
     captured_pairs,
     channel_axes,
+    channel_weight_type,
     clamped_outputs,
     clipped_inputs,
     constant_weights,
@@ -196,6 +197,7 @@ CATALOGUE = (
     float_weights.FIX,
     unequal_concat.FIX,
     lstm_weight_type.FIX,
+    channel_weight_type.FIX,
     # Around `quantize_model`: what follows the marks may rely on names being unique.
     passed_inputs.FIX,
     name_clashes.FIX,

@@ -32,7 +32,17 @@ def _unread_nodes(graph: GraphProto) -> list[NodeProto]:
     return [node for node in graph.node if read.isdisjoint(node.output)]
 
 
+def _foldable_shapes(graph: GraphProto) -> list[tuple[NodeProto, str]]:
+    """Shape nodes with the integers behind their input. Folding such a node leaves its DequantizeLinear unread."""
+    integers = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "DequantizeLinear"}
+    is_static = all(dim.dim_value for value in graph.input for dim in value.type.tensor_type.shape.dim)
+    shapes = (node for node in graph.node if is_static and walk.is_op(node, "Shape"))
+    return [(node, integers[node.input[0]]) for node in shapes if node.input[0] in integers]
+
+
 def _repair(graph: GraphProto) -> None:
+    for node, integers in _foldable_shapes(graph):
+        node.input[0] = integers
     while unread := {name for node in _unread_nodes(graph) for name in node.output if name}:
         remove_where(graph.node, lambda node: not unread.isdisjoint(node.output))
     # What is left are the other outputs of nodes that are needed. Each gets a reader. The last one's own output is
@@ -66,19 +76,22 @@ def _repeats_its_results(model: ModelProto, source: bytes | str) -> bool:
 def _is_spoilt(plan: Plan) -> bool | None:
     """Whether a second run gives other results than the first. None if that cannot be found out."""
     job = RUNNING_JOB.get()
-    if job is None or not result_is_final() or not _has_one_memory_plan(plan.graph):
+    may_never_end = any(node.op_type == "Loop" for node in walk.nodes(plan.graph))
+    if job is None or not result_is_final() or may_never_end:
         return None
     model = job.weights.set_aside(plan.model)
     try:
         # Saving sorts the nodes like this, and their order decides the memory plan.
         probing.upstream("quantization.onnx_model").ONNXModel(model).topological_sort()
-        return not _repeats_its_results(model, str(job.weights.stage(model)))
+        if not _repeats_its_results(model, str(job.weights.stage(model))):
+            return True
     except Exception:  # Not every model runs on made-up inputs.
         return None
+    return False if _has_one_memory_plan(plan.graph) else None
 
 
 def _repair_if_needed(plan: Plan) -> None:
-    if not _unread_outputs(plan.graph):
+    if not (_unread_outputs(plan.graph) or _foldable_shapes(plan.graph)):
         return
     is_spoilt = _is_spoilt(plan)
     # If it is unknown, a whole node that nothing reads decides. Many a sound model has a single unread output.

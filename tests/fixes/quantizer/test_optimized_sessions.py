@@ -100,6 +100,24 @@ def test_an_unread_output_of_a_needed_node_gets_a_reader():
     assert_close(source, result, 0)
 
 
+@pytest.mark.parametrize(("rows", "read"), [("2", "q"), ("N", "y")])
+def test_a_shape_that_the_session_folds_reads_the_integers(rows, read):
+    body = "q = QuantizeLinear(x, s)  y = DequantizeLinear(q, s)  dims = Shape(y)"
+    source = probing.model(f"g (float[{rows}, 4] x) => (float[?, 4] y, int64[2] dims) {{ {body} }}", s=np.array(1, "f"))
+    unread_pairs._repair(source.graph)
+    assert source.graph.node[-1].input == [read]
+
+
+def test_a_folded_shape_does_not_spoil_later_runs():
+    text = """g (float[2, 4] x) => (float[2, 8] a, float[2, 8] y) {
+        h = Gemm(x, w, b)  dims = Shape(h)  a = Reshape(h, dims)
+        picks = Expand(order, dims)  g = GatherElements<axis = 1>(h, picks)  y = MatMul(g, v) }"""
+    source = probing.model(text, w=(4, 8), b=(8,), v=(8, 8), order=np.arange(8, dtype=np.int64))
+    wide = {"activation_type": QuantType.QInt16, "weight_type": QuantType.QInt16}
+    result = probing.static(source, extra_options={"UseQDQContribOps": True}, **wide)
+    assert unread_pairs._repeats_its_results(result, result.SerializeToString())
+
+
 @pytest.mark.filterwarnings("ignore::ortquant_fixes.OrtQuantWarning")
 @pytest.mark.parametrize("quantize", [probing.static, probing.operators])
 def test_a_preprocessed_float16_normalization_gives_the_same_on_every_run(quantize):

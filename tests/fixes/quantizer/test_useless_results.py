@@ -1,7 +1,10 @@
 """A result that is valid but of no use keeps upstream's bytes, and gets one warning that names the next step."""
 
+import warnings
+
 import numpy as np
 import pytest
+from onnx import TensorProto
 from onnxruntime.quantization import QuantType
 from support import assert_parity, needs_quantizer, no_warning, static_modes, warns
 
@@ -43,6 +46,21 @@ def test_an_lstm_warns_only_if_it_ignores_the_weight_type():
         assert_parity(lambda: probing.dynamic(recurrent("LSTM", 4), weight_type=QuantType.QUInt8))
     with no_warning():
         probing.dynamic(recurrent("LSTM", 4), weight_type=QuantType.QInt8)
+
+
+@static_modes
+def test_uint8_weights_warn_only_if_they_become_int8_that_can_saturate(quantize):
+    source = probing.model("g (float[2, 4, 3] x) => (float[2, 4, 1] y) { y = Conv(x, w) }", w=(4, 4, 3))
+    options = {"activation_type": QuantType.QUInt8, "weight_type": QuantType.QUInt8, "per_channel": True}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        is_signed = TensorProto.INT8 in {tensor.data_type for tensor in quantize(source, **options).graph.initializer}
+    assert is_signed or quantize is probing.static  # Recent releases keep uint8 in the QDQ format.
+    with warns(r"weight_type is ignored.*reduce_range=True\): weight 'w'") if is_signed else no_warning():
+        assert_parity(lambda: quantize(source, **options))
+    for harmless in ({"reduce_range": True}, {"per_channel": False}, {"weight_type": QuantType.QInt8}):
+        with no_warning():
+            quantize(source, **options | harmless)
 
 
 @static_modes
