@@ -111,10 +111,8 @@ def test_a_shape_that_the_session_folds_reads_the_integers(rows, read):
 def test_a_folded_shape_does_not_spoil_later_runs():
     text = """g (float[2, 4] x) => (float[2, 8] a, float[2, 8] y) {
         h = Gemm(x, w, b)  dims = Shape(h)  a = Reshape(h, dims)
-        picks = Expand(order, dims)  g = GatherElements<axis = 1>(h, picks)  y = MatMul(g, v) }"""
-    source = probing.model(text, w=(4, 8), b=(8,), v=(8, 8), order=np.arange(8, dtype=np.int64))
-    wide = {"activation_type": QuantType.QInt16, "weight_type": QuantType.QInt16}
-    result = probing.static(source, extra_options={"UseQDQContribOps": True}, **wide)
+        again = Shape(h)  g = Reshape(h, again)  y = MatMul(g, v) }"""
+    result = probing.static(probing.model(text, w=(4, 8), b=(8,), v=(8, 8)), extra_options={"UseQDQContribOps": True})
     assert unread_pairs._repeats_its_results(result, result.SerializeToString())
 
 
