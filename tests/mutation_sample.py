@@ -94,6 +94,8 @@ def tests_that_reach(path, line, data, durations):
     # A default argument is on a line that runs at import, and matters to each test that runs the function.
     wanted = range(statement.lineno, (function.end_lineno if statement is function else line) + 1)
     reaching = [test for test in durations if not lines_run[test].isdisjoint(wanted)]
+    # Coverage credits no test with a line that runs at import, in a subprocess or in a profiler's hook.
+    reaching = reaching or list(durations)
     seen, cost = Counter(), {}
     for test in sorted(reaching, key=durations.get):
         name, way = test.partition("[")[0], frozenset(lines_run[test])
@@ -148,8 +150,6 @@ def passes(tests, durations):
 
 def judge(tests, durations, seconds):
     """Only a failure or a hang counts as caught. Tests that do not fit into `seconds` are not run."""
-    if not tests:
-        return "not reached"
     affordable = []
     for test in tests:
         if durations[test] <= seconds or not affordable:

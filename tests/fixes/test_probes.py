@@ -19,7 +19,7 @@ each_fix = pytest.mark.parametrize("fix", CATALOGUE, ids=lambda fix: fix.name)
 def test_upstream_has_the_fault_exactly_on_the_stated_releases(fix):
     with upstream():
         shown = shows_fault(fix)
-    if shown is None:
+    if shown is None and release_is("<1.24"):
         pytest.skip("the releases at hand cannot run the probe")
     assert shown == release_is(fix.releases)
 

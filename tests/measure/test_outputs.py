@@ -53,6 +53,24 @@ def test_the_last_state_of_a_recurrent_layer_is_state():
     assert outputs.state_outputs(probing.model(text, w=(1, 2, 2)).graph) == ["b"]
 
 
+@pytest.mark.parametrize(
+    ("step", "is_passed_on"),
+    [
+        *((step, True) for step in ("Identity(IN)", "Cast<to = 1>(IN)", "Slice(IN, i, j)", "Gather(IN, i)")),
+        ("Split(IN)", True),
+        ("Neg(IN)", False),
+    ],
+)
+@pytest.mark.parametrize("side", ["before", "after"])
+def test_a_recurrent_state_is_followed_through_nodes_that_only_pass_it_on(step, is_passed_on, side):
+    before, after = (step if side == each else "Identity(IN)" for each in ("before", "after"))
+    text = f"""g (float[T, 1, 2] x, float[1, 1, 2] a) => (float[1, 1, 2] b, float[T, 1, 1, 2] z) {{
+        first = {before.replace("IN", "a")}  y, last = RNN<hidden_size = 2>(x, w, w, , , first)
+        b = {after.replace("IN", "last")}  z = Identity(y) }}"""
+    graph = probing.model(text, w=(1, 2, 2), i=np.int64([0]), j=np.int64([1])).graph
+    assert outputs.state_outputs(graph) == ["b"] * is_passed_on
+
+
 def test_outputs_can_be_chosen_and_state_alone_is_judged():
     graph = probing.model("g (float[4] state) => (float[4] new_state) { new_state = Neg(state) }").graph
     assert outputs.choose_outputs(graph, None) == outputs.choose_outputs(graph, "new_state") == (["new_state"], [])
@@ -65,6 +83,13 @@ def test_outputs_can_be_chosen_and_state_alone_is_judged():
     [
         ("y", "n = LayerNormalization(x, s)  y = Mul(s, n)", True),
         ("y", "h = MatMul(x, w)  l = ReduceL2(h)  y = Div(h, l)", True),
+        *(
+            ("y", f"h = MatMul(x, w)  l = {length}(h)  d = {guard}(l, s)  y = Div(h, d)", True)
+            for length in ("ReduceL2", "Sqrt")
+            for guard in ("Clip", "Expand", "Max", "Add")
+        ),
+        ("y", "h = MatMul(x, w)  l = ReduceSum(h)  y = Div(h, l)", False),
+        ("y", "h = MatMul(x, w)  l = ReduceL2(h)  y = Mul(h, l)", False),
         ("last_hidden_state", "last_hidden_state = MatMul(x, w)", True),
         ("y", "n = LayerNormalization(x, s)  y = MatMul(n, w)", False),
         ("logits", "logits = LayerNormalization(x, s)", False),

@@ -187,3 +187,9 @@ def test_a_loader_script_imports_its_neighbours_and_hides_no_module(monkeypatch)
     Path("code/neighbour_of_loader.py").write_text("ROW = [[1.0, 2, 3]]", "utf-8")
     Path("code/pytest.py").write_text("from neighbour_of_loader import ROW\ndef samples(): yield ROW, [7]", "utf-8")
     assert read("code/pytest.py:samples")[0]["x"].tolist() == [[1, 2, 3]] and sys.modules["pytest"] is pytest
+
+
+def test_a_loaders_samples_are_kept_in_the_scratch_folder_which_the_caller_removes():
+    Path("scratch").mkdir()
+    samples = read_samples(({"x": x, "i": i} for x, i in zip(X, IDS, strict=True)), Inputs(MODEL), Path("scratch"))
+    assert len(list(Path("scratch").rglob("*.npz"))) == len(samples) == 12

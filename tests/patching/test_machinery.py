@@ -5,6 +5,7 @@ import importlib
 import inspect
 import json
 import sys
+import typing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -235,3 +236,19 @@ def test_the_record_names_new_gone_and_changed_functions(toy, installer):
 def test_a_base_class_counts_in_a_fingerprint():
     first, second = (fingerprints.of_source(f"class A({base}): ...") for base in "BC")
     assert first["<constants>"] != second["<constants>"]
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        (typing.Any, False),
+        (typing.Literal[1], False),
+        (Path, False),
+        (Installer, False),
+        (json.JSONDecoder, True),
+        (json.loads, True),
+        (functools.partial(int), True),
+    ],
+)
+def test_which_callables_in_an_upstream_module_are_foreign(value, expected):
+    assert foreign.is_foreign(value) is expected

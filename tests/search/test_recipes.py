@@ -55,7 +55,9 @@ def test_the_share_of_convolutions_counts_multiplications():
 def test_the_other_weighted_layers_count_too_and_need_a_step_before_blocks(op_type):
     model = probing.model(f"g (float x) => (float y) {{ c = Conv(x, w)  y = {op_type}(x, w) }}", w=(2, 2))
     assert profiles._share_of_convolutions(model) == 0.5
-    assert [step.name for step in program.quantizing_steps(Recipe(block_bits=8), model)] == ["lowered", "blocks of 8"]
+    steps = program.quantizing_steps(Recipe(block_bits=8), model)
+    # The first step leaves the MatMul weights float, and its warning of that would be false of the result.
+    assert [(step.name, step.is_quiet) for step in steps] == [("lowered", True), ("blocks of 8", False)]
 
 
 def kinds(recipes):

@@ -9,8 +9,10 @@ import onnx
 import pytest
 from support import dense, needs_quantizer
 
+from ortquant_fixes import quantize_to_target
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.graph import weights
+from ortquant_fixes.measure.bounds import Losses
 from ortquant_fixes.measure.conforming import Inputs
 from ortquant_fixes.measure.samples import OutOfTime, read_samples
 from ortquant_fixes.search import ranking, trials
@@ -156,3 +158,23 @@ def test_the_builder_runs_each_float_step_once_and_drops_a_pass_that_changes_not
         assert builder.seconds_in_float_steps == seconds and second.path.read_bytes() == first.path.read_bytes()
         assert builder.float_model(recipe) is builder.float_model(recipe)
         assert builder.build(Recipe(exclude=("frist",)))[1].notes[0].startswith("Unknown node name")
+
+
+@pytest.mark.parametrize(("objective", "room"), [("speed", 0.5), ("size", 0)])
+def test_a_candidates_forecasts_are_for_the_held_out_samples_and_the_target(objective, room, monkeypatch):
+    asked, made, candidate = set(), [], trials.Candidate
+
+    def forecast(_losses, count, allowed, cautious):
+        asked.add((count, round(allowed, 6)))
+        return {False: 1e-6, True: 2e-6}[cautious]
+
+    monkeypatch.setattr(Losses, "forecast", forecast)
+    monkeypatch.setattr(Losses, "outlier_allowance", lambda *_: 0.5)
+    monkeypatch.setattr(trials, "Candidate", lambda *fields: made.append(candidate(*fields)) or made[-1])
+    monkeypatch.setattr(trials.RealTrials, "_has_time", lambda self, _: not self.results)
+    onnx.save(dense(8), "in.onnx")
+    samples = probing.samples(dense(8), 31)
+    options = {"eval_data": samples[20:], "target": "cosine=0.9", "objective": objective, "time_limit": 5}
+    quantize_to_target("in.onnx", "out.onnx", samples[:20], **options)
+    assert asked == {(11, 0.1)}
+    assert [(each.forecast, each.cautious_forecast) for each in made] == [(1e-6, 2e-6 + room)]

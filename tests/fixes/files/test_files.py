@@ -3,10 +3,11 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 from onnxruntime import quantization
-from support import assert_close, dense, files, needs_quantizer, posix, refuses, warns
+from support import assert_close, dense, files, needs_quantizer, posix, refuses, upstream, warns
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.graph import saving, weights
@@ -200,3 +201,21 @@ def test_a_bad_file_is_named_with_the_cause(tool, source, cause):
 def test_a_missing_output_folder(tool, source):
     with pytest.raises(FileNotFoundError, match=r"nowhere.*does not exist"):
         tool(source, "nowhere/m.onnx")
+
+
+@needs_quantizer
+@pytest.mark.parametrize("external", [False, True])
+def test_a_model_whose_data_the_caller_has_not_loaded_is_saved_as_upstream_saves_it(external):
+    onnx.save(dense(WIDTH), "in.onnx", save_as_external_data=True, location="in.data")
+
+    def save(folder):
+        model = onnx.load("in.onnx", load_external_data=False)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(1024, "f"), "added"))
+        Path(folder).mkdir()
+        wrapper = probing.upstream("quantization.onnx_model").ONNXModel(model)
+        wrapper.save_model_to_file(f"{folder}/out.onnx", use_external_data_format=external)
+        return {Path(path).name: content for path, content in files(folder).items()}
+
+    with upstream():
+        theirs = save("theirs")
+    assert save("ours") == theirs and ("out.onnx.data" in theirs) == external

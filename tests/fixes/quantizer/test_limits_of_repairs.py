@@ -221,3 +221,24 @@ def test_histogram_ranges_of_all_positive_tensors_are_upstreams(method):
     assert_parity(
         lambda: onnx.GraphProto(initializer=probing.static(source, calibrate_method=method).graph.initializer)
     )
+
+
+@pytest.mark.parametrize("reader", ["Pow", "Sub"])
+def test_a_computed_operand_stays_float_only_for_a_reader_that_needs_it_exact(reader):
+    source = rows(f"a = Abs(x)  e = Mul(c, c)  y = {reader}(a, e)", c=np.float32([1, 2, 1, 2]))
+    said = told(lambda: probing.static(source, op_types_to_quantize=["Mul"]))
+    assert ("must be exact" in said) == (reader == "Pow")
+
+
+def test_an_exponent_that_the_user_asks_to_quantize_keeps_upstreams_bytes():
+    source = rows("a = Abs(x)  h = Mul(a, e)  y = Pow(h, e)", e=np.float32([1, 2, 1, 2]))
+    assert_parity(lambda: probing.static(source, op_types_to_quantize=["Mul", "Pow"]))
+
+
+@pytest.mark.parametrize("quantize_bias", [False, True])
+def test_a_bias_that_a_float_node_also_reads_stays_exact_for_it(quantize_bias):
+    source = rows("h = Gemm(x, w, b)  y = Sub(h, b)", w=(4, 4), b=(4,))
+    result = probing.static(source, op_types_to_quantize=["Gemm"], extra_options={"QuantizeBias": quantize_bias})
+    (reader,) = (node for node in result.graph.node if node.op_type == "Sub")
+    assert np.array_equal(values(result, reader.input[1]), values(source, "b"))
+    assert any(tensor.data_type == onnx.TensorProto.INT32 for tensor in result.graph.initializer) == quantize_bias

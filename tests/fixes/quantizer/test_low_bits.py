@@ -1,5 +1,7 @@
 """4-bit, float8 and blockwise weights, and types that a mode cannot take."""
 
+import warnings
+
 import numpy as np
 import pytest
 from onnx import TensorProto, numpy_helper
@@ -57,6 +59,26 @@ def test_a_weight_that_cannot_take_blocks_gets_other_scales():
     result = probing.static(source, extra_options={"BlockSize": 16})
     blocked = [node.input[0] for node in result.graph.node if any(a.name == "block_size" for a in node.attribute)]
     assert blocked == ["w_quantized"]
+    assert_close(source, result)
+
+
+@pytest.mark.skipif(release_is("<1.27"), reason="this release has no BlockSize")
+@pytest.mark.parametrize(
+    ("layer", "weight", "blocks", "domain"),
+    [
+        ("MatMul", (16, 16), {"BlockSize": 16}, ""),
+        ("MatMul", (16, 16), {}, "com.microsoft"),
+        ("Conv", (16, 16, 1), {"BlockSize": 16}, "com.microsoft"),
+    ],
+    ids=["blocks", "no-blocks", "no-weight-takes-blocks"],
+)
+def test_contrib_operators_give_way_only_to_real_blocks(layer, weight, blocks, domain):
+    source = probing.model(f"g (float[2, 16, 16] x) => (float[2, 16, 16] y) {{ y = {layer}(x, w) }}", 21, 10, w=weight)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result = probing.static(source, extra_options={"UseQDQContribOps": True, **blocks})
+    assert {node.domain for node in result.graph.node if node.op_type.endswith("Linear")} == {domain}
+    assert any("neither float8 nor blocks: UseQDQContribOps" in str(each.message) for each in caught) == (not domain)
     assert_close(source, result)
 
 

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto
@@ -28,6 +29,17 @@ def outcome(*arguments):
 def test_scale_and_zero_point_are_upstreams_to_the_bit(pairs, kind, shape, symmetric, reduce_range):
     limits = quant_utils.get_qmin_qmax_for_qType(kind, reduce_range, symmetric)
     calls = [(*(np.full(shape, bound, np.float32) for bound in sorted(pair)), *limits, symmetric) for pair in pairs]
+    with upstream():
+        theirs = [outcome(*arguments) for arguments in calls]
+    assert [outcome(*arguments) for arguments in calls] == theirs
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize("least_range", [None, 100.0])
+def test_ordinary_ranges_and_a_least_range(symmetric, least_range):
+    limits = quant_utils.get_qmin_qmax_for_qType(TensorProto.INT8, False, symmetric)
+    ranges = [(-1, 2), (-3, 0.5), (0.25, 0.5), (-0.5, -0.25), (0, 0)]
+    calls = [(np.array(low, "f"), np.array(high, "f"), *limits, symmetric, least_range) for low, high in ranges]
     with upstream():
         theirs = [outcome(*arguments) for arguments in calls]
     assert [outcome(*arguments) for arguments in calls] == theirs

@@ -74,6 +74,12 @@ def test_attention(node, is_quantized):
     assert ("QAttention" in op_types(result)) == is_quantized
 
 
+def test_an_attention_that_upstream_leaves_float_gets_no_warning_of_ours():
+    node = "y = com.microsoft.Attention<num_heads = 2, qkv_hidden_sizes = [4, 4, 4]>(x, w, b)"
+    with no_warning():
+        assert "Attention" in op_types(probing.dynamic(beside_a_matmul(node, w=(4, 12), b=(12,))))
+
+
 def test_an_operator_of_another_domain_is_not_taken_for_the_standard_one():
     source = beside_a_matmul("y = example.MatMul(x, w)", w=(4, 4))
     source.opset_import.append(helper.make_opsetid("example", 1))

@@ -169,6 +169,20 @@ def test_float16_is_widened_once_around_a_run_of_integer_nodes():
     ]
 
 
+@pytest.mark.parametrize("opset", [18, 19])
+def test_a_float16_layer_is_widened_at_any_opset_and_a_table_only_below_19(opset):
+    half = (np.eye(4) + 0.25).astype("f2")
+    layer, table = (
+        probing.model(f"g (float16[4, 4] x) => (float16[4, 4] y) {{ {body} }}", opset, 9, w=half, i=np.arange(4))
+        for body in ("y = MatMul(x, w)", "t = Gather(w, i)  y = Add(x, t)")
+    )
+    assert_close(layer, result := probing.dynamic(layer))
+    assert "MatMulInteger" in op_types(result)
+    assert_close(table, result := probing.dynamic(table))
+    (scale,) = (tensor for tensor in result.graph.initializer if tensor.name.endswith("_scale"))
+    assert numpy_helper.to_array(scale).dtype == ("f2" if opset == 19 else "f4")
+
+
 @pytest.mark.parametrize(
     ("dtype", "scale", "expected"),
     [

@@ -70,6 +70,12 @@ OPERATORS = {
     "einsum-implicit": ("float[N, 3] x", "", 'y = Einsum<equation = "ij">(x)', ["N", 3]),
     "einsum-unsorted": ("float[N, 3] x", "", 'y = Einsum<equation = "ji">(x)', ["?", "?"]),
     "einsum-ellipsis-last": ("float[2, N, 3] x", "", 'y = Einsum<equation = "i...->...i">(x)', ["?", "?", "?"]),
+    "einsum-two-batches": (
+        "float[N, 2, 3] x, float[N, 3] z",
+        "",
+        'y = Einsum<equation = "...ij,...j->...i">(x, z)',
+        ["N", 2],
+    ),
     "einsum-grows": ("float[N, 3] x, float[1, 3] z", "", 'y = Einsum<equation = "ij,ij->ij">(x, z)', ["?", "?"]),
     "einsum-stays": ("float[1, 3] x, float[N, 3] z", "", 'y = Einsum<equation = "ij,ij->ij">(x, z)', ["N", 3]),
     "einsum-batches": ("float[N, 3] x, float[1, 3] z", "", 'y = Einsum<equation = "...j,...j->...">(x, z)', ["?"]),
@@ -119,6 +125,8 @@ RUN_TIME = {
     "slice-axes": ("float[4, 5] x, int64[1] a", "y = Slice(x, a, a, a)", ["?", "?"], {}),
     "tile": ("float[2, 3] x, int64[2] a", "y = Tile(x, a)", ["?", "?"], {}),
     "one-hot": ("int64[2] x, int64 a, float[2] v", "y = OneHot(x, a, v)", [2, "?"], {}),
+    "one-hot-of-a-matrix": ("int64[N, 2] x, int64 a, float[2] v", "y = OneHot(x, a, v)", ["N", 2, "?"], {}),
+    "slice-steps": ("float[4, 5] x, int64[1] a", "y = Slice(x, a, a, a, a)", ["?", "?"], {}),
     "fill": ("int64[2] a", "y = ConstantOfShape(a)", ["?", "?"], {}),
     "crop": ("float[N, 4] x, int64[1] a", "y = CenterCropPad<axes = [-1]>(x, a)", ["N", "?"], {}),
     "col2im": ("float[1, 1, 1] x, int64[2] a", "y = Col2Im(x, a, a)", [1, "?", "?", "?"], {}),
@@ -382,3 +390,18 @@ def test_sparse_initializers_are_inferred_on_a_copy():
     source.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, [2]))
     check(source, [2, 3])
     assert len(source.graph.sparse_initializer) == 1
+
+
+@pytest.mark.parametrize(
+    ("other", "dims", "expected"), [("Abs(x)", "N, 3", ["N", 3]), ("ReduceSum<keepdims = 0>(x)", "", None)]
+)
+def test_an_if_keeps_the_shape_on_which_its_branches_agree(other, dims, expected):
+    body = f"""y = If(c) <then_branch = a () => (float[N, 3] u) {{ u = Neg(x) }},
+        else_branch = b () => (float{f"[{dims}]" if dims else ""} v) {{ v = {other} }}>"""
+    source = model("bool c, float[N, 3] x", "", body)
+    for condition in (False, True):
+        check(source, expected, c=condition)
+
+
+def test_a_slice_by_run_time_bounds_keeps_the_sizes_of_the_other_axes():
+    check(model("float[N, 5] x, int64[1] a", "int64[1] last = {1}", "y = Slice(x, a, a, last)"), ["N", "?"])
