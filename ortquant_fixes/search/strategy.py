@@ -14,6 +14,9 @@ from ortquant_fixes.search.recipes import Precision, Recipe
 
 # Timings differ by this much from run to run, so a smaller gain is not worth any accuracy. Likewise for sizes.
 _SAME_SPEED, _SAME_SIZE = 1.05, 1.03
+# Raising tensors costs more speed than this, so within it the quieter recipe is the better one to start from.
+_SAME_SPEED_BEFORE_REFINING = 1.15
+_MUCH_LARGER = 1.25
 _SHARE_FOR_WHOLE_RECIPES = 0.35
 _SIMILAR_NOISE = 4
 _FLOAT_BITS = 32
@@ -142,12 +145,12 @@ class Strategy:
         """Of those that are about as accurate as any, the cheapest."""
         bases = [each for each in bases if self._is_fast_enough(each)] or bases
         close = _near_least(bases, lambda each: each.noise, _SIMILAR_NOISE)
-        return min(self._cheapest(close), key=lambda each: each.noise)
+        return min(self._cheapest(close, _SAME_SPEED_BEFORE_REFINING), key=lambda each: each.noise)
 
-    def _cheapest(self, candidates: Sequence[Candidate]) -> list[Candidate]:
+    def _cheapest(self, candidates: Sequence[Candidate], same_speed: float = _SAME_SPEED) -> list[Candidate]:
         """Among candidates as fast, the smallest. Where none is faster than float, only size tells them apart."""
         if not self.by_size and any(map(self._is_fast_enough, candidates)):
-            fastest = _near_least(candidates, lambda each: each.time, _SAME_SPEED)
+            fastest = _near_least(candidates, lambda each: each.time, same_speed)
             # On a busy machine timings differ by more, which their intervals show.
             best = 1 / min(each.time for each in candidates)
             candidates = [each for each in candidates if each in fastest or (each.speed and each.speed.high >= best)]
@@ -185,6 +188,8 @@ class Strategy:
     def _surest_of_the_cheap(self, likely: Sequence[Candidate]) -> Candidate:
         cheapest = min(self._cheapest(likely), key=lambda each: each.noise)
         sure = [each for each in likely if self._is_sure(each) and self._keeps_half_the_gain(each, cheapest)]
+        # Where float nodes are a little faster than the step below them, they would buy the margin with much size.
+        sure = [each for each in sure if each.size <= cheapest.size * _MUCH_LARGER] or sure
         return min(self._cheapest(sure), key=lambda each: each.noise) if sure else cheapest
 
     def best(self) -> Candidate:

@@ -73,6 +73,13 @@ def test_the_choice(candidates):
     assert search(Trials(candidates)).method == search(Trials(candidates[::-1])).method == "winner"
 
 
+@pytest.mark.parametrize(("size", "winner"), [(125, "faster"), (126, "small")])
+def test_certainty_is_bought_with_speed_rather_than_with_much_size(size, winner):
+    lucky, faster, small = made_up("lucky", 0.9, 3), made_up("faster", 0.5, 2.4, size), made_up("small", 0.5, 2)
+    assert search(Trials([lucky, faster, small])).method == winner
+    assert search(Trials([lucky, faster])).method == "faster"
+
+
 def test_for_size_the_smallest_wins_however_slow():
     trials = Trials([made_up("fast", speed=3), made_up("small", speed=0.3, size=60), made_up("wrong", 2, size=30)])
     assert search(trials, "size").method == "small"
@@ -128,6 +135,12 @@ def test_refining_stops_once_it_is_dearer_than_a_good_candidate():
 def test_the_cheapest_of_the_accurate_is_refined_first():
     trials = Trials([made_up("noisy", 20, 4), made_up("slow", 1.2, 1.2), made_up("fast", 2, 3)], harms=[1.5])
     assert search(trials).method == "fast" and trials.log[3] == ("fast", 1)
+
+
+@pytest.mark.parametrize(("speed", "first"), [(2.28, "quiet"), (2.32, "fast")])
+def test_a_little_more_speed_does_not_make_a_noisier_recipe_the_first_to_refine(speed, first):
+    search(trials := Trials([made_up("fast", 2, speed), made_up("quiet", 1.1, 2)], harms=[1.5]))
+    assert trials.log[2] == (first, 1)
 
 
 @pytest.mark.parametrize(("time_used", "third"), [(0.3, ("c", 0)), (0.4, ("b", 1))])
