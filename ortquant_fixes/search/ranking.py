@@ -65,6 +65,14 @@ def _on(step: Precision, names: Iterable[str]) -> frozenset[tuple[str, Precision
     return frozenset((name, step) for name in names)
 
 
+def _share_of_size_in_cost(recipe: Recipe, node: NodeProto) -> float:
+    """Where speed is the objective, the power to which the size of its weights makes a node dear to raise."""
+    if recipe.is_static:
+        return 0  # A Conv's time goes mostly with its input's size.
+    # A MatMul's time goes with the size of its weight. A lookup's does not, but a float table can double the file.
+    return 0.5 if node.op_type == "Gather" else 1
+
+
 def culprits(recipe: Recipe, model: ModelProto, trace: Trace, size_matters: bool) -> list[Culprit]:
     """The most harm for the least cost comes first. `model` is the float one, and `trace` has run."""
     wiring, found = _Wiring(model, trace), []
@@ -78,12 +86,14 @@ def culprits(recipe: Recipe, model: ModelProto, trace: Trace, size_matters: bool
         remedies = {Precision.FLOAT: in_float}
         if tensors:
             remedies[Precision.BITS_16] = _on(Precision.BITS_16, tensors & trace.encodings.keys())
-        is_table = nodes[0].op_type == "Gather"
         in_blocks = _on(Precision.BLOCKS_8, map(node_name, nodes))
         remedies[Precision.BLOCKS_8] = in_blocks if nodes[0].op_type in ("MatMul", "Gemm") else in_float
-        # A MatMul's time goes with the size of its weight. A lookup's does not, and a Conv's mostly with its input's.
-        is_costed = size_matters or not (is_table or recipe.is_static)
-        found.append((Culprit(harm, remedies), wiring.weight_count(nodes) if is_costed else 0))
-    usual = statistics.median([cost for _, cost in found if cost] or [1])
-    found.sort(key=lambda entry: -entry[0].harm / (entry[1] or usual))
-    return [culprit for culprit, _ in found]
+        size = wiring.weight_count(nodes)
+        found.append((Culprit(harm, remedies), size, 1 if size_matters else _share_of_size_in_cost(recipe, nodes[0])))
+    usual = statistics.median([size for _, size, share in found if size and share == 1] or [1])
+
+    def harm_for_cost(entry: tuple[Culprit, int, float]) -> float:
+        culprit, size, share = entry
+        return float(culprit.harm / ((size or usual) / usual) ** share)
+
+    return [culprit for culprit, _, _ in sorted(found, key=harm_for_cost, reverse=True)]

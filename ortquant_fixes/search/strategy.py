@@ -196,7 +196,9 @@ class Strategy:
         """The cheapest that is likely to be confirmed; else the one with the best chance; else the most accurate."""
         usable = [each for each in self.tried if each.is_quantized] or self.tried
         fast = [each for each in usable if self._is_fast_enough(each)]
-        for group in (fast, usable):
+        # The verdict times the model afresh, so the speed needs a margin too.
+        surely_fast = [each for each in fast if self.by_size or not each.speed or each.speed.low >= _SAME_SPEED]
+        for group in (surely_fast, fast, usable):
             if likely := [each for each in group if self._is_likely(each)]:
                 return self._surest_of_the_cheap(likely)
             if reaching := [each for each in group if each.loss <= self.allowed]:

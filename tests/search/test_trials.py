@@ -134,12 +134,16 @@ def test_only_matrix_products_can_go_to_blocks():
 
 @pytest.mark.parametrize(
     ("recipe", "size_matters", "order"),
-    [(Recipe(), False, [9, 8, 6, 3]), (DYNAMIC, False, [9, 3, 6, 8]), (Recipe(), True, [3, 8, 6, 9])],
+    [(Recipe(), False, [9, 8, 6, 3]), (DYNAMIC, False, [3, 6, 8, 9]), (Recipe(), True, [3, 8, 6, 9])],
     ids=["static-by-harm", "dynamic-by-harm-per-weight", "size-counts-the-table"],
 )
 def test_the_most_harm_for_the_least_cost_comes_first(recipe, size_matters, order):
     found = culprits(recipe, {"a": 3, "b": 8, "n": 6, "e": 9}, size_matters=size_matters)
     assert [harm for harm, _ in found] == order
+
+
+def test_a_large_table_that_harms_far_more_than_any_layer_still_comes_first():
+    assert culprits(DYNAMIC, {"a": 3, "b": 8, "n": 6, "e": 60})[0][0] == 60
 
 
 def test_the_builder_runs_each_float_step_once_and_drops_a_pass_that_changes_nothing():
