@@ -20,15 +20,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from ortquant_fixes.cli import probe_runner
     from ortquant_fixes.fixes import diagnosis
     from ortquant_fixes.fixes.catalogue import CATALOGUE
 
     probes: dict[str, dict[str, str]] = {fix.name: {} for fix in CATALOGUE}
-    for side, switch in (("without", ortquant_fixes.uninstall), ("with", ortquant_fixes.install)):
-        switch()
-        if arguments.probe:
-            for fix in CATALOGUE:
-                probes[fix.name][side] = _PROBED[diagnosis.shows_fault(fix)]
+    if arguments.probe:
+        for side in ("without", "with"):
+            for fix, outcome in zip(CATALOGUE, probe_runner.run_probes(side == "with"), strict=True):
+                probes[fix.name][side] = _PROBED[outcome]
+    ortquant_fixes.install()
     distributions, statuses = diagnosis.onnxruntime_distributions(), ortquant_fixes.status()
     if len(distributions) > 1:
         warn(f"{' and '.join(distributions)} overlap: they write the same files. Uninstall all, then install one.")

@@ -209,10 +209,9 @@ def test_each_library_is_registered(calls, monkeypatch):
 
 @pytest.fixture
 def two_fixes(monkeypatch):
-    """The probe of `cured` shows its fault unless the fixes are installed, and that of `stays` always does."""
-    is_installed = ortquant_fixes.status
-    probes = {"cured": lambda: not any(each.active for each in is_installed()), "stays": lambda: 1 / 0}
-    fixes = [SimpleNamespace(name=name, releases=">=1", probe=probe) for name, probe in probes.items()]
+    """The probe of `cured` shows its fault without the fixes, and that of `stays` always does."""
+    monkeypatch.setattr("ortquant_fixes.cli.probe_runner.run_probes", lambda with_fixes: [not with_fixes, True])
+    fixes = [SimpleNamespace(name=name) for name in ("cured", "stays")]
     statuses = [FixStatus("cured", "f", ">=1", True, "why"), FixStatus("stays", "g", ">=1", False, "why not")]
     monkeypatch.setattr(catalogue, "CATALOGUE", fixes)
     monkeypatch.setattr(ortquant_fixes, "status", lambda: statuses)

@@ -55,6 +55,23 @@ def test_status_reports_probes_and_overlapping_distributions(tmp_path):
     assert all(fix["probe"] == {"without": "fault", "with": "ok"} for fix in fixes if fix["active"])
 
 
+SECOND_PROBE_CRASHES = """
+import os
+from dataclasses import replace
+from ortquant_fixes.fixes import catalogue
+first, second, *rest = catalogue.CATALOGUE
+harmless = [replace(fix, probe=lambda: False) for fix in rest]
+catalogue.CATALOGUE = (first, replace(second, probe=lambda: os._exit(5)), *harmless)
+"""
+
+
+def test_a_probe_that_takes_its_process_down_shows_a_fault_and_the_rest_still_run(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(SECOND_PROBE_CRASHES, "utf-8")
+    done = python("-m", "ortquant_fixes", "status", "--probe", "--json", PYTHONPATH=str(tmp_path))
+    found = [list(fix["probe"].values()) for fix in json.loads(done.stdout)["fixes"]]
+    assert found[:3] == [["fault", "ok"], ["fault", "fault"], ["ok", "ok"]] and done.returncode == 1
+
+
 @pytest.fixture
 def model():
     model = dense(32)
