@@ -64,6 +64,7 @@ CURED_TWICE = {
     "gemm-bias-shape": ["channel-axes"],
     "borrowed-scales": ["bias-copies"],
     "memory-pattern": ["run-order"],
+    "skipped-softmax": ["one-class-softmax"],
 }
 
 

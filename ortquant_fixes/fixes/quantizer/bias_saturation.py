@@ -31,7 +31,8 @@ def _widen(biases: Biases, use: Biased) -> bool:
         if is_packed or source not in biases.floats:
             return False
     old = biases.read(use.weight_scale)
-    needed = np.where(saturates, np.maximum(bias / _ROOM, np.finfo(old.dtype).smallest_subnormal), 0)
+    least_positive = np.nextafter(old.dtype.type(0), old.dtype.type(1))
+    needed = np.where(saturates, np.maximum(bias / _ROOM, least_positive), 0)
     needed = needed.reshape(-1, old.size).max(axis=0).reshape(old.shape) / biases.read(use.input_scale).item()
     biases.write(use.weight_scale, np.maximum(old, needed))
     if stored is not None:

@@ -8,6 +8,7 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.fixes.hosts.request import Mode
+from ortquant_fixes.fixes.quantizer.skipped_softmax import ALLOW_MISSING_RANGES
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.types import dims_of
 from ortquant_fixes.patching.fix import Fix, Kind, Step
@@ -44,5 +45,5 @@ FIX = Fix(
     fault="A quantized Softmax over an axis of length 1 gives 0 instead of 1.",
     releases=">=1.18,<1.32",
     probe=_probe,
-    cure=(Step(PLAN, _keep_float),),
+    cure=(Step(PLAN, _keep_float), ALLOW_MISSING_RANGES),
 )

@@ -6,6 +6,8 @@ from onnx import TensorProto
 from onnxruntime.quantization import quant_utils
 from support import TIES_ZEROS_AND_EXTREMES, needs_quantizer, upstream
 
+import ortquant_fixes
+
 pytestmark = needs_quantizer
 bounds = TIES_ZEROS_AND_EXTREMES | st.floats(width=32) | st.floats(-8, 8, width=32)
 
@@ -40,6 +42,7 @@ def test_ordinary_ranges_and_a_least_range(symmetric, least_range):
     limits = quant_utils.get_qmin_qmax_for_qType(TensorProto.INT8, False, symmetric)
     ranges = [(-1, 2), (-3, 0.5), (0.25, 0.5), (-0.5, -0.25), (0, 0)]
     calls = [(np.array(low, "f"), np.array(high, "f"), *limits, symmetric, least_range) for low, high in ranges]
-    with upstream():
-        theirs = [outcome(*arguments) for arguments in calls]
-    assert [outcome(*arguments) for arguments in calls] == theirs
+    ours = [outcome(*arguments) for arguments in calls]
+    # Not plain upstream: on 1.18 a least range gives it a float64 scale, which another fix corrects.
+    ortquant_fixes.install(skip=["single-numbers"])
+    assert ours == [outcome(*arguments) for arguments in calls]
