@@ -4,6 +4,7 @@ from onnx import numpy_helper
 from support import assert_close, assert_parity, needs_quantizer, no_warning, op_types, static_modes, warns
 
 from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes.release import release_is
 
 pytestmark = needs_quantizer
 
@@ -35,7 +36,8 @@ def test_alpha_without_a_constant_weight_keeps_the_gemm_float(quantize):
 def test_alpha_is_left_alone_where_it_does_no_harm():
     without_bias = probing.model("g (float[4, 4] x) => (float[4, 4] y) { y = Gemm<alpha = 2.0>(x, w) }", w=(4, 4))
     assert_parity(lambda: probing.static(without_bias))
-    assert_parity(lambda: probing.static(gemm("<alpha = 2.0>"), extra_options={"QuantizeBias": False}))
+    if not release_is(">=1.21,<1.28"):  # These sessions multiply even a float bias by alpha.
+        assert_parity(lambda: probing.static(gemm("<alpha = 2.0>"), extra_options={"QuantizeBias": False}))
 
 
 @static_modes
