@@ -65,7 +65,7 @@ def _on(step: Precision, names: Iterable[str]) -> frozenset[tuple[str, Precision
     return frozenset((name, step) for name in names)
 
 
-def _share_of_size_in_cost(recipe: Recipe, node: NodeProto) -> float:
+def _size_exponent(recipe: Recipe, node: NodeProto) -> float:
     """Where speed is the objective, the power to which the size of its weights makes a node dear to raise."""
     if recipe.is_static:
         return 0  # A Conv's time goes mostly with its input's size.
@@ -89,11 +89,11 @@ def culprits(recipe: Recipe, model: ModelProto, trace: Trace, size_matters: bool
         in_blocks = _on(Precision.BLOCKS_8, map(node_name, nodes))
         remedies[Precision.BLOCKS_8] = in_blocks if nodes[0].op_type in ("MatMul", "Gemm") else in_float
         size = wiring.weight_count(nodes)
-        found.append((Culprit(harm, remedies), size, 1 if size_matters else _share_of_size_in_cost(recipe, nodes[0])))
-    usual = statistics.median([size for _, size, share in found if size and share == 1] or [1])
+        found.append((Culprit(harm, remedies), size, 1 if size_matters else _size_exponent(recipe, nodes[0])))
+    usual = statistics.median([size for _, size, exponent in found if size and exponent == 1] or [1])
 
     def harm_for_cost(entry: tuple[Culprit, int, float]) -> float:
-        culprit, size, share = entry
-        return float(culprit.harm / ((size or usual) / usual) ** share)
+        culprit, size, exponent = entry
+        return float(culprit.harm / ((size or usual) / usual) ** exponent)
 
     return [culprit for culprit, _, _ in sorted(found, key=harm_for_cost, reverse=True)]
