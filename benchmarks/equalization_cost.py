@@ -23,8 +23,8 @@ import task_folder
 from measuring import print_row
 
 import ortquant_fixes
-from ortquant_fixes.fixes.hosts import sessions
 from ortquant_fixes.passes.equalization import equalize
+from ortquant_fixes.runtime import sessions
 
 SAMPLES, FEW_SAMPLES = 64, 16
 

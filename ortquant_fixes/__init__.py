@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ortquant_fixes.errors import OrtQuantError, OrtQuantWarning
 
 if TYPE_CHECKING:
-    from ortquant_fixes.fixes.hosts.sessions import register_custom_ops_library
-    from ortquant_fixes.fixes.quantizer.bias_copies import set_name_generator
+    from ortquant_fixes.fixes.quantizer.biases.bias_copies import set_name_generator
     from ortquant_fixes.fixes.subclasses import QDQQuantizer, SymbolicShapeInference
     from ortquant_fixes.measure.comparison import compare
     from ortquant_fixes.measure.recording import record
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
     from ortquant_fixes.passes.equalization import Equalization, equalize
     from ortquant_fixes.patching.gate import FixStatus
     from ortquant_fixes.patching.installer import Installer
+    from ortquant_fixes.runtime.sessions import register_custom_ops_library
     from ortquant_fixes.search.embeddings import quantize_embeddings
     from ortquant_fixes.search.search import quantize_to_target
 
@@ -58,8 +58,8 @@ _LAZY = {
     "quantize_embeddings": "search.embeddings",
     "quantize_to_target": "search.search",
     "record": "measure.recording",
-    "register_custom_ops_library": "fixes.hosts.sessions",
-    "set_name_generator": "fixes.quantizer.bias_copies",
+    "register_custom_ops_library": "runtime.sessions",
+    "set_name_generator": "fixes.quantizer.biases.bias_copies",
 }
 
 

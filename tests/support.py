@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import ortquant_fixes
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.release import release_is
+from ortquant_fixes.runtime.release import release_is
 
 ROOT = Path(__file__).parents[1]
 needs_quantizer = pytest.mark.skipif(release_is("<1.18"), reason="the quantizer's fixes start at onnxruntime 1.18")

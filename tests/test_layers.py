@@ -22,7 +22,9 @@ LAYERS = [
     ["fixes.catalogue"],
     [f"fixes.{folder}" for folder in FIX_FOLDERS],
     ["fixes.hosts"],
-    ["fixes.probing", "fixes.seams", "fixes.release"],
+    ["fixes.probing", "fixes.seams"],
+    ["runtime"],
+    ["storage"],
     ["graph"],
     ["patching"],
     ["errors"],
@@ -65,6 +67,6 @@ def test_the_lowest_layers_stand_alone(layer, unknown):
 
 def test_each_fix_has_a_module_of_its_name_and_speed_fixes_stand_apart():
     for fix in CATALOGUE:
-        folder, name = fix.probe.__module__.split(".")[-2:]
+        _, _, folder, *_, name = fix.probe.__module__.split(".")
         assert sys.modules[fix.probe.__module__].FIX is fix and name == fix.name.replace("-", "_")
         assert (folder == "speed") == (fix.kind is Kind.SPEED)

@@ -18,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ortquant_fixes.graph.overwrites import refuse_overwrites
     from ortquant_fixes.measure import comparison, report
+    from ortquant_fixes.storage.overwrites import refuse_overwrites
 
     models = arguments.float, arguments.quantized
     refuse_overwrites(models, [arguments.data, arguments.metric], report=arguments.report)

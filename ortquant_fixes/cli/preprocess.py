@@ -52,13 +52,13 @@ def _preprocess_and_equalize(source: str, output: Path, data: str, options: dict
     """Nothing is written to `output` before the result is checked. Return what was done, in one line."""
     import onnx
 
-    from ortquant_fixes.graph import saving
-    from ortquant_fixes.graph.data_files import require_inside
-    from ortquant_fixes.graph.loading import load
     from ortquant_fixes.graph.weights import outline, scratch
     from ortquant_fixes.measure.conforming import Inputs
     from ortquant_fixes.measure.samples import read_samples
     from ortquant_fixes.passes.equalization import equalized
+    from ortquant_fixes.storage import saving
+    from ortquant_fixes.storage.data_files import require_inside
+    from ortquant_fixes.storage.loading import load
 
     external, location = None, options["external_data_location"]
     if options["save_as_external_data"]:
@@ -86,8 +86,8 @@ def _preprocess_and_equalize(source: str, output: Path, data: str, options: dict
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ortquant_fixes.graph.overwrites import refuse_overwrites
     from ortquant_fixes.graph.summary import summarize
+    from ortquant_fixes.storage.overwrites import refuse_overwrites
 
     paths = list(arguments.paths)
     source, output = (given or (paths.pop(0) if paths else None) for given in (arguments.input, arguments.output))

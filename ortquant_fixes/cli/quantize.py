@@ -54,9 +54,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ortquant_fixes.graph.overwrites import refuse_overwrites
     from ortquant_fixes.measure import report
     from ortquant_fixes.search import recipes, search
+    from ortquant_fixes.storage.overwrites import refuse_overwrites
 
     if arguments.report:
         read = [arguments.data, arguments.eval_data, arguments.metric]

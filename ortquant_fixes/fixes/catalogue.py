@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from ortquant_fixes.fixes import release
 from ortquant_fixes.fixes.calibration import (
     bad_samples,
     calibration_graph,
@@ -27,68 +26,78 @@ from ortquant_fixes.fixes.preprocessing import (
     unsorted_nodes,
     verification,
 )
-from ortquant_fixes.fixes.quantizer import (
-    bias_copies,
-    bias_saturation,
-    block_weights,
-    borrowed_scales,
-    captured_pairs,
-    channel_axes,
+from ortquant_fixes.fixes.quantizer.biases import bias_copies, bias_saturation, empty_bias, session_bias, vanishing_bias
+from ortquant_fixes.fixes.quantizer.checks import (
     channel_weight_type,
-    clamped_outputs,
-    clipped_inputs,
-    constant_weights,
-    contrib_operators,
-    conv_integer,
-    converted_outputs,
-    default_session,
-    dropped_clamps,
-    dropped_tensors,
-    empty_bias,
-    exact_operands,
-    float8_clamps,
-    float8_constants,
-    float8_fusions,
-    float8_ranges,
-    float16_operators,
-    float16_ranges,
     float_weights,
+    last_check,
+    lstm_weight_type,
+    misspelt_options,
+    nothing_quantized,
+    unequal_concat,
+    unsupported_types,
+)
+from ortquant_fixes.fixes.quantizer.form import (
+    ir_version,
+    name_clashes,
+    old_opsets,
+    opset_imports,
+    passed_inputs,
+    untyped_tensors,
+)
+from ortquant_fixes.fixes.quantizer.operators import (
+    conv_integer,
+    exact_operands,
     gemm_bias_shape,
     gemm_factors,
     gemm_to_matmul,
-    ir_version,
-    last_check,
     listed_gemms,
-    lstm_weight_type,
-    misspelt_options,
-    name_clashes,
-    nothing_quantized,
-    old_opsets,
     one_class_softmax,
-    opset_imports,
-    pad_values,
-    passed_inputs,
-    propagated_pairs,
-    range_types,
-    restricted_scales,
-    session_bias,
     skipped_softmax,
     softmax_axis,
-    sparse_weights,
+    unsupported_nodes,
+)
+from ortquant_fixes.fixes.quantizer.optimizer import (
+    captured_pairs,
+    clipped_inputs,
+    default_session,
+    float8_fusions,
+    propagated_pairs,
+    subgraph_scales,
+    unfusable_scales,
+    unread_pairs,
+)
+from ortquant_fixes.fixes.quantizer.ranges import (
+    borrowed_scales,
+    clamped_outputs,
+    converted_outputs,
+    dropped_clamps,
+    pad_values,
+    unscalable_ranges,
+)
+from ortquant_fixes.fixes.quantizer.small_floats import (
+    contrib_operators,
+    float8_clamps,
+    float8_constants,
+    float8_ranges,
+    float16_operators,
+    float16_ranges,
+    range_types,
+    restricted_scales,
+)
+from ortquant_fixes.fixes.quantizer.subgraphs import (
+    dropped_tensors,
     static_branches,
     subgraph_domains,
     subgraph_order,
-    subgraph_scales,
     subgraph_weights,
+)
+from ortquant_fixes.fixes.quantizer.weights import (
+    block_weights,
+    channel_axes,
+    constant_weights,
+    sparse_weights,
     tied_weights,
-    unequal_concat,
-    unfusable_scales,
-    unread_pairs,
-    unscalable_ranges,
-    unsupported_nodes,
-    unsupported_types,
-    untyped_tensors,
-    vanishing_bias,
 )
 from ortquant_fixes.fixes.shapes import (
     constant_attributes,
@@ -115,6 +124,7 @@ from ortquant_fixes.fixes.speed import (
 )
 from ortquant_fixes.patching.fingerprints import Fingerprints
 from ortquant_fixes.patching.installer import Installer
+from ortquant_fixes.runtime import release
 
 CATALOGUE = (
     # Shapes

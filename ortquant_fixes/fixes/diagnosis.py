@@ -14,8 +14,8 @@ import warnings
 from collections.abc import Iterator
 from importlib import metadata
 
-from ortquant_fixes.fixes import release
 from ortquant_fixes.patching.fix import Fix
+from ortquant_fixes.runtime import release
 
 _SIBLINGS = re.compile(r"onnxruntime(?:[-_](?:gpu|openvino|directml|training|silicon|rocm|migraphx|qnn|cann))?", re.I)
 

@@ -7,12 +7,13 @@ from typing import Any
 from onnx import ModelProto
 
 from ortquant_fixes.errors import OrtQuantError
-from ortquant_fixes.fixes import probing, release
+from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.catalogue import INSTALLER
 from ortquant_fixes.fixes.hosts.shape_loop import infer
-from ortquant_fixes.fixes.quantizer.bias_copies import NameGenerator
+from ortquant_fixes.fixes.quantizer.biases.bias_copies import NameGenerator
 from ortquant_fixes.patching.selection import entering
 from ortquant_fixes.patching.subclass import fixed_subclass
+from ortquant_fixes.runtime import release
 
 _SEAMS = INSTALLER.targets(), INSTALLER.for_subclasses
 _Inference: Any = fixed_subclass(probing.upstream("tools.symbolic_shape_infer").SymbolicShapeInference, *_SEAMS)

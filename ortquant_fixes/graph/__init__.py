@@ -1,1 +1,1 @@
-"""Plain ONNX, with no onnxruntime: walking, names, constants, order, rewrites and files."""
+"""Plain ONNX, with no onnxruntime: walking, names, constants, order and rewrites."""

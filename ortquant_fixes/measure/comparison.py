@@ -12,8 +12,6 @@ from typing import Any
 from onnx import ModelProto
 
 from ortquant_fixes.errors import OrtQuantError, listing
-from ortquant_fixes.fixes.hosts import sessions
-from ortquant_fixes.fixes.hosts.optimizer import run_optimizer
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.weights import Weights, scratch
 from ortquant_fixes.measure import quantized_tensors, verdict
@@ -27,6 +25,8 @@ from ortquant_fixes.measure.samples import Samples, read_samples
 from ortquant_fixes.measure.splitting import distinct
 from ortquant_fixes.measure.targets import MetricSource, Target, parse_target
 from ortquant_fixes.measure.tracing import Trace
+from ortquant_fixes.runtime import sessions
+from ortquant_fixes.runtime.optimizer import run_optimizer
 
 TIMING_SECONDS, TRACING_SECONDS = 3.0, 20.0
 _WORST, _FEW_SAMPLES = 10, 20

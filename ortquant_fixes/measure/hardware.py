@@ -11,12 +11,12 @@ from typing import Any
 from onnx import ModelProto, NodeProto, TensorProto
 
 from ortquant_fixes.errors import OrtQuantError, listing
-from ortquant_fixes.fixes.hosts import sessions
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.types import dims_of
 from ortquant_fixes.graph.weights import to_array
 from ortquant_fixes.measure.quantized_tensors import INTEGER, constants
 from ortquant_fixes.measure.running import Runner
+from ortquant_fixes.runtime import sessions
 
 _QDQ = ("QuantizeLinear", "DequantizeLinear")
 

@@ -21,9 +21,9 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
 from ortquant_fixes.errors import OrtQuantError, one_line, warn
-from ortquant_fixes.graph.data_files import is_plain_name
 from ortquant_fixes.graph.names import Names
-from ortquant_fixes.graph.transaction import whole_file
+from ortquant_fixes.storage.data_files import is_plain_name
+from ortquant_fixes.storage.transaction import whole_file
 
 
 def _as_array(name: str, value: Any, declared: str) -> NDArray[Any]:

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ortquant_fixes.errors import listing
-from ortquant_fixes.graph.transaction import whole_file
 from ortquant_fixes.measure.plots import Point, error_plot, text, tradeoff_plot
 from ortquant_fixes.measure.results import CompareResult, Comparison, QuantizeResult
 from ortquant_fixes.measure.verdict import MET, NOT_SHOWN
+from ortquant_fixes.storage.transaction import whole_file
 
 _STYLE = """
 :root { color-scheme: light dark; --faint: #8884; --good: #1a8c4a; --bad: #d1432b; --plain: #3b76c4 }

@@ -14,12 +14,12 @@ import numpy as np
 from onnx import ModelProto
 
 from ortquant_fixes.errors import OrtQuantError, one_line
-from ortquant_fixes.fixes.hosts import sessions
 from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.loading import label, load
 from ortquant_fixes.graph.weights import Weights, byte_size, is_external
 from ortquant_fixes.measure.conforming import Feed, Sample
 from ortquant_fixes.measure.samples import Samples
+from ortquant_fixes.runtime import sessions
+from ortquant_fixes.storage.loading import label, load
 
 _TIMED_SAMPLES, _LEAST_PAIRS, _MOST_PAIRS = 16, 6, 200
 _NORMAL_975 = 1.96

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from ortquant_fixes.errors import OrtQuantError
-from ortquant_fixes.graph.overwrites import split_loader
 from ortquant_fixes.measure.conforming import Feed, Inputs, Sample
 from ortquant_fixes.measure.loaders import from_object
 from ortquant_fixes.measure.sample_files import FORMATS, from_path
 from ortquant_fixes.measure.user_code import blaming, load_name
+from ortquant_fixes.storage.overwrites import split_loader
 
 
 class OutOfTime(BaseException):

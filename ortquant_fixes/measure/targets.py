@@ -8,10 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ortquant_fixes.errors import OrtQuantError
-from ortquant_fixes.graph.overwrites import split_loader
 from ortquant_fixes.measure.metrics import METRICS, Metric, complement
 from ortquant_fixes.measure.own_metric import OwnMetric
 from ortquant_fixes.measure.user_code import load_name
+from ortquant_fixes.storage.overwrites import split_loader
 
 MetricSource = Callable[..., float] | str | os.PathLike[str]
 _ROUNDING = 1e-12  # 9 of 10 reaches 0.9, whatever floating point makes of both.

@@ -19,7 +19,6 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, helper
 
-from ortquant_fixes.fixes.hosts import sessions
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of, set_nodes
 from ortquant_fixes.graph.inlining import inline_branches
@@ -33,6 +32,7 @@ from ortquant_fixes.measure.quantized_tensors import HEAVY, activation_encodings
 from ortquant_fixes.measure.results import TensorError
 from ortquant_fixes.measure.running import Runner
 from ortquant_fixes.measure.samples import Samples
+from ortquant_fixes.runtime import sessions
 
 _SAMPLES = 4
 _FLOAT_ROUNDING = 1e-5

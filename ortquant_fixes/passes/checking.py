@@ -12,7 +12,7 @@ import numpy as np
 from onnx import ModelProto, TensorProto
 
 from ortquant_fixes.graph import walk
-from ortquant_fixes.passes.dataflow import Array
+from ortquant_fixes.graph.dataflow import Array
 
 # The relative error of an output that counts as rounding.
 _FLOAT32_TOLERANCE, _FLOAT16_TOLERANCE = 2e-4, 1e-2

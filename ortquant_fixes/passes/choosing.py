@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ortquant_fixes.passes.dataflow import Array
+from ortquant_fixes.graph.dataflow import Array
 from ortquant_fixes.passes.folding import find_fold
 from ortquant_fixes.passes.layers import APPENDED, Group
 from ortquant_fixes.passes.rewriting import Transform, nodes_needed

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
+from ortquant_fixes.graph.dataflow import OVERRIDABLE_IR_VERSION, Array, Constant, Dataflow, Node, Scope, Use, Value
 from ortquant_fixes.graph.edit import remove_where, set_nodes
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.weights import LARGE_BYTES, Weights
-from ortquant_fixes.passes.dataflow import OVERRIDABLE_IR_VERSION, Array, Constant, Dataflow, Node, Scope, Use, Value
 from ortquant_fixes.passes.layers import APPENDED, WEIGHT, Operand
 
 

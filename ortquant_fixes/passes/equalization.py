@@ -10,14 +10,13 @@ from typing import Any
 from onnx import ModelProto
 
 from ortquant_fixes.errors import OrtQuantError, listing, warn
-from ortquant_fixes.graph.loading import ModelSource
+from ortquant_fixes.graph.dataflow import Dataflow
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.measure.conforming import Sample
 from ortquant_fixes.measure.progress import progress
 from ortquant_fixes.measure.samples import Samples
 from ortquant_fixes.passes.checking import Reference, sound_subset, tolerance_for
 from ortquant_fixes.passes.choosing import Choice, Costs, choose
-from ortquant_fixes.passes.dataflow import Dataflow
 from ortquant_fixes.passes.files import opened
 from ortquant_fixes.passes.folding import find_fold
 from ortquant_fixes.passes.layers import Group, find_groups
@@ -25,6 +24,7 @@ from ortquant_fixes.passes.rewriting import rewritten
 from ortquant_fixes.passes.running import Session, each_sample
 from ortquant_fixes.passes.statistics import Statistics
 from ortquant_fixes.passes.trials import Trial, WeightSample
+from ortquant_fixes.storage.loading import ModelSource
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container
 from dataclasses import dataclass, field, replace
 
-from ortquant_fixes.passes.dataflow import Node, Use, Value
+from ortquant_fixes.graph.dataflow import Node, Use, Value
 from ortquant_fixes.passes.layers import BIAS, WEIGHT, Activation, Operand, as_layer
 
 # Further than this no exporter puts a normalization or a weight, and the search may branch at each Mul.

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ortquant_fixes.graph.dataflow import Array, Constant, Dataflow, Node, Scope, Value
 from ortquant_fixes.graph.types import FLOAT_TYPES
-from ortquant_fixes.passes.dataflow import Array, Constant, Dataflow, Node, Scope, Value
 
 WEIGHT, BIAS = 1, 2
 APPENDED = -1  # The slot of a bias that an Add after the node would hold.

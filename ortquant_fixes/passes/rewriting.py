@@ -12,9 +12,9 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import ModelProto
 
+from ortquant_fixes.graph.dataflow import Array, Dataflow, Value
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.weights import Weights
-from ortquant_fixes.passes.dataflow import Array, Dataflow, Value
 from ortquant_fixes.passes.editing import Editor, Step
 from ortquant_fixes.passes.folding import Fold, find_fold
 from ortquant_fixes.passes.layers import WEIGHT, Activation, Layer, Operand, find_groups, largest_magnitudes

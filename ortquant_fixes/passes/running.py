@@ -9,16 +9,16 @@ import numpy as np
 from onnx import ModelProto, helper
 
 from ortquant_fixes.errors import OrtQuantError, one_line
-from ortquant_fixes.fixes.hosts import sessions
 from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.dataflow import Array, Dataflow
 from ortquant_fixes.graph.edit import copy_of, set_attribute
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.measure.conforming import Sample
 from ortquant_fixes.measure.progress import progress
 from ortquant_fixes.measure.samples import Samples
-from ortquant_fixes.passes.dataflow import Array, Dataflow
 from ortquant_fixes.passes.layers import Layer, find_groups
+from ortquant_fixes.runtime import sessions
 
 _RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli")
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ortquant_fixes.passes.dataflow import Array
+from ortquant_fixes.graph.dataflow import Array
 
 MOST_HELD_OUT, ROWS_PER_SAMPLE = 16, 8
 _FIRST_STRIDE = 4

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ortquant_fixes.passes.dataflow import Array
+from ortquant_fixes.graph.dataflow import Array
 from ortquant_fixes.passes.layers import Layer, largest_magnitudes
 from ortquant_fixes.passes.rewriting import Transform, usual_peak
 from ortquant_fixes.passes.statistics import HeldOut, Moments

@@ -10,14 +10,15 @@ from pathlib import Path
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
-from ortquant_fixes.graph import saving, walk
+from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import remove_where, set_nodes
-from ortquant_fixes.graph.loading import load
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.opsets import fit_ir_version
-from ortquant_fixes.graph.overwrites import refuse_overwrites
 from ortquant_fixes.graph.types import FLOAT_TYPES
 from ortquant_fixes.graph.weights import from_array, scratch, to_array
+from ortquant_fixes.storage import saving
+from ortquant_fixes.storage.loading import load
+from ortquant_fixes.storage.overwrites import refuse_overwrites
 
 _LEAST_WIDTH, _LEAST_VALUES, _ROWS_AT_ONCE, _LARGEST = 16, 4096, 4096, 127
 

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ortquant_fixes.graph import saving
-from ortquant_fixes.graph.overwrites import is_same_file
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.measure import comparison, verdict
 from ortquant_fixes.measure.conforming import Inputs
@@ -27,6 +25,8 @@ from ortquant_fixes.search.profiles import SIZE, Profile
 from ortquant_fixes.search.recipes import Precision, Recipe
 from ortquant_fixes.search.strategy import Strategy
 from ortquant_fixes.search.trials import Clock, RealTrials, is_quantized
+from ortquant_fixes.storage import saving
+from ortquant_fixes.storage.overwrites import is_same_file
 
 _CHECKED_SAMPLES, _LEAST_SELECTION, _SHARE_FOR_ONE_SELECTION = 32, 16, 0.02
 _NOTHING_QUANTIZED = "No Conv, MatMul or Gemm could be quantized."

@@ -10,16 +10,16 @@ from typing import Any
 
 import ortquant_fixes
 from ortquant_fixes.errors import OrtQuantError
-from ortquant_fixes.fixes import release
-from ortquant_fixes.graph.overwrites import refuse_overwrites
 from ortquant_fixes.graph.weights import scratch
 from ortquant_fixes.measure.hardware import hardware_named
 from ortquant_fixes.measure.results import QuantizeResult
 from ortquant_fixes.measure.targets import MetricSource, parse_target
+from ortquant_fixes.runtime import release
 from ortquant_fixes.search.job import Job, Request
 from ortquant_fixes.search.profiles import OBJECTIVES, PROFILES
 from ortquant_fixes.search.recipes import OPTIONS, STATIC_OPTIONS
 from ortquant_fixes.search.trials import Clock
+from ortquant_fixes.storage.overwrites import refuse_overwrites
 
 
 def _pinned(options: dict[str, Any]) -> dict[str, Any]:

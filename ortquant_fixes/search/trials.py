@@ -13,7 +13,6 @@ from onnx import ModelProto, TensorProto
 
 from ortquant_fixes.errors import OrtQuantError, one_line
 from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.loading import load
 from ortquant_fixes.measure.comparison import TIMING_SECONDS, TRACING_SECONDS
 from ortquant_fixes.measure.judging import Evaluation, Judge
 from ortquant_fixes.measure.quantized_tensors import heavy_nodes
@@ -26,6 +25,7 @@ from ortquant_fixes.search.building import Builder, Built
 from ortquant_fixes.search.profiles import SIZE, Profile
 from ortquant_fixes.search.recipes import Precision, Recipe
 from ortquant_fixes.search.strategy import Candidate
+from ortquant_fixes.storage.loading import load
 
 _SHARE_FOR_RANKING, _MOST_SHARE_FOR_VERDICT = 0.25, 0.35
 _EQUALIZING_IN_CANDIDATES = 3  # Roughly how much longer a candidate takes that must equalize first.

@@ -16,10 +16,10 @@ import ortquant_fixes
 from ortquant_fixes import errors
 from ortquant_fixes.cli import findings, main, preprocess, status
 from ortquant_fixes.fixes import catalogue, diagnosis, probing
-from ortquant_fixes.fixes.hosts import sessions
 from ortquant_fixes.measure import comparison, report
 from ortquant_fixes.measure.results import Comparison, QuantizeResult, TensorError
 from ortquant_fixes.patching.gate import FixStatus
+from ortquant_fixes.runtime import sessions
 from ortquant_fixes.search import search
 
 WORST = [TensorError(f"t{index}", "Gemm", 0, 0, index) for index in range(7)]

@@ -18,9 +18,9 @@ import ortquant_fixes
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.catalogue import CATALOGUE
 from ortquant_fixes.fixes.diagnosis import shows_fault
-from ortquant_fixes.fixes.release import release_is
 from ortquant_fixes.patching import foreign
 from ortquant_fixes.patching.fix import Kind
+from ortquant_fixes.runtime.release import release_is
 
 pytestmark = needs_quantizer
 SHAPES = probing.upstream("tools.symbolic_shape_infer").SymbolicShapeInference

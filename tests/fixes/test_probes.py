@@ -9,8 +9,8 @@ from support import ROOT, upstream
 import ortquant_fixes
 from ortquant_fixes.fixes.catalogue import CATALOGUE
 from ortquant_fixes.fixes.diagnosis import shows_fault
-from ortquant_fixes.fixes.release import release_is, version
 from ortquant_fixes.patching.gate import patches_of
+from ortquant_fixes.runtime.release import release_is, version
 
 each_fix = pytest.mark.parametrize("fix", CATALOGUE, ids=lambda fix: fix.name)
 

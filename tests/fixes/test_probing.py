@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from ortquant_fixes.fixes import diagnosis, probing, release
+from ortquant_fixes.fixes import diagnosis, probing
+from ortquant_fixes.runtime import release
 
 
 def scaling(factor):

@@ -9,10 +9,11 @@ from onnx import helper, numpy_helper
 from support import dense, refuses
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.graph import limits, order, verify, weights
+from ortquant_fixes.graph import order, verify, weights
 from ortquant_fixes.graph.edit import set_nodes
 from ortquant_fixes.graph.names import Names
-from ortquant_fixes.graph.streaming import InlineModel
+from ortquant_fixes.storage import limits
+from ortquant_fixes.storage.streaming import InlineModel
 
 
 @given(st.lists(st.sampled_from(["a", "a_1", "a_2", "b"])), st.lists(st.sampled_from(["a", "a_1", "c"])))

@@ -9,9 +9,10 @@ from onnx import TensorProto, helper, numpy_helper
 from support import op_types, refuses, run
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.graph import branches, constants, functions, inlining, limits, order, summary, types, walk
+from ortquant_fixes.graph import branches, constants, functions, inlining, order, summary, types, walk
 from ortquant_fixes.graph.edit import copy_of, remove_where, set_attribute
 from ortquant_fixes.graph.ranges import is_scalable
+from ortquant_fixes.storage import limits
 
 X = np.float32([1, -2])
 

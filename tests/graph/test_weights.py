@@ -8,9 +8,10 @@ from onnx import TensorProto, helper, numpy_helper
 from support import refuses
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.graph import loading, walk, weights
+from ortquant_fixes.graph import walk, weights
 from ortquant_fixes.graph.edit import copy_of
-from ortquant_fixes.graph.streaming import InlineModel
+from ortquant_fixes.storage import loading
+from ortquant_fixes.storage.streaming import InlineModel
 
 
 def tensor(count, dtype=np.float32, name="t"):

@@ -11,8 +11,8 @@ from support import dense, needs_quantizer, refuses
 
 import ortquant_fixes
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.hosts import sessions
 from ortquant_fixes.measure import hardware, quantized_tensors, running
+from ortquant_fixes.runtime import sessions
 
 CONSTANTS = {
     "s": np.array(0.5, "f"),

@@ -16,7 +16,7 @@ from onnxruntime.quantization import CalibrationMethod, QuantFormat, QuantType
 from onnxruntime.quantization.shape_inference import quant_pre_process
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.release import release_is
+from ortquant_fixes.runtime.release import release_is
 
 NETWORK = """g (float[N, 4, 6, 6] x, int64[N] token) => (float[N, 16] y) <int64[2] rows = {0, -1}> {
     c = Conv<pads = [1, 1, 1, 1]>(x, k, kb)  n = BatchNormalization(c, gain, kb2, mean, var)  r = Relu(n)

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from ortquant_fixes.fixes import probing
+from ortquant_fixes.graph.dataflow import Dataflow
 from ortquant_fixes.passes import choosing
 from ortquant_fixes.passes.checking import Reference, sound_subset, tolerance_for
 from ortquant_fixes.passes.choosing import DYNAMIC, PER_TENSOR, STATIC, Costs, candidate_scales, choose
-from ortquant_fixes.passes.dataflow import Dataflow
 from ortquant_fixes.passes.layers import find_groups
 from ortquant_fixes.passes.rewriting import Transform
 from ortquant_fixes.passes.statistics import MOST_HELD_OUT, HeldOut, Moments, Statistics

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from support import graphs, op_types, run
 
 from ortquant_fixes.fixes import probing
+from ortquant_fixes.graph.dataflow import Dataflow
 from ortquant_fixes.graph.weights import scratch
-from ortquant_fixes.passes.dataflow import Dataflow
 from ortquant_fixes.passes.folding import find_fold
 from ortquant_fixes.passes.layers import find_groups
 from ortquant_fixes.passes.rewriting import Transform, nodes_needed, rewritten, usual_peak

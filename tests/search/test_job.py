@@ -10,9 +10,10 @@ from support import dense, needs_quantizer, op_types, refuses
 
 import ortquant_fixes
 from ortquant_fixes import quantize_embeddings, quantize_to_target
-from ortquant_fixes.fixes import probing, release
+from ortquant_fixes.fixes import probing
 from ortquant_fixes.measure.results import Trial
 from ortquant_fixes.measure.running import Speed
+from ortquant_fixes.runtime import release
 from ortquant_fixes.search import embeddings
 
 pytestmark = needs_quantizer

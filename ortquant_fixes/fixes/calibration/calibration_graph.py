@@ -18,12 +18,12 @@ from numpy.typing import NDArray
 from onnx import NodeProto, helper, numpy_helper
 
 from ortquant_fixes.fixes import probing, seams
-from ortquant_fixes.fixes.release import QUANTIZER_RELEASES, release_is
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import set_nodes
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.opsets import fit_ir_version
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.runtime.release import QUANTIZER_RELEASES, release_is
 
 # The names that upstream generates. The group is the name of the calibrated tensor.
 _GENERATED = re.compile(r"(.*)_Reduce(?:Min|Max)(?:_Reshape)?", re.DOTALL)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ortquant_fixes.fixes import probing, seams
-from ortquant_fixes.fixes.release import release_is
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.runtime.release import release_is
 
 
 def _with_arrays(entry: Any) -> Any:

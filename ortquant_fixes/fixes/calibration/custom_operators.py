@@ -6,10 +6,10 @@ import inspect
 import re
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.hosts import sessions
 from ortquant_fixes.fixes.hosts.calibration import SESSION_OPTIONS
-from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.runtime import sessions
+from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
 def _probe() -> bool:

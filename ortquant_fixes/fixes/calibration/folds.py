@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ortquant_fixes.fixes.hosts.calibration import Extremes
-from ortquant_fixes.fixes.release import release_is
+from ortquant_fixes.runtime.release import release_is
 
 Range = tuple[NDArray[Any], NDArray[Any]]
 _SAMPLES_PER_PAGE = 64

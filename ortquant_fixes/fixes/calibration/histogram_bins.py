@@ -13,8 +13,8 @@ import numpy as np
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.job import OWN_OPTION, RUNNING_JOB
 from ortquant_fixes.fixes.hosts.range_reuse import NUM_BINS_OPTION, RANGE_REUSE
-from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
+from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
 def _pass_on_bins(proceed: Any, *args: Any, **kwargs: Any) -> Any:

@@ -9,9 +9,9 @@ from __future__ import annotations
 from typing import Any
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.hosts import sessions
 from ortquant_fixes.fixes.hosts.calibration import SESSION_OPTIONS
 from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.runtime import sessions
 
 
 def _without_pattern(settings: Any) -> bool:

@@ -17,10 +17,10 @@ from onnx import TensorProto
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.calibration.folds import Mean, Range, Widest
 from ortquant_fixes.fixes.hosts.calibration import MINMAX_SHORTCUT, Extremes, Feed, feeds, reduced_extremes
-from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.graph import walk
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
 from ortquant_fixes.patching.selection import steps
+from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
 def _extremes(calibrator: Any, feed: Feed) -> Extremes:

@@ -12,11 +12,11 @@ from onnx import ModelProto
 
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.opening import annotated, mark_as_reloaded
-from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.graph import weights
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
 from ortquant_fixes.patching.selection import bind
+from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
 def _hand_over_copies(proceed: Any, *args: Any, **kwargs: Any) -> Any:

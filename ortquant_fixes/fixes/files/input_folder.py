@@ -9,10 +9,10 @@ from onnx import ModelProto
 
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.opening import annotated
-from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.graph import weights
-from ortquant_fixes.graph.loading import read
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.storage.loading import read
 
 
 def _load(_proceed: Any, model_path: Path) -> ModelProto:

@@ -8,8 +8,8 @@ from onnx import ModelProto
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.pipeline import WRITE, Run
-from ortquant_fixes.graph import saving
 from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.storage import saving
 
 
 def _write(model: ModelProto, path: Path, external: saving.External | None, run: Run) -> None:

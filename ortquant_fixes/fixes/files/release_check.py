@@ -8,13 +8,13 @@ import onnx
 from onnx import ModelProto, helper
 
 from ortquant_fixes.errors import OrtQuantError, warn
-from ortquant_fixes.fixes import probing, release
-from ortquant_fixes.fixes.hosts import sessions
+from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.job import ON_LOAD
 from ortquant_fixes.fixes.hosts.pipeline import BEFORE, Run
-from ortquant_fixes.fixes.release import release_is
 from ortquant_fixes.graph import walk
 from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.runtime import release, sessions
+from ortquant_fixes.runtime.release import release_is
 
 _OLD_IR_VERSION, _OLD_OPSET = 7, 13
 _IDENTITY = "g (float[1] x) => (float[1] y) { y = Identity(x) }"

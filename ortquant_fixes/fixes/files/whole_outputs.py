@@ -14,11 +14,12 @@ from onnx import ModelProto
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.job import RUNNING_JOB
 from ortquant_fixes.fixes.hosts.opening import is_path
-from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
-from ortquant_fixes.graph import saving, weights
-from ortquant_fixes.graph.loading import read
+from ortquant_fixes.graph import weights
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.storage import saving
+from ortquant_fixes.storage.loading import read
 
 
 def _is_left_to_upstream(wrapper: Any, output_path: Any) -> bool:

@@ -12,9 +12,9 @@ from onnx import ModelProto
 
 from ortquant_fixes.errors import explained, one_line
 from ortquant_fixes.fixes import seams
-from ortquant_fixes.fixes.hosts import sessions
 from ortquant_fixes.patching.fix import Host, Patch, Stage
 from ortquant_fixes.patching.selection import steps
+from ortquant_fixes.runtime import sessions
 
 Feed = Mapping[str, Any]
 

@@ -21,15 +21,16 @@ from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.context import bound
 from ortquant_fixes.fixes.hosts.opening import annotated, is_path, mark_as_reloaded, open_model, source_path
 from ortquant_fixes.fixes.hosts.request import Mode, NameList, Request, mode_of, static_op_types
-from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
-from ortquant_fixes.graph import saving, walk, weights
+from ortquant_fixes.graph import walk, weights
 from ortquant_fixes.graph.edit import copy_of
-from ortquant_fixes.graph.loading import label
 from ortquant_fixes.graph.opsets import upgraded
-from ortquant_fixes.graph.transaction import require_writable
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.patching.fix import Host, Patch, Stage
 from ortquant_fixes.patching.selection import bind, current, steps
+from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.storage import saving
+from ortquant_fixes.storage.loading import label
+from ortquant_fixes.storage.transaction import require_writable
 
 _SUBGRAPH_PRODUCER = "onnx-quantizer"  # How upstream marks the model that it wraps around a subgraph.
 

@@ -10,9 +10,9 @@ from onnx import ModelProto
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.loading import ModelSource, load
-from ortquant_fixes.graph.saving import reaches_threshold
 from ortquant_fixes.graph.weights import Weights, set_explicit_location
+from ortquant_fixes.storage.loading import ModelSource, load
+from ortquant_fixes.storage.saving import reaches_threshold
 
 
 def open_model(source: ModelSource, store: Weights) -> ModelProto:

@@ -19,14 +19,15 @@ from onnx import ModelProto
 from ortquant_fixes.errors import OrtQuantError, warn
 from ortquant_fixes.fixes import seams
 from ortquant_fixes.fixes.hosts.opening import is_path, open_model, source_path
-from ortquant_fixes.graph import saving, weights
-from ortquant_fixes.graph.data_files import require_inside
+from ortquant_fixes.graph import weights
 from ortquant_fixes.graph.edit import copy_of
-from ortquant_fixes.graph.loading import label
-from ortquant_fixes.graph.transaction import require_writable
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.patching.fix import Host, Patch, Stage
 from ortquant_fixes.patching.selection import bind, steps
+from ortquant_fixes.storage import saving
+from ortquant_fixes.storage.data_files import require_inside
+from ortquant_fixes.storage.loading import label
+from ortquant_fixes.storage.transaction import require_writable
 
 
 @dataclass

@@ -17,10 +17,11 @@ from ortquant_fixes.errors import warn
 from ortquant_fixes.fixes import seams
 from ortquant_fixes.fixes.hosts.context import bound
 from ortquant_fixes.fixes.hosts.plan import Plan
-from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
-from ortquant_fixes.graph import saving, weights
+from ortquant_fixes.graph import weights
 from ortquant_fixes.patching.fix import Host, Patch, Stage
 from ortquant_fixes.patching.selection import steps
+from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.storage import saving
 
 # Set while a quantizer works: those that it builds for subgraphs follow its plan.
 _PLAN_IN_FORCE: ContextVar[Plan | None] = ContextVar("ortquant_fixes.plan", default=None)

@@ -10,9 +10,9 @@ from onnx import NodeProto, TensorProto
 
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.request import Mode
-from ortquant_fixes.fixes.release import release_is
 from ortquant_fixes.graph import walk
 from ortquant_fixes.patching.foreign import is_foreign
+from ortquant_fixes.runtime.release import release_is
 
 
 class Form(Enum):

@@ -30,13 +30,13 @@ from ortquant_fixes.fixes.hosts.shape_view import View, method
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.constants import densify_initializers
 from ortquant_fixes.graph.edit import copy_of, remove_where
-from ortquant_fixes.graph.limits import require_within_limits
 from ortquant_fixes.graph.order import require_wired, sweeps
 from ortquant_fixes.graph.types import dims_of, is_typed
 from ortquant_fixes.graph.weights import is_external
 from ortquant_fixes.patching.fix import Host, Patch, Stage
 from ortquant_fixes.patching.foreign import is_foreign
 from ortquant_fixes.patching.selection import steps
+from ortquant_fixes.storage.limits import require_within_limits
 
 
 class IncompleteInferenceError(OrtQuantError):

@@ -7,7 +7,6 @@ import onnx
 from onnx import ModelProto, numpy_helper
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.hosts import sessions
 from ortquant_fixes.fixes.hosts.job import REWRITE
 from ortquant_fixes.fixes.hosts.pipeline import AFTER, RESCUE, Run
 from ortquant_fixes.fixes.hosts.request import Request
@@ -16,6 +15,7 @@ from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.opsets import fit_ir_version
 from ortquant_fixes.graph.weights import current_or_scratch
 from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.runtime import sessions
 
 
 def _loads_optimized(model: ModelProto) -> bool:

@@ -8,7 +8,6 @@ from onnx import ModelProto, NodeProto
 
 from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.hosts import sessions
 from ortquant_fixes.fixes.hosts.job import REWRITE
 from ortquant_fixes.fixes.hosts.pipeline import AFTER, RESCUE, Run, transform
 from ortquant_fixes.fixes.hosts.request import Request, static_op_types
@@ -18,6 +17,7 @@ from ortquant_fixes.graph.functions import called_key, called_nodes, inline_func
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.types import is_typed
 from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.runtime import sessions
 
 # The domain of onnxruntime-extensions: a library for it is known to exist.
 _EXTENSIONS = "ai.onnx.contrib"

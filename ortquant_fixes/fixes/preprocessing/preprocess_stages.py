@@ -15,17 +15,17 @@ from onnx import ModelProto, helper
 
 from ortquant_fixes.errors import OrtQuantError, one_line
 from ortquant_fixes.fixes import probing, seams
-from ortquant_fixes.fixes.hosts import sessions
 from ortquant_fixes.fixes.hosts.opening import annotated, mark_as_reloaded
-from ortquant_fixes.fixes.hosts.optimizer import optimized
 from ortquant_fixes.fixes.hosts.pipeline import PIPELINE, RESCUE, TRANSFORM, WEIGHTS_STAY_ON_DISK, Run
 from ortquant_fixes.fixes.hosts.shape_loop import IncompleteInferenceError
-from ortquant_fixes.fixes.release import release_is
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.opsets import upgraded
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.patching.selection import steps
+from ortquant_fixes.runtime import sessions
+from ortquant_fixes.runtime.optimizer import optimized
+from ortquant_fixes.runtime.release import release_is
 
 _LOG = logging.getLogger("onnxruntime.quantization.shape_inference")
 

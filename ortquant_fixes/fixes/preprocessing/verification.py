@@ -6,12 +6,12 @@ from onnx import ModelProto, NodeProto
 
 from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.hosts import sessions
 from ortquant_fixes.fixes.hosts.pipeline import AFTER, Run
 from ortquant_fixes.fixes.hosts.shape_loop import is_needed
 from ortquant_fixes.graph import verify, walk
 from ortquant_fixes.graph.types import is_ranked
 from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.runtime import sessions
 
 
 def _first_unknown(model: ModelProto) -> NodeProto | None:

@@ -7,10 +7,10 @@ import re
 import onnx
 from onnx import ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, helper, numpy_helper
 
-from ortquant_fixes.fixes.hosts import sessions
 from ortquant_fixes.fixes.hosts.shape_view import View
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of
+from ortquant_fixes.runtime import sessions
 
 
 def lone_model(view: View, node: NodeProto) -> ModelProto:

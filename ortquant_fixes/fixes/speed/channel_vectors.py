@@ -11,10 +11,10 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from ortquant_fixes.fixes import probing, seams
-from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.fixes.speed import channel_math
 from ortquant_fixes.graph.weights import to_array
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
 def _can_vectorize(quantizer: Any, weight: TensorProto | None, element_type: int) -> bool:

@@ -19,12 +19,12 @@ from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts import calibration
 from ortquant_fixes.fixes.hosts.calibration import MINMAX_SHORTCUT, Extremes, Feed
 from ortquant_fixes.fixes.hosts.job import job_of
-from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.fixes.speed.joined_outputs import session_for
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.types import Dim, dims_of
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
+from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 # The most values, over all calibrated tensors, that one sample may bring into memory: 32 MiB of float32.
 _MOST_ELEMENTS = 2**23

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.first_pass import FIRST_PASS, TensorSummary
 from ortquant_fixes.fixes.hosts.job import JOB, job_of
-from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.fixes.speed.percentile_tail import counts_every_value
 from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
 class _AnyCountsWillDo(TensorSummary):

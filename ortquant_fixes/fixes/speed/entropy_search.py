@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ortquant_fixes.fixes import probing, seams
-from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
 def _quantized_counts(window: NDArray[Any], occupied: NDArray[Any], levels: int) -> NDArray[Any]:

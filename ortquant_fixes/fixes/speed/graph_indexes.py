@@ -13,9 +13,9 @@ from typing import Any
 
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.context import bound
-from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.fixes.speed.indexed_model import IndexedModel, Indexes
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 _NAME_LISTS = ("nodes_to_quantize", "nodes_to_exclude")
 # The indexes of the quantizer at work and, if that is a subgraph's, of the quantizers around it.

@@ -17,8 +17,8 @@ from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.binning import histogram
 from ortquant_fixes.fixes.hosts.first_pass import FIRST_PASS, TensorSummary
 from ortquant_fixes.fixes.hosts.job import JOB, job_of
-from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 # At the default percentile this is enough for 400 million values of a tensor. Beyond that, the second pass runs.
 _TAIL_LENGTH = 4096

@@ -15,11 +15,11 @@ from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.job import RUNNING_JOB, WEIGHTS_STAY_ON_DISK, Job
 from ortquant_fixes.fixes.hosts.opening import annotated, mark_as_reloaded
 from ortquant_fixes.fixes.hosts.request import Request
-from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.graph import weights
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.types import FLOAT_TYPES
 from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
+from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
 def _may_stay_on_disk(request: Request) -> bool:

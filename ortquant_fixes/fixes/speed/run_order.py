@@ -12,8 +12,8 @@ import onnxruntime
 
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.calibration import SESSION_OPTIONS
-from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 _FILE_ORDER = onnxruntime.ExecutionOrder.PRIORITY_BASED
 

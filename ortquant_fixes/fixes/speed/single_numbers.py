@@ -11,10 +11,10 @@ import numpy as np
 from onnx import TensorProto
 
 from ortquant_fixes.fixes import probing, seams
-from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.fixes.speed.channel_math import subtracts_in_float32
 from ortquant_fixes.graph import weights
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 _FLOAT32 = np.dtype(np.float32)
 # Flat and non-finite ranges, on which releases differ, are left to upstream.

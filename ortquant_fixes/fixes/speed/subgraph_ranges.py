@@ -10,9 +10,9 @@ from typing import Any
 from onnx import GraphProto
 
 from ortquant_fixes.fixes import probing, seams
-from ortquant_fixes.fixes.release import QUANTIZER_RELEASES
 from ortquant_fixes.graph import walk
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
 def _quantize_subgraph(proceed: Any, quantizer: Any, subgraph: GraphProto, graph_key: str) -> Any:

@@ -17,8 +17,8 @@ from support import assert_close, assert_parity, dense, needs_quantizer, refuses
 import ortquant_fixes
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.calibration.folds import Extremes, Mean
-from ortquant_fixes.fixes.release import release_is
 from ortquant_fixes.fixes.speed import joined_outputs
+from ortquant_fixes.runtime.release import release_is
 
 pytestmark = needs_quantizer
 METHODS = [CalibrationMethod.MinMax, CalibrationMethod.Entropy, CalibrationMethod.Percentile]

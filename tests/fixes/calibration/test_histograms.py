@@ -12,8 +12,8 @@ from support import assert_parity, needs_quantizer
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.calibration import histogram_samples
 from ortquant_fixes.fixes.hosts import binning
-from ortquant_fixes.fixes.release import release_is
 from ortquant_fixes.fixes.speed import percentile_tail
+from ortquant_fixes.runtime.release import release_is
 
 seeds = st.integers(0, 2**32 - 1)
 float_types = st.sampled_from([np.float16, np.float32])

@@ -8,8 +8,9 @@ from onnxruntime import quantization
 from support import dense, needs_quantizer
 
 import ortquant_fixes
-from ortquant_fixes.fixes import probing, release
+from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.calibration import calibration_table
+from ortquant_fixes.runtime import release
 
 pytestmark = needs_quantizer
 ROWS = np.linspace(-1, 3, 400, dtype="f").reshape(-1, 4)

@@ -10,7 +10,8 @@ from onnxruntime import quantization
 from support import assert_close, dense, files, needs_quantizer, posix, refuses, upstream, warns
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.graph import saving, weights
+from ortquant_fixes.graph import weights
+from ortquant_fixes.storage import saving
 
 WIDTH = 40
 

@@ -9,7 +9,7 @@ from support import needs_quantizer, op_types, refuses
 
 import ortquant_fixes
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.hosts import sessions
+from ortquant_fixes.runtime import sessions
 
 extensions = pytest.importorskip("onnxruntime_extensions")
 

@@ -9,12 +9,13 @@ from onnx import helper
 from support import assert_close, assert_parity, dense, files, needs_quantizer, no_warning, op_types, refuses, warns
 
 import ortquant_fixes
-from ortquant_fixes.fixes import probing, release
+from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.files import release_check
-from ortquant_fixes.fixes.hosts import optimizer, pipeline, sessions
+from ortquant_fixes.fixes.hosts import pipeline
 from ortquant_fixes.fixes.preprocessing import foldable_if, preprocess_stages, verification
 from ortquant_fixes.graph import walk, weights
 from ortquant_fixes.graph.edit import copy_of
+from ortquant_fixes.runtime import optimizer, release, sessions
 
 NOTHING = {"skip_optimization": True, "skip_onnx_shape": True, "skip_symbolic_shape": True}
 

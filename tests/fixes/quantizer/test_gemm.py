@@ -4,7 +4,7 @@ from onnx import numpy_helper
 from support import assert_close, assert_parity, needs_quantizer, no_warning, op_types, static_modes, warns
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.release import release_is
+from ortquant_fixes.runtime.release import release_is
 
 pytestmark = needs_quantizer
 

@@ -12,8 +12,10 @@ from support import assert_close, assert_parity, needs_quantizer, op_types, refu
 from ortquant_fixes import OrtQuantWarning
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.request import Mode, NameList, Request
-from ortquant_fixes.fixes.quantizer import clipped_inputs, default_session, int32_biases, untyped_tensors
-from ortquant_fixes.fixes.release import release_is
+from ortquant_fixes.fixes.quantizer.biases import int32_biases
+from ortquant_fixes.fixes.quantizer.form import untyped_tensors
+from ortquant_fixes.fixes.quantizer.optimizer import clipped_inputs, default_session
+from ortquant_fixes.runtime.release import release_is
 
 pytestmark = [needs_quantizer, pytest.mark.filterwarnings("ignore::ortquant_fixes.OrtQuantWarning")]
 

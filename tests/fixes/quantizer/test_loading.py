@@ -8,8 +8,8 @@ from onnxruntime.quantization import QuantType, quantize_static
 from support import assert_close, dense, needs_quantizer, op_types, python, refuses, warns
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.hosts import sessions
-from ortquant_fixes.fixes.release import release_is
+from ortquant_fixes.runtime import sessions
+from ortquant_fixes.runtime.release import release_is
 
 pytestmark = needs_quantizer
 

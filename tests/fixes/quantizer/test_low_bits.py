@@ -9,7 +9,7 @@ from onnxruntime.quantization import QuantFormat, QuantType
 from support import assert_close, dense, needs_quantizer, refuses, run
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.release import release_is
+from ortquant_fixes.runtime.release import release_is
 
 pytestmark = needs_quantizer
 needs_matching_onnx = pytest.mark.skipif(

@@ -14,16 +14,10 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.calibration import calibration_graph
 from ortquant_fixes.fixes.hosts import planner
 from ortquant_fixes.fixes.hosts.request import Mode
-from ortquant_fixes.fixes.quantizer import (
-    channel_axes,
-    conv_integer,
-    float8_fusions,
-    gemm_to_matmul,
-    skipped_softmax,
-    subgraph_order,
-    unread_pairs,
-    unsupported_nodes,
-)
+from ortquant_fixes.fixes.quantizer.operators import conv_integer, gemm_to_matmul, skipped_softmax, unsupported_nodes
+from ortquant_fixes.fixes.quantizer.optimizer import float8_fusions, unread_pairs
+from ortquant_fixes.fixes.quantizer.subgraphs import subgraph_order
+from ortquant_fixes.fixes.quantizer.weights import channel_axes
 from ortquant_fixes.graph import opsets
 from ortquant_fixes.graph.edit import copy_of
 

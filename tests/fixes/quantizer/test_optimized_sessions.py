@@ -7,8 +7,8 @@ from onnxruntime.quantization import QuantType
 from support import assert_close, assert_parity, needs_quantizer, no_warning, op_types, python, run, warns
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.quantizer import unread_pairs
-from ortquant_fixes.fixes.release import release_is
+from ortquant_fixes.fixes.quantizer.optimizer import unread_pairs
+from ortquant_fixes.runtime.release import release_is
 
 pytestmark = needs_quantizer
 UNEQUAL = np.random.default_rng(0).normal(size=(4, 4)).astype("f") * np.outer([1, 9, 3, 1], [1, 3, 1, 9]).astype("f")

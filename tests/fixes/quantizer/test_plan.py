@@ -5,10 +5,11 @@ import pytest
 from onnx import TensorProto
 from support import dense, needs_quantizer, op_types, warns
 
-from ortquant_fixes.fixes import probing, release
+from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts import job, planner
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.patching.selection import Selection, entering
+from ortquant_fixes.runtime import release
 
 pytestmark = needs_quantizer
 

@@ -8,14 +8,14 @@ import pytest
 from support import assert_close, assert_parity, needs_quantizer, no_warning, op_types, warns
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.quantizer import (
+from ortquant_fixes.fixes.quantizer.optimizer import (
     captured_pairs,
     clipped_inputs,
     default_session,
     explicit_pairs,
-    float8_clamps,
     unread_pairs,
 )
+from ortquant_fixes.fixes.quantizer.small_floats import float8_clamps
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.names import Names
 

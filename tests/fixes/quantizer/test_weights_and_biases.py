@@ -10,9 +10,12 @@ from support import assert_close, assert_parity, dense, needs_quantizer, no_warn
 import ortquant_fixes
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.request import Mode, NameList, Request, static_op_types
-from ortquant_fixes.fixes.quantizer import bias_copies, constant_weights, float16_ranges, name_clashes, old_opsets
-from ortquant_fixes.fixes.release import release_is
+from ortquant_fixes.fixes.quantizer.biases import bias_copies
+from ortquant_fixes.fixes.quantizer.form import name_clashes, old_opsets
+from ortquant_fixes.fixes.quantizer.small_floats import float16_ranges
+from ortquant_fixes.fixes.quantizer.weights import constant_weights
 from ortquant_fixes.graph import verify, walk
+from ortquant_fixes.runtime.release import release_is
 
 pytestmark = needs_quantizer
 

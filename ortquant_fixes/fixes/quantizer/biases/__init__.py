@@ -1,0 +1,1 @@
+"""Biases that get the wrong scale, overflow or vanish."""

@@ -1,0 +1,1 @@
+"""Checks of the request and of the result."""

@@ -1,0 +1,54 @@
+"""A valid model that quantization has made invalid is refused, with the checker's reason."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ortquant_fixes.errors import OrtQuantError
+from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes.hosts.job import JOB, RUNNING_JOB
+from ortquant_fixes.fixes.hosts.plan import Plan, result_is_final
+from ortquant_fixes.fixes.hosts.planner import CHECK, PLAN
+from ortquant_fixes.graph import verify
+from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+
+
+def _remember(plan: Plan) -> None:
+    job = RUNNING_JOB.get()
+    plan.state[FIX.name] = job.model if job else verify.stubbed(plan.model)
+
+
+def _check(plan: Plan) -> None:
+    after = verify.sorted_stub(plan.model)  # Upstream sorts only when it saves.
+    if fault := verify.new_fault(plan.state[FIX.name], after):
+        advice = f"{fault} Leave that node out with nodes_to_exclude, and report this."
+        if result_is_final():
+            raise OrtQuantError(f"Quantization made the model invalid, so nothing was written: {advice}")
+        plan.note("The quantized model fails onnx's checker", advice)
+
+
+def _probe() -> bool:
+    source = probing.model("g (float[2, 4] x) => (float[2, 4] y) { y = MatMul(x, w) }", w=(4, 4))
+    tools, calibrate = probing.upstream(), probing.upstream("quantization.calibrate")
+    # A scale of another type than its tensor is invalid.
+    overrides = {"x": [{"scale": np.array(0.1, np.float16), "zero_point": np.array(0, np.int8)}]}
+    bounds = (np.float32(-1), np.float32(1))
+    ranges = calibrate.TensorsData(tools.CalibrationMethod.MinMax, {"x": bounds, "y": bounds})
+    signed, options = tools.QuantType.QInt8, {"TensorQuantOverrides": overrides}
+    quantizer = tools.QDQQuantizer(source, False, False, signed, signed, ranges, [], [], ["MatMul"], options)
+    return not probing.complains(quantizer.quantize_model, "QuantizeLinear")
+
+
+FIX = Fix(
+    name="last-check",
+    kind=Kind.DIAGNOSIS,
+    fault="An invalid result is saved without a word.",
+    releases=QUANTIZER_RELEASES,
+    probe=_probe,
+    cure=(
+        JOB,
+        Step(PLAN, _remember),
+        Step(CHECK, _check),
+    ),
+)

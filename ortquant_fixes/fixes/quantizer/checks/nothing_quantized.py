@@ -1,0 +1,51 @@
+"""A run that quantized nothing says so."""
+
+from __future__ import annotations
+
+import re
+
+from ortquant_fixes.errors import listing
+from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes.hosts.plan import Plan
+from ortquant_fixes.fixes.hosts.planner import CHECK, PLAN
+from ortquant_fixes.graph import walk
+from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.selection import current
+from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+
+_QUANTIZED_OP = re.compile(r"[qQ]uantize|Integer|^Q[A-Z]")
+
+
+def _quantized_nodes(plan: Plan) -> int:
+    return sum(bool(_QUANTIZED_OP.search(node.op_type)) for node in walk.nodes(plan.graph))
+
+
+def _count_before(plan: Plan) -> None:
+    plan.state[FIX.name] = _quantized_nodes(plan)
+
+
+def _notice_nothing(plan: Plan) -> None:
+    # Someone else's operator class may write nodes that we do not recognize.
+    if _quantized_nodes(plan) == plan.state[FIX.name] and not current().foreign_in(seams.QUANTIZER):
+        asked = listing(sorted(map(repr, plan.request.op_types.spelt)))
+        present = listing(sorted({repr(node.op_type) for node in plan.graph.node}))
+        plan.note("Nothing was quantized", f"the operator types asked for are {asked}, and the model has {present}")
+
+
+def _probe() -> bool:
+    source = probing.model("g (float[2] x) => (float[2] y) { y = Tanh(x) }")
+    return not probing.complains(lambda: probing.dynamic(source), "quantized")
+
+
+FIX = Fix(
+    name="nothing-quantized",
+    kind=Kind.DIAGNOSIS,
+    fault="A run that quantizes nothing gives the float model back in silence.",
+    releases=QUANTIZER_RELEASES,
+    probe=_probe,
+    cure=(
+        Step(PLAN, _count_before),
+        Step(CHECK, _notice_nothing),
+    ),
+    split_from=("unknown-options",),
+)

@@ -1,0 +1,63 @@
+"""A type that a kind of quantization cannot take is refused before calibration, by the name of its argument."""
+
+from __future__ import annotations
+
+from onnx import ModelProto, TensorProto
+
+from ortquant_fixes.errors import OrtQuantError
+from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes.hosts.job import REWRITE
+from ortquant_fixes.fixes.hosts.request import Mode, Request
+from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.selection import current
+from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+
+_EIGHT_BITS = (TensorProto.INT8, TensorProto.UINT8, TensorProto.FLOAT8E4M3FN)
+_WEIGHTED = ("MatMul", "Gemm", "Conv", "Attention")
+
+
+def _refuse(argument: str, element_type: int, reason: str) -> None:
+    raise OrtQuantError(f"{argument} cannot be {TensorProto.DataType.Name(element_type).lower()}: {reason}.")
+
+
+def _check(model: ModelProto, request: Request) -> bool:
+    if not request.is_whole_job or current().differences_in(seams.QUANTIZER):
+        return False  # Other code, or a later release, may take more.
+    weight, activation = request.weight_type, request.activation_type
+    has_weights = any(node.op_type in _WEIGHTED for node in request.wanted_nodes(model))
+    if request.mode is Mode.DYNAMIC:
+        if has_weights and weight not in (TensorProto.INT8, TensorProto.UINT8):
+            _refuse(
+                "weight_type", weight, "quantize_dynamic takes QInt8 or QUInt8. Use quantize_static for other types"
+            )
+        return False
+    if request.mode is Mode.OPERATORS:
+        advice = "the QOperator format takes 8 bits. Use quant_format=QuantFormat.QDQ"
+        if activation not in _EIGHT_BITS:
+            _refuse("activation_type", activation, advice)
+        if has_weights and weight not in _EIGHT_BITS:
+            _refuse("weight_type", weight, advice)
+    if (activation, weight) == (TensorProto.INT8, TensorProto.UINT8):
+        _refuse("weight_type", weight, "with activation_type QInt8 it must be signed too")
+    if (activation == TensorProto.FLOAT8E4M3FN) != (weight == TensorProto.FLOAT8E4M3FN):
+        _refuse("weight_type", weight, "it must be float8 if activation_type is, and only then")
+    if request.reduce_range and has_weights and weight == TensorProto.FLOAT8E4M3FN:
+        _refuse("weight_type", weight, "reduce_range is for integer types")
+    return False
+
+
+def _probe() -> bool:
+    source = probing.model("g (float[2, 4] x) => (float[2, 4] y) { y = MatMul(x, w) }", w=(4, 4))
+    return not probing.complains(
+        lambda: probing.dynamic(source, weight_type=probing.upstream().QuantType.QInt16), "weight_type"
+    )
+
+
+FIX = Fix(
+    name="unsupported-types",
+    kind=Kind.DIAGNOSIS,
+    fault="A type that the mode cannot take gives an invalid model, or an error after all the work.",
+    releases=QUANTIZER_RELEASES,
+    probe=_probe,
+    cure=(Step(REWRITE, _check),),
+)

@@ -1,0 +1,1 @@
+"""The form of a model: its opsets, IR version, types and names."""

@@ -1,0 +1,1 @@
+"""Operators whose quantized form computes something else than the float one."""

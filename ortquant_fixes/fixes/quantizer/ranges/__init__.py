@@ -1,0 +1,1 @@
+"""Tensors whose calibrated range gives a scale that cannot hold their values."""

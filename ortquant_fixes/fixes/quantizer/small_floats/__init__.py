@@ -1,0 +1,1 @@
+"""float16 models, and float8 results."""

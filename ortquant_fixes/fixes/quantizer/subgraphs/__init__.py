@@ -1,0 +1,1 @@
+"""Models with If, Loop and Scan nodes."""

@@ -1,0 +1,199 @@
+"""Write a model and its external data whole or not at all, in the bytes that onnx would write."""
+
+from __future__ import annotations
+
+import functools
+import shutil
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+from onnx import ModelProto, TensorProto, external_data_helper
+
+from ortquant_fixes.errors import OrtQuantError, warn
+from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.weights import Weights, byte_size, is_external, is_large, outline, point_at
+from ortquant_fixes.storage.data_files import FileNames, is_plain_name, own_files
+from ortquant_fixes.storage.streaming import InlineModel
+from ortquant_fixes.storage.transaction import Transaction, require_writable, transaction, whole_file
+
+MOST_FILE_BYTES = 2**31 - 2**20
+
+
+@dataclass(frozen=True)
+class External:
+    """Which tensors leave the model file, and where they go. The fields are those of `onnx.save_model`."""
+
+    location: str | None = None
+    one_file: bool = True
+    threshold: int = 1024
+    attributes: bool = False
+
+
+@functools.cache
+def _bytes_added_by_onnx() -> int:
+    """How much the installed onnx adds to a tensor's size before it compares that with the threshold.
+
+    Older releases count the header of Python's bytes object too. Of tensors with 0 to 99 bytes, as many reach a
+    threshold of 100 as that header has bytes.
+    """
+    model = ModelProto()
+    model.graph.initializer.extend(TensorProto(raw_data=bytes(size)) for size in range(100))
+    external_data_helper.convert_model_to_external_data(model, size_threshold=100)
+    return sum(map(is_external, model.graph.initializer))
+
+
+def reaches_threshold(tensor: TensorProto, threshold: int) -> bool:
+    """Whether the installed onnx would move this tensor to external data."""
+    has_raw_data = is_external(tensor) or tensor.HasField("raw_data")
+    return has_raw_data and byte_size(tensor) + _bytes_added_by_onnx() >= threshold
+
+
+def has_unloaded_data(model: ModelProto) -> bool:
+    return any(is_external(tensor) for tensor, _ in walk.tensors(model))
+
+
+def _write_inline(model: ModelProto, inline: InlineModel, path: Path, weights: Weights) -> None:
+    with whole_file(path) as draft:
+        if onnx.serialization.registry.get_format_from_file_extension(path.suffix) in (None, "protobuf"):
+            with open(draft, "wb") as file:
+                inline.write(file)
+        else:
+            weights.bring_all_in(model)
+            onnx.save_model(model, draft)
+
+
+def save(
+    model: ModelProto, path: Path, weights: Weights, external: External | None = None, source: Path | None = None
+) -> None:
+    """Write `model` to `path`, and remove the data files that only the previous model at that path used.
+
+    `source` is the file that the job read. Its data files are left alone, unless `path` is that same file.
+    """
+    require_writable(path)
+    inline = None if external else InlineModel(model, weights)
+    if inline and inline.size > MOST_FILE_BYTES:
+        external = External(attributes=True)
+        warn(f"'{path}' would exceed the 2 GB that one ONNX file holds, so its weights go to external data beside it.")
+    in_place = source is not None and path.exists() and source.exists() and path.samefile(source)
+    data_name = (external.location or f"{path.name}.data") if external and external.one_file else None
+    own = own_files(path, () if in_place else weights.source_files, data_name)
+    try:
+        kept: Collection[str] = ()
+        if external:
+            with transaction() as files:
+                kept = _ExternalWriter(model, path, weights, external, own, files).write()
+        elif inline:
+            _write_inline(model, inline, path, weights)
+    except OSError as error:
+        raise OSError(error.errno, f"Cannot write '{path}', which is left as it was: {error.strerror}") from error
+    for location in own.difference(kept):
+        with suppress(OSError):
+            (path.parent / location).unlink()
+
+
+def save_scratch(model: ModelProto, weights: Weights) -> Path:
+    """A file in the scratch folder for other code to load: with its weights inline, unless they do not fit."""
+    inline = InlineModel(model, weights)
+    if inline.size > MOST_FILE_BYTES:
+        return weights.stage(model)
+    path = weights.new_path()
+    with open(path, "wb") as file:
+        inline.write(file)
+    return path
+
+
+class _ExternalWriter:
+    """Writes a model with external data. `own` names the data files of the previous output, which may be replaced."""
+
+    def __init__(
+        self, model: ModelProto, path: Path, weights: Weights, external: External, own: set[str], files: Transaction
+    ) -> None:
+        self.model, self.path, self.weights = model, path, weights
+        self.external, self.own, self.files = external, own, files
+        self.light = outline(model)
+        self.names = FileNames(path, own)
+        self.drafts: dict[str, Path] = {}  # For each data file's name, where it is written first.
+        self.placed: list[tuple[TensorProto, str]] = []  # Each external tensor, with the name of its file.
+
+    def write(self) -> Collection[str]:
+        """Return the names of the data files."""
+        self._write_data()
+        target, folder = self.path, self.path.parent
+        final = self._write_model({})
+        clashes = self.own.intersection(self.drafts)
+        # A model and its data cannot be replaced in one step, and the old model must not meet the new data. So where a
+        # data file exists already, there are three steps: a model that reads a temporary copy of the new data replaces
+        # the old model, the new data replaces the old data, and then the final model goes in.
+        temporary_names = {name: self._temporary_copy(name) for name in sorted(clashes)}
+        first = self._write_model(temporary_names) if temporary_names else final
+        new_files = [folder / name for name in (*self.drafts.keys() - clashes, *temporary_names.values())]
+        self.files.to_remove += new_files
+        try:
+            for name in self.drafts.keys() - clashes:
+                self.files.replace(self.drafts[name], folder / name)
+            self.files.commit(first, target)
+        finally:
+            if not first.exists():  # The model is in place, so its data must stay, whatever happens next.
+                self.files.to_remove = list(set(self.files.to_remove).difference(new_files))
+        if temporary_names:
+            try:
+                for name in clashes:
+                    self.files.replace(self.drafts[name], folder / name)
+            except PermissionError:
+                # Windows cannot replace a file that a session has mapped. The result is whole already, so it stays.
+                warn(f"'{name}' is in use or read-only, so the data of '{target}' goes to '{temporary_names[name]}'.")
+                return {*self.drafts.keys() - clashes, *temporary_names.values()}
+            self.files.commit(final, target)
+            self.files.to_remove += [folder / temporary for temporary in temporary_names.values()]
+        return self.drafts
+
+    def _temporary_copy(self, name: str) -> str:
+        """Copy a new data file to a name that the old model does not use, and return that name."""
+        temporary = self.names.claim(None)
+        while temporary in self.own:
+            temporary = self.names.claim(None)
+        self.files.to_remove.append(self.path.parent / temporary)
+        shutil.copyfile(self.drafts[name], self.path.parent / temporary)
+        return temporary
+
+    def _write_data(self) -> None:
+        shared = None
+        pairs = zip(walk.tensors(self.model), walk.tensors(self.light), strict=True)
+        for (source, is_initializer), (tensor, _) in pairs:
+            if (is_initializer or self.external.attributes) and reaches_threshold(source, self.external.threshold):
+                if self.external.one_file:
+                    shared = shared or self._claim_shared()
+                name = shared or self.names.claim(tensor.name if is_plain_name(tensor.name) else None)
+                self._append(tensor, name, self.weights.read(source))
+            elif is_external(source):
+                self.weights.bring_in(tensor)
+            elif is_large(source):
+                tensor.raw_data = source.raw_data
+
+    def _claim_shared(self) -> str:
+        wanted = self.external.location or f"{self.path.name}.data"
+        name = self.names.claim(wanted)
+        if name != wanted and name not in self.own:
+            warn(f"'{wanted}' exists and may be another model's, so the data of '{self.path}' goes to '{name}'.")
+        return name
+
+    def _append(self, tensor: TensorProto, name: str, data: bytes) -> None:
+        if name not in self.drafts:
+            self.drafts[name] = self.files.draft(self.path.parent / name)
+        with open(self.drafts[name], "ab") as file:
+            point_at(tensor, name, file.tell(), len(data))
+            file.write(data)
+        tensor.ClearField("raw_data")
+        self.placed.append((tensor, name))
+
+    def _write_model(self, renamed: dict[str, str]) -> Path:
+        for tensor, name in self.placed:
+            tensor.external_data[0].value = renamed.get(name, name)
+        if self.light.ByteSize() > MOST_FILE_BYTES:
+            raise OrtQuantError(f"'{self.path}' would exceed 2 GB. Lower external_data_size_threshold.")
+        draft = self.files.draft(self.path)
+        onnx.save_model(self.light, draft)
+        return draft
