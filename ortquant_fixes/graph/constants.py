@@ -7,13 +7,17 @@ from collections.abc import Iterable
 import numpy as np
 from onnx import GraphProto, NodeProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
+from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of, remove_where
+from ortquant_fixes.graph.weights import is_external
 
 _ELEMENT_TYPES = {"float": np.float32, "int": np.int64, "string": object}
 
 
 def densify(sparse: SparseTensorProto) -> TensorProto:
+    if is_external(sparse.values) or is_external(sparse.indices):  # onnx would look in the working directory.
+        raise OrtQuantError(f"The external data of the sparse tensor {sparse.values.name!r} is not loaded.")
     values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
     dense = np.full(tuple(sparse.dims), "" if values.dtype == object else 0, values.dtype)
     if indices.ndim == 2:  # Coordinates, as opposed to positions in the flattened tensor.

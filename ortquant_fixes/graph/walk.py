@@ -102,6 +102,26 @@ def tensors(model: ModelProto, nested_only: bool = False) -> Iterator[tuple[Tens
                     yield tensor, False
 
 
+def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
+    """Unlike `tensors`, also the parts of sparse tensors, and the defaults and subgraphs of functions."""
+    yield from _tensors_in(model.graph)
+    for function in model.functions:
+        yield from _tensors_in(GraphProto(), function.node, function.attribute_proto)
+
+
+def _tensors_in(
+    graph: GraphProto, more_nodes: Iterable[NodeProto] = (), more_attributes: Iterable[AttributeProto] = ()
+) -> Iterator[TensorProto]:
+    yield from graph.initializer
+    sparse = list(graph.sparse_initializer)
+    for attribute in (*more_attributes, *(a for node in (*graph.node, *more_nodes) for a in node.attribute[:])):
+        yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+        sparse += [attribute.sparse_tensor] if attribute.HasField("sparse_tensor") else attribute.sparse_tensors
+        for subgraph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+            yield from _tensors_in(subgraph)
+    yield from (part for each in sparse for part in (each.values, each.indices))
+
+
 def given_names(graph: GraphProto) -> set[str]:
     """The values that exist before the graph's first node runs."""
     return {

@@ -6,12 +6,12 @@ import os
 from pathlib import Path, PureWindowsPath
 
 import onnx
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto, TensorProto, external_data_helper
 
 from ortquant_fixes.errors import MissingFileError, OrtQuantError, one_line
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.order import require_wired
-from ortquant_fixes.graph.weights import Weights, byte_size, is_external, reference
+from ortquant_fixes.graph.weights import Weights, byte_size, is_external, point_at, reference
 from ortquant_fixes.storage.limits import MOST_SUBGRAPH_DEPTH, require_within_limits
 
 ModelSource = str | os.PathLike[str] | ModelProto
@@ -51,16 +51,42 @@ def _parse(path: Path) -> ModelProto:
         ) from error
 
 
+def _data_file(location: str, model_path: Path, subject: str) -> Path:
+    """The file that a location names. A downloaded model must not be able to read other files of the user's."""
+    advice = "Save the model with its data beside it."
+    if PureWindowsPath(location).anchor or ".." in PureWindowsPath(os.path.normpath(location)).parts:
+        raise OrtQuantError(f"{subject} lies outside the model's folder. {advice}")
+    file = Path(os.path.realpath(model_path.parent / location))
+    # In the Hugging Face cache, the model and its data are both links into one other folder.
+    if not any(map(file.is_relative_to, (model_path.parent.resolve(), model_path.resolve().parent))):
+        raise OrtQuantError(
+            f"{subject} is a link to '{file}', outside the model's folder. If that is its data, copy it there."
+        )
+    if not file.is_file():
+        raise MissingFileError(f"{subject} is missing. Put it beside the model.")
+    if file.stat().st_nlink > 1 and not _opens_in_onnx(file):
+        raise OrtQuantError(
+            f"{subject} is a hard link, which onnx refuses, as it may be any file. If it is the model's data, "
+            "replace it with a copy."
+        )
+    return file
+
+
+def _opens_in_onnx(file: Path) -> bool:
+    """Only newer releases of onnx refuse hard links, so the installed one is asked to read a byte."""
+    point_at(first_byte := TensorProto(), file.name, 0, min(file.stat().st_size, 1))
+    try:
+        external_data_helper.load_external_data_for_tensor(first_byte, str(file.parent))
+    except onnx.checker.ValidationError:
+        return False
+    return True
+
+
 def _adopt(tensor: TensorProto, model_path: Path, weights: Weights) -> None:
     where = reference(tensor)
     location = where.get("location", "")
     subject = f"'{location}', the external data of {tensor.name!r} in {label(model_path)},"
-    # Judged by the name alone: a symbolic link inside the folder is the user's own, as in the Hugging Face cache.
-    if PureWindowsPath(location).anchor or ".." in PureWindowsPath(os.path.normpath(location)).parts:
-        raise OrtQuantError(f"{subject} lies outside the model's folder. Save the model with its data beside it.")
-    file = model_path.parent / location
-    if not file.is_file():
-        raise MissingFileError(f"{subject} is missing. Put it beside the model.")
+    file = _data_file(location, model_path, subject)
     needed = byte_size(tensor)
     offset, length = where.get("offset", "0"), where.get("length", str(needed))
     if not (offset.isdecimal() and length.isdecimal()) or 0 < int(length) < needed:
@@ -68,11 +94,10 @@ def _adopt(tensor: TensorProto, model_path: Path, weights: Weights) -> None:
     size = file.stat().st_size
     if size < 1024 and _head(file) == _LFS_POINTER:
         raise OrtQuantError(f"{subject} {_LFS_ADVICE}")
-    if int(offset) + needed > size:
-        raise OrtQuantError(
-            f"{subject} is too short (truncated): {size} bytes, of at least {int(offset) + needed}. Copy it again."
-        )
-    weights.adopt(tensor, file.resolve(), int(offset), needed)
+    end = int(offset) + max(needed, int(length))
+    if end > size:
+        raise OrtQuantError(f"{subject} is too short (truncated): {size} bytes, of at least {end}. Copy it again.")
+    weights.adopt(tensor, file, int(offset), needed)
 
 
 def _require_model(model: ModelProto, source: ModelSource) -> None:
@@ -90,9 +115,11 @@ def _require_model(model: ModelProto, source: ModelSource) -> None:
 def read(path: Path, weights: Weights) -> ModelProto:
     """Like `load`, but checks only the files and not the graph, which may be a subgraph that reads outer values."""
     model = _parse(path)
-    for tensor, _ in walk.tensors(model):
-        if is_external(tensor):
-            _adopt(tensor, path, weights)
+    can_stay_on_disk = {id(tensor): tensor for tensor, _ in walk.tensors(model)}
+    for tensor in filter(is_external, walk.all_tensors(model)):
+        _adopt(tensor, path, weights)
+        if id(tensor) not in can_stay_on_disk:
+            weights.bring_in(tensor)
     weights.settle(model)
     return model
 
@@ -101,7 +128,7 @@ def load(source: ModelSource, weights: Weights) -> ModelProto:
     """Return a model whose external tensors refer to `weights`. A given ModelProto comes back as it is."""
     if isinstance(source, ModelProto):
         _require_model(source, source)
-        absent = next((tensor for tensor, _ in walk.tensors(source) if is_external(tensor)), None)
+        absent = next(filter(is_external, walk.all_tensors(source)), None)
         if absent is not None:
             raise OrtQuantError(
                 f"{label(source)} lacks the external data of {absent.name!r}. Pass the model's path, or load its data."

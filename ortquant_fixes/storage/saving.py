@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 import shutil
-from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,8 +14,15 @@ from ortquant_fixes.errors import OrtQuantError, warn
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.weights import Weights, byte_size, is_external, is_large, outline, point_at
 from ortquant_fixes.storage.data_files import FileNames, is_plain_name, own_files
+from ortquant_fixes.storage.signals import uninterrupted
 from ortquant_fixes.storage.streaming import InlineModel
-from ortquant_fixes.storage.transaction import Transaction, require_writable, transaction, whole_file
+from ortquant_fixes.storage.transaction import (
+    Transaction,
+    clearing_dead_drafts,
+    is_device,
+    require_writable,
+    transaction,
+)
 
 MOST_FILE_BYTES = 2**31 - 2**20
 
@@ -52,17 +57,16 @@ def reaches_threshold(tensor: TensorProto, threshold: int) -> bool:
 
 
 def has_unloaded_data(model: ModelProto) -> bool:
-    return any(is_external(tensor) for tensor, _ in walk.tensors(model))
+    return any(map(is_external, walk.all_tensors(model)))
 
 
-def _write_inline(model: ModelProto, inline: InlineModel, path: Path, weights: Weights) -> None:
-    with whole_file(path) as draft:
-        if onnx.serialization.registry.get_format_from_file_extension(path.suffix) in (None, "protobuf"):
-            with open(draft, "wb") as file:
-                inline.write(file)
-        else:
-            weights.bring_all_in(model)
-            onnx.save_model(model, draft)
+def _write_inline(model: ModelProto, inline: InlineModel, draft: Path, weights: Weights) -> None:
+    if onnx.serialization.registry.get_format_from_file_extension(draft.suffix) in (None, "protobuf"):
+        with open(draft, "wb") as file:
+            inline.write(file)
+    else:
+        weights.bring_all_in(model)
+        onnx.save_model(model, draft)
 
 
 def save(
@@ -77,21 +81,29 @@ def save(
     if inline and inline.size > MOST_FILE_BYTES:
         external = External(attributes=True)
         warn(f"'{path}' would exceed the 2 GB that one ONNX file holds, so its weights go to external data beside it.")
-    in_place = source is not None and path.exists() and source.exists() and path.samefile(source)
+    if inline and not external and is_device(path):
+        _write_inline(model, inline, path, weights)
+        return
+    in_place = source is not None and path.resolve() == source.resolve()
     data_name = (external.location or f"{path.name}.data") if external and external.one_file else None
     own = own_files(path, () if in_place else weights.source_files, data_name)
     try:
-        kept: Collection[str] = ()
-        if external:
-            with transaction() as files:
-                kept = _ExternalWriter(model, path, weights, external, own, files).write()
-        elif inline:
-            _write_inline(model, inline, path, weights)
+        with clearing_dead_drafts(path), transaction(path) as files:
+            writer = _ExternalWriter(model, path, weights, external, own, files) if external else None
+            draft = writer.write_drafts() if writer else files.draft(path)
+            if inline and not writer:
+                _write_inline(model, inline, draft, weights)
+            if path.exists():
+                files.flush()
+            with uninterrupted():
+                if writer:
+                    own -= writer.commit(draft)
+                else:
+                    files.commit(draft, path)
+                files.to_remove += [path.parent / location for location in own]
+                files.clean_up()
     except OSError as error:
         raise OSError(error.errno, f"Cannot write '{path}', which is left as it was: {error.strerror}") from error
-    for location in own.difference(kept):
-        with suppress(OSError):
-            (path.parent / location).unlink()
 
 
 def save_scratch(model: ModelProto, weights: Weights) -> Path:
@@ -117,46 +129,50 @@ class _ExternalWriter:
         self.names = FileNames(path, own)
         self.drafts: dict[str, Path] = {}  # For each data file's name, where it is written first.
         self.placed: list[tuple[TensorProto, str]] = []  # Each external tensor, with the name of its file.
+        self.copies: dict[str, str] = {}  # For each data file that replaces one, the name of its temporary copy.
+        self.interim: Path | None = None  # The draft of a model that reads those copies.
 
-    def write(self) -> Collection[str]:
-        """Return the names of the data files."""
+    def write_drafts(self) -> Path:
+        """Return the draft of the model."""
         self._write_data()
-        target, folder = self.path, self.path.parent
-        final = self._write_model({})
-        clashes = self.own.intersection(self.drafts)
         # A model and its data cannot be replaced in one step, and the old model must not meet the new data. So where a
         # data file exists already, there are three steps: a model that reads a temporary copy of the new data replaces
         # the old model, the new data replaces the old data, and then the final model goes in.
-        temporary_names = {name: self._temporary_copy(name) for name in sorted(clashes)}
-        first = self._write_model(temporary_names) if temporary_names else final
-        new_files = [folder / name for name in (*self.drafts.keys() - clashes, *temporary_names.values())]
-        self.files.to_remove += new_files
+        self.copies = {name: self._temporary_copy(name) for name in sorted(self.own.intersection(self.drafts))}
+        self.interim = self._write_model(self.copies) if self.copies else None
+        return self._write_model({})
+
+    def commit(self, final: Path) -> set[str]:
+        """Put the drafts in place, and return the names of the data files."""
+        folder, first = self.path.parent, self.interim or final
+        new_names = self.drafts.keys() - self.copies.keys()
+        self.files.to_remove += (new_files := [folder / name for name in new_names])
         try:
-            for name in self.drafts.keys() - clashes:
+            for name in new_names:
                 self.files.replace(self.drafts[name], folder / name)
-            self.files.commit(first, target)
+            self.files.commit(first, self.path)
         finally:
             if not first.exists():  # The model is in place, so its data must stay, whatever happens next.
                 self.files.to_remove = list(set(self.files.to_remove).difference(new_files))
-        if temporary_names:
-            try:
-                for name in clashes:
-                    self.files.replace(self.drafts[name], folder / name)
-            except PermissionError:
-                # Windows cannot replace a file that a session has mapped. The result is whole already, so it stays.
-                warn(f"'{name}' is in use or read-only, so the data of '{target}' goes to '{temporary_names[name]}'.")
-                return {*self.drafts.keys() - clashes, *temporary_names.values()}
-            self.files.commit(final, target)
-            self.files.to_remove += [folder / temporary for temporary in temporary_names.values()]
-        return self.drafts
+        try:
+            for name in self.copies:
+                self.files.replace(self.drafts[name], folder / name)
+        except PermissionError:
+            # Windows cannot replace a file that a session has mapped. The result is whole already, so it stays.
+            warn(f"'{name}' is in use or read-only, so the data of '{self.path}' goes to '{self.copies[name]}'.")
+            return new_names
+        if self.copies:
+            self.files.commit(final, self.path)
+            self.files.to_remove += [folder / temporary for temporary in self.copies.values()]
+        return self.drafts.keys() - self.copies.values()
 
     def _temporary_copy(self, name: str) -> str:
-        """Copy a new data file to a name that the old model does not use, and return that name."""
+        """Copy a new data file under a name that the old model does not use, and return that name."""
         temporary = self.names.claim(None)
         while temporary in self.own:
             temporary = self.names.claim(None)
-        self.files.to_remove.append(self.path.parent / temporary)
-        shutil.copyfile(self.drafts[name], self.path.parent / temporary)
+        self.drafts[temporary] = self.files.draft(self.path.parent / temporary)
+        shutil.copyfile(self.drafts[name], self.drafts[temporary])
         return temporary
 
     def _write_data(self) -> None:

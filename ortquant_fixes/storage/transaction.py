@@ -6,12 +6,18 @@ import errno
 import os
 import secrets
 import shutil
+import sys
 import tempfile
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ortquant_fixes.errors import MissingFileError, OrtQuantError
+from ortquant_fixes.storage.signals import uninterrupted
+
+if sys.platform != "win32":
+    import fcntl
 
 
 def require_writable(path: Path) -> None:
@@ -61,71 +67,111 @@ def _is_held_open(path: Path) -> bool:
 def _must_stay_the_same_file(path: Path) -> bool:
     """Whether the new content must be copied into this file, as someone would not see a new file of the same name.
 
-    That is so for a file that is open or has other hard links. An empty file may be a temporary one that another
-    program has made and holds open.
+    That is so for a file that is open. An empty file may be a temporary one that another program has made and holds
+    open. A file with other hard links is replaced: those names, often backups, keep the old content.
     """
-    if not path.exists():
-        return False
-    status = path.stat()
-    return not status.st_size or status.st_nlink > 1 or not _has_room_beside(path) or _is_held_open(path)
+    return path.exists() and (not path.stat().st_size or not _has_room_beside(path) or _is_held_open(path))
 
 
 def _write_into(draft: Path, path: Path) -> None:
-    was_empty = path.is_file() and not path.stat().st_size
-    try:
-        with open(draft, "rb") as source, open(path, "wb") as target:
-            shutil.copyfileobj(source, target)
-    except BaseException:
-        if was_empty:
-            os.truncate(path, 0)
-        raise
-    draft.unlink()
+    if is_device(path):
+        with open(draft, "rb") as source, open(path, "wb") as device:
+            shutil.copyfileobj(source, device)
+        return
+    old_size = path.stat().st_size
+    with uninterrupted():
+        try:
+            _copy_from(old_size, draft, path)  # The file grows first, so that a full disk leaves the old content whole.
+        except BaseException:
+            os.truncate(path, old_size)
+            raise
+        if old_size:
+            _copy_from(0, draft, path)
+        os.truncate(path, draft.stat().st_size)
+
+
+def _copy_from(start: int, draft: Path, path: Path) -> None:
+    with open(draft, "rb") as source, open(path, "r+b") as target:
+        source.seek(start)
+        target.seek(start)
+        shutil.copyfileobj(source, target)
+
+
+def _draft_prefix(output: Path) -> str:
+    return f".ortquant-{zlib.crc32(os.fsencode(output.name)):08x}-"
 
 
 class Transaction:
-    """Files are first written as drafts, under temporary names. All in `to_remove` is deleted at the end."""
+    """The files of one output are first written as drafts. All in `to_remove` is deleted at the end."""
 
-    def __init__(self) -> None:
+    def __init__(self, output: Path) -> None:
+        self.prefix = _draft_prefix(output)
         self.to_remove: list[Path] = []
 
     def draft(self, path: Path) -> Path:
         """A new name for what is to become `path`. The suffix stays, as onnx chooses a model's format by it."""
         folder = path.resolve().parent if _has_room_beside(path) else Path(tempfile.gettempdir())
-        self.to_remove.append(folder / f".ortquant-{secrets.token_hex(6)}{path.suffix}")
+        self.to_remove.append(folder / f"{self.prefix}{secrets.token_hex(6)}{path.suffix}")
         return self.to_remove[-1]
+
+    def flush(self) -> None:
+        """Before a draft replaces a file. Otherwise a power cut could leave neither the old content nor the new."""
+        for draft in filter(Path.exists, self.to_remove):
+            with open(draft, "r+b") as file:
+                os.fsync(file.fileno())
 
     def replace(self, draft: Path, path: Path) -> None:
         """Rename the draft to `path`, in one step. Whoever has the old file open keeps the old content."""
         if path.exists():
-            # Otherwise a power cut could leave the name with neither the old content nor the new.
-            with open(draft, "r+b") as file:
-                os.fsync(file.fileno())
             shutil.copymode(path, draft)
         os.replace(draft, path.resolve())
 
     def commit(self, draft: Path, path: Path) -> None:
         """Replace the file where that goes unnoticed, and otherwise copy the finished draft into it."""
-        if _must_stay_the_same_file(path):
-            _write_into(draft, path)
-            return
-        try:
-            self.replace(draft, path)
-        except OSError as error:
-            # Windows refuses to replace an open file, and Linux one that is mounted into a container.
-            if error.errno not in (errno.EACCES, errno.EPERM, errno.EBUSY) or not path.exists():
-                raise
-            _write_into(draft, path)
+        if not _must_stay_the_same_file(path):
+            try:
+                self.replace(draft, path)
+                return
+            except OSError as error:
+                # Windows refuses to replace an open file, and Linux one that is mounted into a container.
+                if error.errno not in (errno.EACCES, errno.EPERM, errno.EBUSY) or not path.exists():
+                    raise
+        _write_into(draft, path)
+        draft.unlink()
+
+    def clean_up(self) -> None:
+        with uninterrupted():
+            while self.to_remove:
+                with suppress(OSError):
+                    self.to_remove.pop().unlink()
 
 
 @contextmanager
-def transaction() -> Iterator[Transaction]:
-    files = Transaction()
+def transaction(output: Path) -> Iterator[Transaction]:
+    files = Transaction(output)
     try:
         yield files
     finally:
-        for path in files.to_remove:
-            with suppress(OSError):
-                path.unlink()
+        files.clean_up()
+
+
+@contextmanager
+def clearing_dead_drafts(output: Path) -> Iterator[None]:
+    """Delete the drafts of this output that a killed run has left. Write the output inside the block.
+
+    Each writer holds a shared lock on the folder, so whoever gets the lock alone knows that no draft is in use.
+    """
+    with ExitStack() as stack:
+        if sys.platform != "win32":
+            with suppress(OSError):  # Not every file system has locks.
+                folder = os.open(output.resolve().parent, os.O_RDONLY)
+                stack.callback(os.close, folder)
+                with suppress(BlockingIOError):
+                    fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    for draft in output.resolve().parent.glob(f"{_draft_prefix(output)}*"):
+                        draft.unlink()
+                fcntl.flock(folder, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        yield
 
 
 @contextmanager
@@ -134,7 +180,9 @@ def whole_file(path: Path) -> Iterator[Path]:
     if is_device(path):
         yield path
         return
-    with transaction() as files:
+    with transaction(path) as files:
         draft = files.draft(path)
         yield draft
+        if path.exists():
+            files.flush()
         files.commit(draft, path)

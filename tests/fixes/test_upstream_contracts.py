@@ -75,7 +75,7 @@ def test_writes_into_an_output_that_is_held_open(write, content):
 
 @posix
 @every_writer
-def test_writes_into_a_nameless_file_a_pipe_and_a_hard_link(write):
+def test_writes_into_a_nameless_file_and_a_pipe(write):
     with tempfile.TemporaryFile() as nameless:
         write("in.onnx", f"/dev/fd/{nameless.fileno()}")
         nameless.seek(0)
@@ -86,10 +86,7 @@ def test_writes_into_a_nameless_file_a_pipe_and_a_hard_link(write):
     thread.start()
     write("in.onnx", "pipe")
     thread.join()
-    Path("out.onnx").write_text("earlier")
-    os.link("out.onnx", "link.onnx")
-    write("in.onnx", "out.onnx")
-    assert len(expected) == len(received[0]) == len(Path("link.onnx").read_bytes()) > 1000
+    assert len(expected) == len(received[0]) > 1000
 
 
 def test_accepts_a_plugin_operator_in_the_default_domain():

@@ -245,16 +245,17 @@ def test_a_file_that_cannot_be_replaced_is_rewritten(number, content, monkeypatc
     assert files() == {"m.onnx": content}
 
 
-def test_an_empty_file_is_empty_again_after_a_failed_copy(monkeypatch):
+@pytest.mark.parametrize("old", [b"", b"o"])
+def test_a_file_that_is_held_open_is_as_it_was_after_a_failed_copy(old, monkeypatch):
     def half(_source, target):
         target.write(b"ha")
         raise OSError(errno.ENOSPC, "No space")
 
-    OUT.touch()
+    OUT.write_bytes(old)
     monkeypatch.setattr("shutil.copyfileobj", half)
-    with pytest.raises(OSError, match="No space"):
+    with open(OUT, "rb"), pytest.raises(OSError, match="No space"):
         write(OUT)
-    assert files() == {"m.onnx": b""}
+    assert files() == {"m.onnx": old}
 
 
 def with_reference(**entries):
@@ -268,7 +269,7 @@ def with_reference(**entries):
     return model
 
 
-@pytest.mark.parametrize("entries", [{}, {"length": "0"}, {"length": "1600"}, {"offset": "4", "length": "9999"}])
+@pytest.mark.parametrize("entries", [{}, {"length": "0"}, {"length": "1600"}, {"offset": "4"}])
 def test_the_shape_says_how_much_external_data_is_read(entries):
     offset, data = int(entries.get("offset", 0)), np.arange(400, dtype=np.float32).tobytes()
     Path("d").write_bytes(bytes(offset) + data)
@@ -284,9 +285,10 @@ def test_the_shape_says_how_much_external_data_is_read(entries):
         ({"length": "many"}, bytes(1600), "has a wrong offset or length"),
         ({"length": "1"}, bytes(1600), "has a wrong offset or length"),
         ({"offset": "1"}, bytes(1600), r"is too short \(truncated\): 1600 bytes, of at least 1601"),
+        ({"length": "9999"}, bytes(1600), r"is too short \(truncated\): 1600 bytes, of at least 9999"),
         ({}, b"version https://git-lfs.github.com/spec/v1", "is a Git LFS pointer"),
     ],
-    ids=["offset", "text", "length", "short", "lfs"],
+    ids=["offset", "text", "length", "short", "long", "lfs"],
 )
 def test_wrong_external_data_is_named(entries, content, cause):
     Path("d").write_bytes(content)
