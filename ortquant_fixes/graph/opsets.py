@@ -13,9 +13,8 @@ from ortquant_fixes.graph.constants import constant_tensor, densify_constants, d
 from ortquant_fixes.graph.edit import copy_of, remove_where, set_attribute, set_nodes
 from ortquant_fixes.graph.functions import inline_functions
 from ortquant_fixes.graph.names import Names
+from ortquant_fixes.graph.unconverted import HIDDEN_DOMAIN, Unconverted
 from ortquant_fixes.graph.weights import is_external
-
-_HIDDEN_DOMAIN = "ortquant.hidden"
 
 
 def fit_ir_version(model: ModelProto) -> bool:
@@ -50,14 +49,15 @@ def upgraded(model: ModelProto, version: int) -> ModelProto:
     if start < 13 <= version:
         _shield_captured_softmaxes(model)
     try:
-        source = _with_nested_scans(model) if start < 9 <= version else model
-        result = onnx.version_converter.convert_version(source, version)
+        ours = Unconverted(_with_nested_scans(model) if start < 9 <= version else model, start, version)
+        result = onnx.version_converter.convert_version(ours.model, version)
     except Exception as error:  # It raises RuntimeError, ConvertError and InferenceError.
         raise OrtQuantError(
             f"The model cannot be converted from opset {start} to {version} ({one_line(error)}). "
             f"Export it with opset {version} or later."
         ) from error
     restore_references(model, result)
+    ours.restore(result)
     if start < 11 <= version:
         _keep_resize_sampling(result, may_shrink=start == 10)
     if start < 13 <= version:
@@ -90,15 +90,15 @@ def _with_nested_scans(model: ModelProto) -> ModelProto:
     if not any(walk.is_op(node, "Scan") for node in walk.nodes(model.graph)):
         return model
     hidden = copy_of(model)
-    hidden.opset_import.append(helper.make_opsetid(_HIDDEN_DOMAIN, 1))
+    hidden.opset_import.append(helper.make_opsetid(HIDDEN_DOMAIN, 1))
     for node in walk.nodes(hidden.graph):
         if walk.is_op(node, "Scan"):
-            node.domain = _HIDDEN_DOMAIN
+            node.domain = HIDDEN_DOMAIN
     result = onnx.version_converter.convert_version(hidden, 9)
     restore_references(model, result)
-    remove_where(result.opset_import, lambda entry: entry.domain == _HIDDEN_DOMAIN)
+    remove_where(result.opset_import, lambda entry: entry.domain == HIDDEN_DOMAIN)
     names = Names.of_values(result.graph)
-    for node in reversed([node for node in walk.nodes(result.graph) if node.domain == _HIDDEN_DOMAIN]):
+    for node in reversed([node for node in walk.nodes(result.graph) if node.domain == HIDDEN_DOMAIN]):
         if node.input[0]:
             raise ValueError(f"the {walk.describe(node)} has sequence_lens, which later opsets lack")
         inputs, outputs = ([names.fresh(f"{name}_item") for name in side] for side in (node.input[1:], node.output))

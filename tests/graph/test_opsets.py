@@ -7,6 +7,7 @@ from support import assert_close, op_types, refuses
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.graph import names, opsets, walk
 from ortquant_fixes.graph.edit import copy_of
+from ortquant_fixes.runtime.release import release_is
 
 
 def upgraded(source, version, feed=None):
@@ -105,3 +106,34 @@ def test_a_softmax_that_a_branch_reads_is_upgraded(operator):
         then_branch = a () => (float[2, 3, 4] u) {{ u = Neg(s) }},
         else_branch = b () => (float[2, 3, 4] v) {{ v = Abs(x) }}> }}"""
     upgraded(probing.model(text, 11), 13)
+
+
+@pytest.mark.parametrize("version", [11, 19])
+@pytest.mark.parametrize(
+    "node",
+    [
+        "Clip<min = -0.5, max = 0.5>",
+        "Clip<max = 0.5>",
+        "Clip<min = -3e38>",
+        "Pad<pads = [0, 0, 0, 1], value = 2.0>",
+        'Pad<pads = [0, 1, 0, 0], mode = "edge">',
+    ],
+)
+def test_clip_and_pad_keep_the_type_of_their_input(node, version):
+    source = probing.model(f"g (float16[2, 4] x) => (float16[2, N] y) {{ h = Tanh(x)  c = {node}(h)  y = Abs(c) }}", 10)
+    onnx.checker.check_model(upgraded(source, version), full_check=True)
+
+
+@pytest.mark.skipif(release_is("<1.19"), reason="needs opset 21")
+def test_group_normalization_gets_a_scale_per_channel_at_opset_21():
+    text = "g (float[2, C, 3] x) => (float[2, C, 3] y) { y = GroupNormalization<num_groups = 2>(x, s, b) }"
+    source, feed = probing.model(text, 18, s=(2,), b=(2,)), {"x": np.sin(np.arange(36, dtype="f")).reshape(2, 6, 3)}
+    upgraded(source, 21, feed)
+
+
+def test_an_operator_that_only_onnxruntime_knows_stays_as_it_is():
+    text = "g (float[2, 4] x) => (float[2, 4] y) { n = SimplifiedLayerNormalization(x, s)  y = Softmax(n) }"
+    source = probing.model(text, 12, s=(4,))
+    result, feed = opsets.upgraded(copy_of(source), 13), probing.samples(source)[0]
+    assert [(each.domain, each.version) for each in result.opset_import] == [("", 13)]
+    np.testing.assert_allclose(probing.run(result, feed), probing.run(source, feed))

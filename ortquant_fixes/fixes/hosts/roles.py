@@ -135,6 +135,18 @@ def roles(plan: Plan, node: NodeProto) -> dict[int, Role]:
     }
 
 
+def has_bias(found: dict[int, Role]) -> bool:
+    """From a node's roles. The third input of other nodes is an activation."""
+    return found.get(2) is _BIAS
+
+
+def bias_meets_scales(plan: Plan) -> bool:
+    """Whether upstream sets a bias against its weight's scales, so that their shapes must agree."""
+    # From 1.21 on it checks that the bias beside a signed weight would fit int32, even one that is to stay float.
+    is_signed = plan.request.weight_type in (TensorProto.INT8, TensorProto.INT16)
+    return bool(getattr(plan.quantizer, "quantize_bias", True)) or (is_signed and release_is(">=1.21"))
+
+
 def takes_row_biases(plan: Plan) -> bool:
     """Whether upstream can quantize a bias of shape [1, channels] beside a weight with a scale per channel."""
     # From 1.23 on it first checks that the bias beside an int8 weight fits, and that check needs a vector.

@@ -358,6 +358,25 @@ def test_a_bias_of_any_shape_goes_beside_scales_per_channel(bias_shape, quantize
         assert [list(tensor.dims) for tensor in result.graph.initializer if tensor.name == "w_scale"] == [[4]]
 
 
+@pytest.mark.parametrize("weight_type", [QuantType.QInt8, QuantType.QUInt8])
+def test_a_row_bias_that_stays_float_costs_no_scales_per_channel(weight_type):
+    options = {
+        "activation_type": QuantType.QUInt8,
+        "weight_type": weight_type,
+        "extra_options": {"QuantizeBias": False},
+    }
+    result = probing.static(rows("y = Gemm(x, w, b)", w=(4, 4), b=(1, 4)), per_channel=True, **options)
+    assert [list(tensor.dims) for tensor in result.graph.initializer if tensor.name == "w_scale"] == [[4]]
+
+
+@pytest.mark.skipif(release_is("<1.27"), reason="needs BlockSize")
+@pytest.mark.filterwarnings("ignore::ortquant_fixes.OrtQuantWarning")
+def test_a_third_input_that_is_no_bias_goes_beside_blocks():
+    text = "g (float[4, 4] x) => (float[4, 4] y) { y = Sum(x, w, x) }"
+    source = probing.model(text, 21, 10, w=(4, 4))
+    assert_close(source, probing.static(source, op_types_to_quantize=["Sum"], extra_options={"BlockSize": 2}))
+
+
 def test_a_row_bias_that_upstream_takes_keeps_its_bytes():
     source = rows("y = Gemm(x, w, b)", w=(4, 4), b=(1, 4))
     assert_parity(lambda: onnx.GraphProto(node=probing.operators(source, per_channel=True).graph.node))

@@ -8,7 +8,7 @@ from onnx import NodeProto
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN
-from ortquant_fixes.fixes.hosts.roles import Form, roles, takes_row_biases
+from ortquant_fixes.fixes.hosts.roles import Form, bias_meets_scales, roles, takes_row_biases
 from ortquant_fixes.graph import weights
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
@@ -24,7 +24,7 @@ def _flatten_bias(plan: Plan, node: NodeProto, axis: int) -> None:
 
 
 def _flatten_biases(plan: Plan) -> None:
-    if not getattr(plan.quantizer, "quantize_bias", True):
+    if not bias_meets_scales(plan):
         return
     for node in plan.wanted:
         found = roles(plan, node) if node.op_type == "Gemm" else {}

@@ -12,7 +12,7 @@ from onnx import TensorProto
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN, root_plan
-from ortquant_fixes.fixes.hosts.roles import roles
+from ortquant_fixes.fixes.hosts.roles import has_bias, roles
 from ortquant_fixes.graph import walk
 from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
 
@@ -44,7 +44,7 @@ def _find_biases(plan: Plan) -> None:
     size = getattr(plan.quantizer, "block_size", 0)
     found = plan.state[FIX.name] = set()
     for node in plan.wanted:
-        if size and 2 in roles(plan, node) and _takes_blocks(plan.quantizer, node.input[1]):
+        if size and has_bias(roles(plan, node)) and _takes_blocks(plan.quantizer, node.input[1]):
             rows, columns = plan.initializers[node.input[1]].dims
             # One block along the rows is a scale per column, which a bias can take.
             is_per_column = rows <= size and not walk.attribute(node, "transB", 0) and not plan.request.per_channel

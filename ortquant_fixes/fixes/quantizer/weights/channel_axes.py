@@ -10,11 +10,9 @@ from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN, plan_of
 from ortquant_fixes.fixes.hosts.request import Mode
-from ortquant_fixes.fixes.hosts.roles import Form, Role, roles, takes_row_biases
+from ortquant_fixes.fixes.hosts.roles import Form, Role, bias_meets_scales, roles, takes_row_biases
 from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES, release_is
-
-_SIGNED = (TensorProto.INT8, TensorProto.INT16)
 
 
 def _runs_in_integers(plan: Plan, index: int, rank: int) -> bool:
@@ -30,9 +28,7 @@ def _runs_in_integers(plan: Plan, index: int, rank: int) -> bool:
 def _bias_fits(plan: Plan, node: NodeProto, channels: int) -> bool:
     """Whether upstream can combine the node's bias with that many scales."""
     dims = list(plan.initializers[node.input[2]].dims)
-    # From 1.21 on, upstream compares the bias with the scales even when it is to stay float.
-    is_compared = release_is(">=1.21") and (len(dims) > 1 or plan.request.weight_type in _SIGNED)
-    if not (getattr(plan.quantizer, "quantize_bias", True) or is_compared):
+    if not bias_meets_scales(plan):
         return True
     takes_rows = takes_row_biases(plan) and dims[-1:] == [channels]
     return dims == [channels] or takes_rows or (channels == 1 and dims[:1] == [1])
