@@ -18,10 +18,16 @@ _OPERATORS = pkgutil.iter_modules(importlib.import_module(f"{_PACKAGE}.operators
 SHAPES = Code(("onnxruntime.tools.symbolic_shape_infer",))
 PREPROCESSING = _code("shape_inference")
 CALIBRATION = _code("calibrate")
-QUANTIZER = _code(
-    *("quantize", "base_quantizer", "qdq_quantizer", "onnx_quantizer", "onnx_model", "quant_utils"),
-    *("tensor_quant_overrides", "registry", *(f"operators.{module.name}" for module in _OPERATORS)),
+_OPERATOR_CLASSES = _code("registry", *(f"operators.{module.name}" for module in _OPERATORS))
+QUANTIZER = Code(
+    _code("quantize", "base_quantizer", "qdq_quantizer", "onnx_quantizer", "onnx_model", "quant_utils").modules
+    + _code("tensor_quant_overrides").modules
+    + _OPERATOR_CLASSES.modules
 )
+# Whoever takes these over holds the whole model while it is quantized, and may edit it after our last step.
+MODEL_HOLDERS = QUANTIZER.only("QDQQuantizer", "ONNXQuantizer", "ONNXModel", "quantize_model", "save_model_to_file")
+# With these, someone else may write nodes that we do not know, or that only another runtime does.
+NODE_WRITERS = (MODEL_HOLDERS, _OPERATOR_CLASSES, QUANTIZER.only("CreateOpQuantizer", "CreateQDQQuantizer"))
 EVERYTHING = (SHAPES, PREPROCESSING, CALIBRATION, QUANTIZER)
 
 

@@ -1,4 +1,4 @@
-"""The fixes as subclasses, for programs that want nothing patched. They run the very same patches."""
+"""The fixes as subclasses, for programs that want no other call changed. They run the very same patches."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.catalogue import INSTALLER
 from ortquant_fixes.fixes.hosts.shape_loop import infer
 from ortquant_fixes.fixes.quantizer.biases.bias_copies import NameGenerator
-from ortquant_fixes.patching.selection import entering
 from ortquant_fixes.patching.subclass import fixed_subclass
 from ortquant_fixes.runtime import release
 
-_SEAMS = INSTALLER.targets(), INSTALLER.for_subclasses
-_Inference: Any = fixed_subclass(probing.upstream("tools.symbolic_shape_infer").SymbolicShapeInference, *_SEAMS)
-_Quantizer: Any = fixed_subclass(probing.upstream().QDQQuantizer, *_SEAMS)
-_Model: Any = fixed_subclass(probing.upstream("quantization.onnx_model").ONNXModel, *_SEAMS)
+_Inference: Any = fixed_subclass(probing.upstream("tools.symbolic_shape_infer").SymbolicShapeInference, INSTALLER)
+_Quantizer: Any = fixed_subclass(probing.upstream().QDQQuantizer, INSTALLER)
+_Model: Any = fixed_subclass(
+    probing.upstream("quantization.onnx_model").ONNXModel, INSTALLER, "save_model_to_file", "topological_sort"
+)
 
 
 class SymbolicShapeInference(_Inference):  # type: ignore[misc]
@@ -27,8 +27,7 @@ class SymbolicShapeInference(_Inference):  # type: ignore[misc]
     @classmethod
     def infer_shapes(cls, in_mp: ModelProto, *args: Any, **kwargs: Any) -> ModelProto:
         """Return an annotated copy. The other arguments are upstream's."""
-        with entering(selection=INSTALLER.for_subclasses()):
-            return infer(cls, in_mp, *args, **kwargs)
+        return INSTALLER.call_with_fixes(infer, cls, in_mp, *args, **kwargs)
 
 
 class QDQQuantizer(_Quantizer):  # type: ignore[misc]

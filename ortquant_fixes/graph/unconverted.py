@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import onnx
 from numpy.typing import DTypeLike
@@ -87,7 +89,7 @@ def _with_values_per_channel(node: NodeProto, names: Names) -> list[NodeProto]:
     """Before opset 21 the scale and the bias have a value per group."""
     nodes: list[NodeProto] = []
 
-    def add(op_type: str, *inputs: str, **attributes: object) -> str:
+    def add(op_type: str, *inputs: str, **attributes: Any) -> str:
         nodes.append(helper.make_node(op_type, inputs, [names.fresh(f"{node.output[0]}_{op_type}")], **attributes))
         return str(nodes[-1].output[0])
 

@@ -74,9 +74,10 @@ class Fingerprints:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        record = json.loads(path.read_text("utf-8"))
-        self.release: str = record["release"]
-        self.modules: dict[str, dict[str, str]] = record["modules"]
+        # A frozen program may lack the file. It has no source to compare with it either.
+        record = json.loads(path.read_text("utf-8")) if path.exists() else {}
+        self.release: str | None = record.get("release")
+        self.modules: dict[str, dict[str, str]] = record.get("modules", {})
         self._changed: dict[str, list[str]] = {}
 
     def apply_to(self, version: str) -> bool:
@@ -85,7 +86,7 @@ class Fingerprints:
         Earlier releases differ from it, but are tested. The recorded release itself is compared, because a nightly or
         a vendor's build may carry the same number with other code.
         """
-        return Version(Version(version).base_version) >= Version(self.release)
+        return self.release is not None and Version(Version(version).base_version) >= Version(self.release)
 
     def changed_in(self, module: str) -> list[str]:
         """The functions of the installed module that are new, gone or different."""

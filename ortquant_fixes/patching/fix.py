@@ -84,6 +84,9 @@ class Fix:
     function that the fix replaces, or a later release has changed it, the fix steps aside. A speed fix is then off. Any
     other fix runs its `fallback`, which only wraps upstream's code. Without a fallback it stays on.
 
+    `yields_to` is upstream code that the cure neither skips nor imitates, but cannot act beside once someone else has
+    taken it over. The fix then steps aside too. A later release's changes to that code do not count.
+
     `needs` names the fixes without which this one is off.
 
     `split_from` has the released names of fixes that this one was a part of. `only=` and `skip=` still take those.
@@ -96,6 +99,7 @@ class Fix:
     probe: Callable[[], bool]
     cure: tuple[Part, ...]
     relies_on: tuple[Code, ...] = ()
+    yields_to: tuple[Code, ...] = ()
     fallback: tuple[Part, ...] | None = None
     needs: tuple[str, ...] = ()
     split_from: tuple[str, ...] = ()

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import importlib
 import os
 from collections.abc import Iterator
 from enum import Enum
-from types import FunctionType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 _UPSTREAM = frozenset({"onnxruntime", "symbolic_shape_infer"})  # onnxruntime.transformers imports the second by itself.
@@ -15,6 +16,9 @@ _OURS = __name__.partition(".")[0]
 # Where the other names in upstream's modules come from.
 _IMPORTED = frozenset({"onnx", "numpy", "ml_dtypes", "abc", "collections", "dataclasses", "enum", "pathlib", "typing"})
 _KNOWN_PACKAGES = _UPSTREAM | _IMPORTED | {_OURS}
+# A wrapper of one of these runs before and after the whole job, and so sees nothing of what happens in it.
+_ENTRY_POINTS = frozenset({"quantize_static", "quantize_dynamic"})
+_IS_FOREIGN = "_ortquant_fixes_is_foreign"
 SHIM_HOOK = "_ortquant_fixes_call"  # The keyword by which a function that we have patched reaches us.
 
 
@@ -45,6 +49,19 @@ def is_foreign(value: Any) -> bool:
     return is_swapped and SHIM_HOOK not in code.co_varnames
 
 
+def is_upstream(frame: FrameType) -> bool:
+    return _package(frame.f_globals.get("__name__")) in _UPSTREAM
+
+
+def mark_as_foreign(error: Exception) -> None:
+    """Say that someone else's code raised this, so that no fix catches it on its way to them."""
+    vars(error)[_IS_FOREIGN] = True
+
+
+def is_foreign_error(error: Exception) -> bool:
+    return _IS_FOREIGN in vars(error)
+
+
 def _foreign_members(owner: Any) -> Iterator[str]:
     for name, value in list(vars(owner).items()):
         is_method = callable(value) or hasattr(value, "__func__")
@@ -52,8 +69,21 @@ def _foreign_members(owner: Any) -> Iterator[str]:
             yield name
 
 
+@functools.cache
+def _names_in_use(module: ModuleType) -> frozenset[str]:
+    """The names that a module's functions look up. To rebind any other name of the module changes nothing in it."""
+
+    def nested(code: CodeType) -> Iterator[str]:
+        for inner in code.co_consts:
+            if isinstance(inner, CodeType):
+                yield from (*inner.co_names, *nested(inner))
+
+    loader: Any = module.__spec__ and module.__spec__.loader
+    return frozenset(nested(loader.get_code(module.__name__))) - _ENTRY_POINTS
+
+
 def in_module(module_name: str) -> list[Difference]:
-    """Names that were rebound, methods that were assigned, and classes that were put into a registry."""
+    """Names in use that were rebound, methods that were assigned, and classes that were put into a registry."""
     try:
         module = importlib.import_module(module_name)
     except ImportError:  # This release does not have it.
@@ -63,7 +93,7 @@ def in_module(module_name: str) -> list[Difference]:
         if name.endswith("Registry"):
             paths += [f"{name}.{key}" for key, entry in value.items() if is_foreign(entry)]
         elif callable(value) and is_foreign(value):
-            paths.append(name)
+            paths += [name] if name in _names_in_use(module) else []
         elif isinstance(value, type) and value.__module__ == module_name and not _is_generated(value):
             paths += [f"{name}.{member}" for member in _foreign_members(value)]
     return [Difference(module_name, path) for path in paths]

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from types import ModuleType
+from typing import Any, TypeVar
 
 from ortquant_fixes.errors import OrtQuantError, listing, warn
 from ortquant_fixes.patching import gate
@@ -15,10 +16,11 @@ from ortquant_fixes.patching.fingerprints import Fingerprints
 from ortquant_fixes.patching.fix import Fix, Target
 from ortquant_fixes.patching.late_import import AfterImport
 from ortquant_fixes.patching.originals import own_function
-from ortquant_fixes.patching.selection import IN_FORCE, Entry, Selection
+from ortquant_fixes.patching.selection import IN_FORCE, Entry, Selection, current, entering
 from ortquant_fixes.patching.shims import Shim
 
 SKIP_VARIABLE = "ORTQUANT_FIXES_SKIP"
+T = TypeVar("T")
 Names = Iterable[str] | str | None
 
 
@@ -71,18 +73,21 @@ class Installer:
             entry = Entry(IN_FORCE.installed)
             return [_in_a_call(status, entry) if status.active else status for status in self._statuses]
 
-    def for_subclasses(self) -> Selection:
-        """Every fix for this release that the user has not skipped, installed or not."""
+    def call_with_fixes(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Call it with every fix for this release that the user has not skipped, installed or not.
+
+        Missing shims are in place only for the length of the call. To other threads they pass every call straight on.
+        """
+        if current().selection in self._for_subclasses.values():
+            return function(*args, **kwargs)
         with IN_FORCE.lock:
             refused = {**self._skipped, **self._skipped_by_environment()}
             key = self.version(), frozenset(refused)
             if key not in self._for_subclasses:
                 self._for_subclasses[key] = self._select(gate.judge(self.catalogue, self.version(), refused)[0])
-            return self._for_subclasses[key]
-
-    def targets(self) -> list[Target]:
-        """The seams of every fix for this release."""
-        return list(self._select(gate.judge(self.catalogue, self.version(), {})[0]).patches)
+        with entering(selection=self._for_subclasses[key]) as entry:
+            self._place_shims(entry.selection)
+            return function(*args, **kwargs)
 
     def _select(self, statuses: Sequence[gate.FixStatus]) -> Selection:
         active, version = {status.name for status in statuses if status.active}, self.version()
@@ -132,10 +137,10 @@ class Installer:
         same_file = copy is not None and os.path.realpath(copy.__file__ or "") == os.path.realpath(str(module.__file__))
         return [module, copy] if copy is not None and same_file else [module]
 
-    def _place_shims(self) -> None:
-        """Shim the functions that the installed fixes patch, and restore all others."""
+    def _place_shims(self, selection: Selection | None = None) -> None:
+        """Shim the functions that these fixes patch, by default the installed ones, and restore all others."""
         with IN_FORCE.lock:
-            targets = IN_FORCE.installed.patches
+            targets = (selection or IN_FORCE.installed).patches
             wanted = [(module, target) for target in targets for module in self._modules(target.module)]
             for module, target in wanted:
                 if (module, target) not in self._shims and (function := own_function(module, target.path)):

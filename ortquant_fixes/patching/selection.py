@@ -95,7 +95,8 @@ class Entry:
 
     def differences_for(self, fix: Fix) -> list[str]:
         relied_on = (path for code in fix.relies_on for path in self.differences_in(code))
-        return list(dict.fromkeys([*self.selection.changed_replacements(fix.cure), *relied_on]))
+        taken_over = (path for code in fix.yields_to for path in self.foreign_in(code))
+        return list(dict.fromkeys([*self.selection.changed_replacements(fix.cure), *relied_on, *taken_over]))
 
     def parts_of(self, fix: Fix) -> tuple[Part, ...]:
         """What runs of a fix in this call."""
@@ -174,7 +175,7 @@ def steps(stage: Stage[Signature]) -> Sequence[Signature]:
 
 
 def call(target: Target, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call an upstream function inside its patches. Every shim and every fixed subclass comes through here."""
+    """Call an upstream function inside its patches. Every shim comes through here."""
     entry = _entry.get()
     subject = args[0] if args and "." in target.path else None
     if entry is None and target.is_helper:

@@ -7,7 +7,6 @@ before us. With a shim, our patches run inside all other wrappers, whichever pro
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -20,10 +19,6 @@ from ortquant_fixes.patching.selection import call
 
 def _trampoline(*args: Any, _ortquant_fixes_call: Any = None, **kwargs: Any) -> Any:
     return _ortquant_fixes_call(*args, **kwargs)
-
-
-def is_shimmed(function: Callable[..., Any]) -> bool:
-    return SHIM_HOOK in (getattr(function, "__kwdefaults__", None) or ())
 
 
 class Shim:

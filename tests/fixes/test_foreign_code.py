@@ -12,7 +12,7 @@ import pytest
 from onnx import numpy_helper
 from onnxruntime import quantization
 from onnxruntime.quantization import CalibrationMethod, QuantType, calibrate, quant_utils, registry
-from support import MODES, assert_close, dense, needs_quantizer, no_warning, op_types, upstream
+from support import MODES, assert_close, dense, needs_quantizer, no_warning, op_types, upstream, warns
 
 import ortquant_fixes
 from ortquant_fixes.fixes import probing, seams
@@ -162,11 +162,48 @@ def test_the_fixes_that_can_wrap_still_cure_their_faults(monkeypatch):
     lost = [
         fix.name for fix in CATALOGUE if fix.kind is not Kind.SPEED and release_is(fix.releases) and shows_fault(fix)
     ]
-    # These must know that the quantizer is upstream's, and that its result goes straight to the file.
-    assert set(lost) == {fix.name for fix in CATALOGUE if release_is(fix.releases) and shows_fault(fix) is not None} & {
-        *("preprocess-stages", "nothing-quantized", "unsupported-types", "static-branches", "float-weights"),
-        *("default-session", "subgraph-scales", "propagated-pairs", "clipped-inputs", "float8-fusions"),
-    }
+    assert lost == ["preprocess-stages"]
+
+
+def statuses():
+    return {each.name: each for each in ortquant_fixes.status()}
+
+
+@pytest.mark.parametrize(("owner", "name"), [(quant_utils, "apply_plot"), (ENTRY, "quantize_static")])
+def test_a_wrapper_that_no_job_meets_changes_nothing(owner, name, monkeypatch):
+    before = statuses()
+    monkeypatch.setattr(owner, name, passing_on(getattr(owner, name)))
+    assert statuses() == before
+
+
+def test_a_cure_that_cannot_act_says_so(monkeypatch):
+    source = probing.model("g (float16[2, 4] x) => (float16[2, 8] y) { y = Concat<axis = 1>(x, x) }", 19, 9)
+    monkeypatch.setattr(ENTRY.QDQQuantizer, "quantize_model", passing_on(ENTRY.QDQQuantizer.quantize_model))
+    with warns("does not load in a default session") as caught:
+        probing.static(source, activation_type=QuantType.QUInt8)
+    assert [each.category for each in caught].count(ortquant_fixes.OrtQuantWarning) == 1
+    found = statuses()
+    assert found["default-session"].reason == "only wraps, as QDQQuantizer.quantize_model changed"
+    assert not found["nothing-quantized"].active
+
+
+IN_A_BRANCH = """g (float[2, 4] x, bool c) => (float[2, 4] y) { y = If(c) <
+    then_branch = a () => (float[2, 4] u) { u = MatMul(x, w) },
+    else_branch = b () => (float[2, 4] v) { v = Neg(x) }> }"""
+
+
+@pytest.mark.parametrize("source", [dense(), probing.model(IN_A_BRANCH, w=(4, 4))], ids=["plain", "branch"])
+def test_an_error_in_a_rule_of_the_callers_own_reaches_the_caller(source, monkeypatch):
+    monkeypatch.setattr(SHAPES, "_infer_MatMul", lambda self, node: self.known_vi_["misspelt"])
+    with pytest.raises(KeyError, match=r"^'misspelt'$"):
+        probing.preprocessed(source)
+
+
+def test_a_wrapper_of_upstreams_rule_keeps_the_cure_for_that_rule(monkeypatch):
+    text = "g (float[6] x, int64[N] s) => (float[A, B] y) { t = Expand(x, s)  y = Transpose(t) }"
+    expected = probing.inferred(probing.model(text))
+    monkeypatch.setattr(SHAPES, "_infer_Transpose", passing_on(SHAPES._infer_Transpose))
+    assert probing.inferred(probing.model(text)) == expected
 
 
 def test_wrapping_gives_the_same_bytes(monkeypatch):

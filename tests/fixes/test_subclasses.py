@@ -1,5 +1,6 @@
 import contextlib
 
+import numpy as np
 import onnx
 import pytest
 from onnxruntime import quantization
@@ -12,12 +13,13 @@ shims_on_and_off = pytest.mark.parametrize("shims", [contextlib.nullcontext, ups
 SHARED_BIAS = "g (float[2, 4] x) => (float[2, 4] y) { b0 = Gemm(x, w, b)  x_scale = Relu(b0)  y = Gemm(x_scale, v, b) }"
 
 
-def quantize(kind, source, **more):
+def quantize(kind, source, extra=(), **more):
     with probing.saved(source) as (path, output):
         calibrator = quantization.create_calibrator(path, augmented_model_path=output)
         calibrator.collect_data(probing.Reader(probing.samples(source)))
         types = quantization.QuantType.QInt8, quantization.QuantType.QUInt8
-        quantizer = kind(source, False, True, *types, calibrator.compute_data(), [], [], ["Gemm", "Relu"], {}, **more)
+        lists = [], [], ["Gemm", "Relu"]
+        quantizer = kind(source, False, True, *types, calibrator.compute_data(), *lists, dict(extra), **more)
         quantizer.quantize_model()
         quantizer.model.save_model_to_file(output)
         return quantizer, onnx.load(output)
@@ -45,6 +47,17 @@ def test_the_quantizer_gives_what_the_shims_give(shims):
     assert_close(source, result)
     public = {key: value for key, value in vars(quantizer).items() if not key.startswith("_")}
     assert "|t>" not in repr([public, [vars(value.original) for value in quantizer.quantized_value_map.values()]])
+
+
+@needs_quantizer
+def test_the_quantizer_gets_the_fixes_of_functions_outside_its_class():
+    """Each release computes the scale of this tiny float16 range wrongly, in one function or another."""
+    text = "g (float16[2, 4] x) => (float16[2, 4] y) { h = Gemm(x, w)  y = Gemm(h, w) }"
+    source, extra = probing.model(text, 19, 9, w=np.eye(4, dtype="f2") / 999), {"ActivationRestrictedAsymmetric": True}
+    _, expected = quantize(quantization.QDQQuantizer, source, extra)
+    with upstream():
+        assert quantize(ortquant_fixes.QDQQuantizer, source, extra)[1] == expected
+        assert not hasattr(quantization.quant_utils.compute_scale_zp, "__wrapped__")
 
 
 @needs_quantizer

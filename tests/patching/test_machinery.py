@@ -26,7 +26,7 @@ def helper(): return "helper"
 def work(first: int, second=2, *, third=3): return helper()
 class Tool:
     def run(self): return "run"
-    def other(self): return "other"
+    def other(self): return work(1)
     @staticmethod
     def static(): return "static"
 """
@@ -80,9 +80,9 @@ def test_the_order_of_patches(toy, installer):
 def test_a_shim_looks_like_its_function_and_is_undone(toy):
     signature, code = inspect.signature(toy.work), toy.work.__code__
     shim = shims.Shim(toy.work, WORK)
-    assert shims.is_shimmed(toy.work) and inspect.signature(toy.work) == signature
+    assert toy.work.__code__ is not code and inspect.signature(toy.work) == signature
     assert (toy.work.__code__.co_name, shim.original.__name__, shim.original.__qualname__) == ("work",) * 3
-    assert shim.undo() and toy.work.__code__ is code and not shims.is_shimmed(toy.work)
+    assert shim.undo() and toy.work.__code__ is code
     shim = shims.Shim(toy.work, WORK)
     toy.work.__code__ = theirs = toy.helper.__code__
     assert not shim.undo() and toy.work.__code__ is theirs
@@ -156,6 +156,11 @@ def test_foreign_code_in_a_module(toy):
     assert foreign.in_module("toy") == [("toy", "Registry.Theirs"), ("toy", "helper"), ("toy", "Tool.static")]
 
 
+def test_a_name_that_its_module_never_looks_up_may_be_rebound(toy):
+    toy.Tool = lambda: None
+    assert foreign.in_module("toy") == []
+
+
 def test_foreign_code_in_an_object(toy):
     class Mine(toy.Tool):
         def run(self): ...
@@ -200,7 +205,8 @@ def test_one_warning_tells_all_that_a_later_release_changed(toy, installer):
 
 def test_a_subclass_runs_each_patch_once_whether_or_not_it_is_installed(toy, installer):
     installer.catalogue = [fix("a", wrap("a", RUN), wrap("s", Target("toy", "Tool.static")), wrap("w"))]
-    kind = fixed_subclass(toy.Tool, installer.targets(), installer.for_subclasses)
+    kind = fixed_subclass(toy.Tool, installer)
+    assert (kind().other(), toy.work(1), hasattr(toy.work, "__wrapped__")) == ("w(helper)", "helper", False)
     assert (kind.__name__, kind().run(), toy.Tool().run(), kind.static()) == ("Tool", "a(run)", "run", "static")
     installer.install()
     assert kind().run() == "a(run)"
@@ -252,3 +258,7 @@ def test_a_base_class_counts_in_a_fingerprint():
 )
 def test_which_callables_in_an_upstream_module_are_foreign(value, expected):
     assert foreign.is_foreign(value) is expected
+
+
+def test_without_its_record_a_frozen_program_compares_nothing():
+    assert not fingerprints.Fingerprints(Path("absent.json")).apply_to("99")

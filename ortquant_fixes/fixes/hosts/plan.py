@@ -40,7 +40,7 @@ def copy_of_ranges(ranges: Any) -> Any:
 
 def result_is_final() -> bool:
     """Whether the quantized model goes straight to its file, with no one else's code to edit it on the way."""
-    return RUNNING_JOB.get() is not None and not current().foreign_in(seams.QUANTIZER)
+    return RUNNING_JOB.get() is not None and not any(map(current().foreign_in, seams.NODE_WRITERS))
 
 
 class Plan:
@@ -181,10 +181,14 @@ class Plan:
     def note_float(self, node: NodeProto, reason: str, tensor: str = "") -> None:
         self.note(f"Left in float, as {reason}", walk.describe(node) + (f" (tensor {tensor!r})" if tensor else ""))
 
+    def replace_model(self, model: ModelProto) -> None:
+        self.model.CopyFrom(model)
+        self.graph = self.model.graph
+
     def adopt(self, other: Plan) -> None:
         """Take the model and the notes of another run in place of this one's."""
-        self.model.CopyFrom(other.model)
-        self.graph, self._notes = self.model.graph, other._notes
+        self.replace_model(other.model)
+        self._notes = other._notes
 
     def summary(self) -> str:
         return " ".join(f"{what}: {listing(list(subjects))}." for what, subjects in self._notes.items())

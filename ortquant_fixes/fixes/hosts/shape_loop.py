@@ -17,6 +17,7 @@ from __future__ import annotations
 
 import logging
 import sys
+import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -34,7 +35,7 @@ from ortquant_fixes.graph.order import require_wired, sweeps
 from ortquant_fixes.graph.types import dims_of, is_typed
 from ortquant_fixes.graph.weights import is_external
 from ortquant_fixes.patching.fix import Host, Patch, Stage
-from ortquant_fixes.patching.foreign import is_foreign
+from ortquant_fixes.patching.foreign import is_foreign, is_foreign_error, is_upstream, mark_as_foreign
 from ortquant_fixes.patching.selection import steps
 from ortquant_fixes.storage.limits import require_within_limits
 
@@ -84,6 +85,17 @@ def forget_outputs(view: View, node: NodeProto) -> None:
         view.inference.sympy_data_.pop(name, None)
 
 
+def _run_foreign_rule(rule: Callable[[NodeProto], None], node: NodeProto) -> None:
+    """Its errors reach its author, unless it only passed the node on to a rule of upstream's, which then failed."""
+    try:
+        rule(node)
+    except Exception as error:
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if not any(is_upstream(frame) and frame.f_code.co_name.startswith("_infer_") for frame in frames):
+            mark_as_foreign(error)
+        raise
+
+
 def _run_upstream_rule(view: View, node: NodeProto) -> None:
     inference, infos = view.inference, view.inference.out_mp_.graph.value_info
     count = len(infos)
@@ -94,14 +106,15 @@ def _run_upstream_rule(view: View, node: NodeProto) -> None:
             for name in node.output[:]:
                 view.drop_invented_sizes(node, view.type(name))
             by_onnx = [copy_of(view.type(name)) for name in node.output[:]]
-            if rule := _rule(inference, node):
+            if (rule := _rule(inference, node)) and is_foreign(rule):
+                _run_foreign_rule(rule, node)
+            elif rule:
                 rule(node)
-                if not is_foreign(rule):
-                    for correct in steps(CORRECT):
-                        correct(view, node, by_onnx)
+                for correct in steps(CORRECT):
+                    correct(view, node, by_onnx)
             return
-    except Exception:
-        if not steps(COMPLETE):
+    except Exception as error:
+        if is_foreign_error(error) or not steps(COMPLETE):
             raise
         if backup is not None:  # Half-annotated subgraphs may be wrong.
             node.CopyFrom(backup)
@@ -173,12 +186,8 @@ def _upstream_module(inference: Any) -> Any:
 
 
 def subgraph_class(inference: Any) -> Any:
-    """The class that infers this inference's subgraphs: our own subclass if it is one, or else upstream's base class.
-
-    Other subclasses, such as that of onnxruntime.transformers, cannot be used, as they have other constructors.
-    """
-    ours = (kind for kind in type(inference).__mro__ if kind.__module__.startswith("ortquant_fixes."))
-    return next(ours, None) or _upstream_module(inference).SymbolicShapeInference
+    """Upstream's own. A subclass, such as that of onnxruntime.transformers, may have another constructor."""
+    return _upstream_module(inference).SymbolicShapeInference
 
 
 def _infer_subgraph(
@@ -189,7 +198,7 @@ def _infer_subgraph(
     use_node_input: bool = True,
     inc_subgraph_id: bool = True,
 ) -> Any:
-    """Unlike upstream's, this hands over only what the subgraph reads, and keeps the class of the inference."""
+    """Unlike upstream's, this hands over only what the subgraph reads."""
     captured = walk.graph_captures(subgraph)
     model = _empty_model(inference.out_mp_)
     model.graph.node.extend(subgraph.node)

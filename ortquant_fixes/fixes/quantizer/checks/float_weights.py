@@ -14,7 +14,6 @@ from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.types import FLOAT_TYPES
 from ortquant_fixes.graph.weights import LARGE_BYTES, byte_size
 from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.patching.selection import current
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
@@ -55,7 +54,7 @@ def _advice(plan: Plan, node: NodeProto, is_nested: bool) -> str | None:
 
 def _check(plan: Plan) -> None:
     left, total = _sizes(plan.graph), plan.state[FIX.name]
-    if sum(left.values()) <= total / 2 or current().foreign_in(seams.QUANTIZER):
+    if sum(left.values()) <= total / 2:
         return
     # A weight that a QuantizeLinear reads is quantized when the model loads.
     seen = {node.input[0] for node in walk.nodes(plan.graph) if node.op_type == "QuantizeLinear"}
@@ -91,5 +90,7 @@ FIX = Fix(
         Step(PLAN, _measure),
         Step(CHECK, _check),
     ),
+    yields_to=seams.NODE_WRITERS,
+    fallback=(),
     report="microsoft/onnxruntime#8488",
 )

@@ -10,7 +10,6 @@ from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import CHECK, PLAN
 from ortquant_fixes.graph import walk
 from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.patching.selection import current
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 _QUANTIZED_OP = re.compile(r"[qQ]uantize|Integer|^Q[A-Z]")
@@ -25,8 +24,7 @@ def _count_before(plan: Plan) -> None:
 
 
 def _notice_nothing(plan: Plan) -> None:
-    # Someone else's operator class may write nodes that we do not recognize.
-    if _quantized_nodes(plan) == plan.state[FIX.name] and not current().foreign_in(seams.QUANTIZER):
+    if _quantized_nodes(plan) == plan.state[FIX.name]:
         asked = listing(sorted(map(repr, plan.request.op_types.spelt)))
         present = listing(sorted({repr(node.op_type) for node in plan.graph.node}))
         plan.note("Nothing was quantized", f"the operator types asked for are {asked}, and the model has {present}")
@@ -47,5 +45,7 @@ FIX = Fix(
         Step(PLAN, _count_before),
         Step(CHECK, _notice_nothing),
     ),
+    yields_to=seams.NODE_WRITERS,
+    fallback=(),
     split_from=("unknown-options",),
 )

@@ -12,8 +12,6 @@ from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import remove_where
 from ortquant_fixes.graph.types import FLOAT_TYPES, is_typed
 from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.patching.selection import current
-from ortquant_fixes.patching.subclass import fixed_subclass
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
@@ -40,10 +38,8 @@ def _add_types(model: ModelProto, request: Request) -> bool:
     missing = _needed(model, request) - typed - {""}
     if not missing:
         return False
-    selection, base = current().selection, probing.upstream("tools.symbolic_shape_infer").SymbolicShapeInference
-    family = fixed_subclass(base, selection.patches, lambda: selection)
     try:
-        inferred = infer(family, model)
+        inferred = infer(probing.upstream("tools.symbolic_shape_infer").SymbolicShapeInference, model)
     except IncompleteInferenceError as error:
         inferred = error.model
     found = {

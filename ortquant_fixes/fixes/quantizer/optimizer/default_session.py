@@ -14,10 +14,10 @@ from typing import Any
 from onnx import ModelProto, TensorProto
 
 from ortquant_fixes.errors import OrtQuantError, collecting, one_line
-from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.context import bound
 from ortquant_fixes.fixes.hosts.job import JOB, RUNNING_JOB, Job
-from ortquant_fixes.fixes.hosts.plan import Plan, copy_of_ranges, result_is_final
+from ortquant_fixes.fixes.hosts.plan import Plan, copy_of_ranges
 from ortquant_fixes.fixes.hosts.planner import CHECK, MAKE_LOADABLE, PLAN, root_plan
 from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.graph import walk
@@ -118,17 +118,25 @@ def _has_eight_bits(plan: Plan) -> bool:
     return {plan.request.weight_type, plan.request.activation_type} <= {TensorProto.INT8, TensorProto.UINT8}
 
 
-def _check(plan: Plan) -> None:
-    job = RUNNING_JOB.get()
-    if job is None or not result_is_final() or _LEFT_FLOAT.get() is not None or _is_known_to_load(plan):
-        return
+def _lasting_error(plan: Plan, job: Job) -> str | None:
+    """Why the result does not load, though the float model does. If a repair helps, it is made instead."""
     error = _load_error(plan.model, job)
     if error is None or _load_error(job.model, job):
-        return
+        return None
     if "NOT_IMPLEMENTED" in error and not _has_eight_bits(plan) and _load_error(plan.model, job, sessions.NONE):
         plan.note("Only another execution provider can run the result, as the CPU's lacks a kernel", error)
+        return None
+    if _error_after_repairs(repaired := copy_of(plan.model), job, error):
+        return error
+    plan.replace_model(repaired)
+    return None
+
+
+def _check(plan: Plan) -> None:
+    job = RUNNING_JOB.get()
+    if job is None or _LEFT_FLOAT.get() is not None or _is_known_to_load(plan):
         return
-    if not _error_after_repairs(plan.model, job, error):
+    if (error := _lasting_error(plan, job)) is None:
         return
     if (best := _with_fewest_float_types(plan, job, error)) is None:
         raise OrtQuantError(
@@ -136,6 +144,12 @@ def _check(plan: Plan) -> None:
             f"If it is meant for another runtime, skip this check with ORTQUANT_FIXES_SKIP={FIX.name}."
         )
     plan.adopt(best)
+
+
+def _repair_or_warn(plan: Plan) -> None:
+    """Someone else's result is not made again, and may be meant for another runtime."""
+    if (job := RUNNING_JOB.get()) and (error := _lasting_error(plan, job)):
+        plan.note("The result does not load in a default session, and other code has a part in it", error)
 
 
 def _probe() -> bool:
@@ -156,5 +170,7 @@ FIX = Fix(
         Step(PLAN, _keep_float),
         Step(CHECK, _check),
     ),
+    yields_to=seams.NODE_WRITERS,
+    fallback=(JOB, Step(CHECK, _repair_or_warn)),
     needs=("captured-pairs",),
 )

@@ -3,8 +3,8 @@
 The calibrator gets a model in which the branches' tensors are visible in the main graph. The quantizer gets one in
 which the branches' nodes are. Neither needs to know of subgraphs. The bodies of Loop and Scan stay float.
 
-This happens only where the result is final: other people's code must not meet the flat graph, and a client's own
-calibrator has no ranges for it.
+This happens only in `quantize_static` itself, as a client's own calibrator has no ranges for the branches. Other
+people's code must not get hold of the flat graph, which cannot run.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from onnx import GraphProto, ModelProto
 
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.job import REWRITE, RUNNING_JOB
-from ortquant_fixes.fixes.hosts.plan import Plan, result_is_final
+from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import FINISH, PLAN
 from ortquant_fixes.fixes.hosts.request import Mode, Request
 from ortquant_fixes.graph import walk
@@ -24,7 +24,6 @@ from ortquant_fixes.graph.flattening import FlatGraph
 from ortquant_fixes.graph.names import separate_node_names, separate_scopes
 from ortquant_fixes.graph.types import FLOAT_TYPES
 from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
-from ortquant_fixes.patching.selection import current
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
@@ -48,7 +47,7 @@ def _has_branch_work(model: ModelProto, request: Request) -> bool:
 
 
 def _separate_names(model: ModelProto, request: Request) -> bool:
-    if request.is_whole_job and not current().foreign_in(seams.QUANTIZER) and _has_branch_work(model, request):
+    if request.is_whole_job and _has_branch_work(model, request):
         separate_scopes(model.graph)
         for name, new_names in separate_node_names(model.graph, across_graphs=True).items():
             request.alias(name, new_names)
@@ -58,7 +57,7 @@ def _separate_names(model: ModelProto, request: Request) -> bool:
 def _expose(proceed: Any, calibrator: Any, *args: Any, **kwargs: Any) -> None:
     proceed(calibrator, *args, **kwargs)
     job = RUNNING_JOB.get()
-    if job and result_is_final() and _has_branch_work(calibrator.model, job.request):
+    if job and _has_branch_work(calibrator.model, job.request):
         graph, op_types = calibrator.model.graph, calibrator.op_types_to_calibrate
         floats = _float_tensors(graph)
         nodes = (node for branch in walk.branches(graph) for node in branch.node if node.op_type in op_types)
@@ -82,9 +81,7 @@ def _was_reached(plan: Plan, branch: GraphProto) -> bool:
 
 
 def _flatten(plan: Plan) -> None:
-    if plan.mode is Mode.DYNAMIC or not plan.request.enters_subgraphs:
-        return
-    if result_is_final() and _has_branch_work(plan.model, plan.request):
+    if RUNNING_JOB.get() and _has_branch_work(plan.model, plan.request):
         for branch in walk.branches(plan.graph):
             if not _was_reached(plan, branch):
                 for node in filter(plan.request.wants, branch.node):
@@ -92,13 +89,19 @@ def _flatten(plan: Plan) -> None:
                         plan.keep_float(node, "no calibration sample takes its branch")
         plan.state[FIX.name] = FlatGraph(plan.graph)
         plan.refresh()
+
+
+def _report_float_subgraphs(plan: Plan) -> None:
+    if plan.mode is Mode.DYNAMIC or not plan.request.enters_subgraphs:
+        return
     for node in plan.graph.node:
         inner = (each for subgraph in walk.subgraphs(node) for each in walk.nodes(subgraph))
         if any(
             plan.request.wants(each) and not plan.request.only_follows(each) and plan.is_float(each.output[0])
             for each in inner
         ):
-            cause = "only quantize_static itself calibrates it" if walk.is_op(node, "If") else "it cannot be calibrated"
+            cause = "only quantize_static with onnxruntime's own quantizer calibrates it"
+            cause = cause if walk.is_op(node, "If") else "it cannot be calibrated"
             plan.note(
                 f"The subgraph stays float, as {cause} (quantize_dynamic needs no calibration)", walk.describe(node)
             )
@@ -129,6 +132,9 @@ FIX = Fix(
         Patch(seams.CALIBRATOR_INIT, _expose),
         Patch(seams.seam("calibrate", "CalibraterBase.select_tensors_to_calibrate", "model"), _select_them_too),
         Step(PLAN, _flatten),
+        Step(PLAN, _report_float_subgraphs),
         Step(FINISH, _fold_up),
     ),
+    yields_to=(seams.MODEL_HOLDERS, seams.QUANTIZER.only("__init__")),
+    fallback=(Step(PLAN, _report_float_subgraphs),),
 )
