@@ -1,8 +1,13 @@
-"""Who writes and who reads each tensor, across subgraphs. Sibling branches may use one name for different tensors."""
+"""Who writes and who reads each tensor.
+
+`producers` and `readers` go by name, and so serve one graph, or several whose names are unique. `Dataflow` also tells
+apart the tensors of sibling branches that share a name.
+"""
 
 from __future__ import annotations
 
 from collections import ChainMap
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,6 +21,24 @@ from ortquant_fixes.graph.weights import to_array
 Array = NDArray[Any]
 # Before this version every initializer is listed as an input. From it on, one that is listed can be overridden.
 OVERRIDABLE_IR_VERSION = 4
+
+
+class Read(NamedTuple):
+    position: int  # The node's place among the given nodes.
+    node: NodeProto
+    slot: int
+
+
+def producers(nodes: Iterable[NodeProto]) -> dict[str, NodeProto]:
+    return {name: node for node in nodes for name in node.output[:] if name}
+
+
+def readers(nodes: Iterable[NodeProto]) -> dict[str, list[Read]]:
+    found: dict[str, list[Read]] = {}
+    for position, node in enumerate(nodes):
+        for slot, name in enumerate(node.input[:]):
+            found.setdefault(name, []).append(Read(position, node, slot))
+    return found
 
 
 @dataclass(eq=False)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -54,11 +54,15 @@ class Host:
     patches: tuple[Patch, ...]
 
 
+# Gets a step's arguments before it runs. Returns a function that gets the step's result, and names what it changed.
+Observer = Callable[..., Callable[[Any], Iterable[str]]]
+
+
 class Stage(Generic[Signature]):
     """A point in the work of one or more hosts, at which fixes add steps of one signature."""
 
-    def __init__(self, name: str, *hosts: Host) -> None:
-        self.name, self.hosts = name, hosts
+    def __init__(self, name: str, *hosts: Host, observer: Observer | None = None) -> None:
+        self.name, self.hosts, self.observer = name, hosts, observer
 
 
 @dataclass(frozen=True)
@@ -89,7 +93,7 @@ class Fix:
 
     `needs` names the fixes without which this one is off.
 
-    `split_from` has the released names of fixes that this one was a part of. `only=` and `skip=` still take those.
+    `options` are the extra options that this fix reads, and that upstream does not know.
     """
 
     name: str
@@ -102,7 +106,7 @@ class Fix:
     yields_to: tuple[Code, ...] = ()
     fallback: tuple[Part, ...] | None = None
     needs: tuple[str, ...] = ()
-    split_from: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()
     report: str = ""
 
     @property

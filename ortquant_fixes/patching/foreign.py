@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import importlib
 import os
+import sys
 from collections.abc import Iterator
 from enum import Enum
 from types import CodeType, FrameType, FunctionType, ModuleType
@@ -51,6 +52,12 @@ def is_foreign(value: Any) -> bool:
 
 def is_upstream(frame: FrameType) -> bool:
     return _package(frame.f_globals.get("__name__")) in _UPSTREAM
+
+
+def is_ours_or_a_library(frame: FrameType) -> bool:
+    """As opposed to upstream's code and the user's."""
+    package = _package(frame.f_globals.get("__name__"))
+    return package in (_OURS, "google", "sympy") or package in _IMPORTED or package in sys.stdlib_module_names
 
 
 def mark_as_foreign(error: Exception) -> None:

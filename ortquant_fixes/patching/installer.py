@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import importlib
 import os
 import sys
@@ -43,11 +44,13 @@ class Installer:
         self._skipped: dict[str, str] = {}
         self._for_subclasses: dict[object, Selection] = {}
         self._warned = ""
+        self._complaints: set[str] = set()  # Those that were told since the last `install`.
         self._watcher = AfterImport(list(aliases.values()), self._place_shims)
 
     def install(self, only: Names = None, skip: Names = None) -> None:
         with IN_FORCE.lock:
-            skipped = dict.fromkeys(self._resolve(skip, "skip="), "skipped by skip=")
+            self._complaints.clear()
+            skipped = self._skipped_by(skip, "skip=")
             refused = {**self._not_in_only(only), **skipped, **self._skipped_by_environment()}
             statuses, broken = gate.judge(self.catalogue, self.version(), refused)
             selection = self._select(statuses)
@@ -110,22 +113,33 @@ class Installer:
             warn(f"onnxruntime {self.version()} differs from the tested releases. {message} Upgrade ortquant-fixes.")
         self._warned = message
 
-    def _resolve(self, names: Names, source: str) -> set[str]:
-        """The fixes that these names stand for."""
+    def _resolve(self, names: Names, source: str) -> tuple[set[str], list[str]]:
+        """The names that are those of fixes, and a complaint about each other one."""
         chosen = {name.strip() for name in (names.split(",") if isinstance(names, str) else names or ())} - {""}
         known = [fix.name for fix in self.catalogue]
-        unknown = sorted(chosen.difference(known, *(fix.split_from for fix in self.catalogue)))
-        if unknown:
-            raise OrtQuantError(f"Unknown fix {unknown[0]!r} in {source}. The fixes are: {', '.join(known)}.")
-        return {fix.name for fix in self.catalogue if not chosen.isdisjoint([fix.name, *fix.split_from])}
+        complaints = [
+            f"Unknown fix {name!r} in {source}; the nearest is {difflib.get_close_matches(name, known, 1, 0)[0]!r}."
+            for name in sorted(chosen.difference(known))
+        ]
+        return chosen.intersection(known), complaints
+
+    def _skipped_by(self, names: Names, source: str) -> dict[str, str]:
+        """An unknown name is only a warning, so that a fix can retire without breaking the programs that skip it."""
+        known, complaints = self._resolve(names, source)
+        for complaint in set(complaints) - self._complaints:
+            warn(f"{complaint} It has no effect. `ortquant-fixes status` lists the fixes.")
+        self._complaints.update(complaints)
+        return dict.fromkeys(known, f"skipped by {source}")
 
     def _skipped_by_environment(self) -> dict[str, str]:
-        return dict.fromkeys(self._resolve(os.environ.get(SKIP_VARIABLE), SKIP_VARIABLE), f"skipped by {SKIP_VARIABLE}")
+        return self._skipped_by(os.environ.get(SKIP_VARIABLE), SKIP_VARIABLE)
 
     def _not_in_only(self, only: Names) -> dict[str, str]:
         if only is None:
             return {}
-        wanted = self._resolve(only, "only=")
+        wanted, complaints = self._resolve(only, "only=")
+        if complaints:
+            raise OrtQuantError(f"{complaints[0]} `ortquant-fixes status` lists the fixes.")
         for fix in reversed(self.catalogue):
             if fix.name in wanted:
                 wanted.update(fix.needs)

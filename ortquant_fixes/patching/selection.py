@@ -15,13 +15,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, ParamSpec
 
 from ortquant_fixes.patching import foreign
 from ortquant_fixes.patching.fingerprints import Fingerprints
 from ortquant_fixes.patching.fix import Code, Fix, Part, Patch, Signature, Stage, Step, Target
 from ortquant_fixes.patching.foreign import Difference
 from ortquant_fixes.patching.gate import hosts_of, patches_in
+from ortquant_fixes.patching.runner import name_patch, run_step
+
+P = ParamSpec("P")
 
 
 class Selection:
@@ -111,7 +114,7 @@ class Entry:
     def steps(self, stage: Stage[Signature]) -> list[Signature]:
         if stage not in self._steps:
             owned = self.selection.steps.get(stage, ())
-            self._steps[stage] = [step.run for fix, step in owned if step in self.parts_of(fix)]
+            self._steps[stage] = [partial(run_step, fix, step) for fix, step in owned if step in self.parts_of(fix)]
         return self._steps[stage]
 
     def arounds(self, target: Target) -> list[Callable[..., Any]]:
@@ -174,6 +177,11 @@ def steps(stage: Stage[Signature]) -> Sequence[Signature]:
     return current().steps(stage)
 
 
+def run_steps(stage: Stage[Callable[P, Any]], *args: P.args, **kwargs: P.kwargs) -> None:
+    for step in steps(stage):
+        step(*args, **kwargs)
+
+
 def call(target: Target, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call an upstream function inside its patches. Every shim comes through here."""
     entry = _entry.get()
@@ -185,7 +193,11 @@ def call(target: Target, original: Callable[..., Any], /, *args: Any, **kwargs: 
             return call(target, original, *args, **kwargs)
     for around in entry.arounds(target):
         original = partial(around, original)
-    return original(*args, **kwargs)
+    try:
+        return original(*args, **kwargs)
+    except Exception as error:
+        name_patch(error)
+        raise
 
 
 def bind(proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> inspect.BoundArguments:

@@ -80,6 +80,19 @@ def open_session(
     return onnxruntime.InferenceSession(source, sess_options=settings, providers=providers and list(providers))
 
 
+def load_error(model: Path | bytes, level: Any = NONE) -> Exception | None:
+    """Why a session at this optimization level does not load the model, or None if it does."""
+    settings = options_for_loading(level)
+    settings.intra_op_num_threads = 1
+    try:
+        open_session(model, settings)
+    except MemoryError:
+        raise
+    except Exception as error:  # onnxruntime's errors share no base class.
+        return error
+    return None
+
+
 def unregistered_node(model: ModelProto, error: BaseException) -> NodeProto | None:
     """The node that `error` is about, if it says that onnxruntime does not know an operator."""
     nodes = (*walk.nodes(model.graph), *called_nodes(model))

@@ -92,21 +92,6 @@ def test_a_fix_that_is_skipped_alone_is_off_and_harms_no_other(fix):
     assert [other.name for other in chosen if shows_fault(other)] == []
 
 
-@pytest.mark.parametrize("group", sorted({name for fix in CATALOGUE for name in fix.split_from}))
-def test_a_released_name_stands_for_its_parts(group, monkeypatch):
-    def active():
-        return {each.name for each in ortquant_fixes.status() if each.active}
-
-    parts = {fix.name for fix in CATALOGUE if group in fix.split_from and release_is(fix.releases)}
-    ortquant_fixes.install(only=[group])
-    assert parts <= active()
-    ortquant_fixes.install(skip=[group])
-    assert parts.isdisjoint(active())
-    monkeypatch.setenv("ORTQUANT_FIXES_SKIP", group)
-    ortquant_fixes.install()
-    assert parts.isdisjoint(active())
-
-
 def test_the_docs_list_each_function_that_is_replaced():
     text = (ROOT / "docs/architecture.md").read_text("utf-8")
     replaced = {patch.target.path for fix in CATALOGUE for patch in patches_of(fix, version()) if patch.replaces}

@@ -1,18 +1,65 @@
-"""Upstream and the fixes, each in a process of its own, write the same bytes."""
+"""Each job runs on upstream and with the fixes, in a process for each. Where upstream is right, the bytes are equal."""
 
-import json
+import functools
 from pathlib import Path
 
-from support import python
+import numpy as np
+import onnx
+import pytest
+from parity import jobs, models
+from support import assert_close, python, run
+
+from ortquant_fixes.runtime.release import release_is
 
 
-def digests(side):
-    done = python(Path(__file__).with_name("worker.py"), side, "digests.json")
-    assert done.returncode == 0, done.stderr[-2000:]
-    return json.loads(Path("digests.json").read_text())
+def cases(upstream_is_right):
+    chosen = [number for number, job in enumerate(jobs.JOBS) if job.upstream_is_right == upstream_is_right]
+    return pytest.mark.parametrize("number", chosen, ids=lambda number: str(jobs.JOBS[number]))
 
 
-def test_the_whole_matrix():
-    theirs, ours = digests("upstream"), digests("patched")
-    assert digests("upstream") == theirs, "upstream does not agree with itself"
-    assert len(theirs) >= 10 and [job for job in theirs if ours[job] != theirs[job]] == []
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    @functools.cache
+    def of_side(side):
+        folder = tmp_path_factory.mktemp(side)
+        done = python(jobs.__file__, side, folder)
+        assert done.returncode == 0, done.stderr[-2000:]
+        return folder
+
+    return lambda side, number: of_side(side) / str(number)
+
+
+def content(path):
+    if path.suffix != ".onnx" or release_is(">=1.19"):
+        return path.read_bytes()
+    model = onnx.load(str(path), load_external_data=False)
+    model.graph.value_info.sort(key=lambda value: value.name)  # These releases order them by memory address.
+    return model.SerializeToString()
+
+
+def written(folder):
+    return {path.name: content(path) for path in Path(folder).iterdir()}
+
+
+@cases(upstream_is_right=True)
+def test_the_bytes_are_upstreams(number, results):
+    theirs, ours = written(results("upstream", number)), written(results("patched", number))
+    assert "out.onnx" in theirs, theirs
+    if ours != theirs:
+        assert written(results("upstream-again", number)) == theirs, "upstream does not agree with itself"
+    assert ours == theirs
+
+
+def assert_right(job, folder):
+    assert not (folder / "error").exists(), (folder / "error").read_text("utf-8")
+    source = models.constant("value") if job.model.startswith("constant") else jobs.MODELS[job.model]()
+    result, feed = onnx.load(str(folder / "out.onnx")), models.feeds(source)[0]
+    assert_close(source, result, 1e-6 if job.tool == "preprocess" else 0.05, feed)
+    np.testing.assert_allclose(run(result, feed, optimize=True), run(result, feed), atol=0.1)
+
+
+@cases(upstream_is_right=False)
+def test_the_model_is_right_where_upstreams_is_not(number, results):
+    assert_right(jobs.JOBS[number], results("patched", number))
+    with pytest.raises((AssertionError, onnx.checker.ValidationError, RuntimeError)):
+        assert_right(jobs.JOBS[number], results("upstream", number))

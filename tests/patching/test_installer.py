@@ -10,7 +10,6 @@ import pytest
 from support import needs_quantizer, no_warning, python, refuses, warns
 
 import ortquant_fixes
-from ortquant_fixes.fixes.catalogue import CATALOGUE
 from ortquant_fixes.patching.gate import covers
 
 SHAPES = importlib.import_module("onnxruntime.tools.symbolic_shape_infer").SymbolicShapeInference
@@ -55,10 +54,10 @@ def test_only_and_skip_follow_what_a_fix_needs(monkeypatch):
     assert "needs shape-fallback" in reasons["false-shapes"]
 
 
-def test_an_unknown_name_lists_the_known_ones_and_changes_nothing():
+def test_an_unknown_name_in_only_is_refused_and_changes_nothing():
     before = active()
-    with refuses(f"'nope'.*{CATALOGUE[0].name}.*{CATALOGUE[-1].name}"):
-        ortquant_fixes.install(skip=["nope"])
+    with refuses("'bias-copy' in only=; the nearest is 'bias-copies'"):
+        ortquant_fixes.install(only=["bias-copy"])
     assert active() == before
 
 

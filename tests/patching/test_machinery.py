@@ -10,7 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from support import no_warning, refuses, warns
+from support import no_warning, warns
 
 import ortquant_fixes
 from ortquant_fixes.patching import fingerprints, foreign, gate, shims
@@ -72,7 +72,7 @@ def test_the_order_of_patches(toy, installer):
         fix("b", wrap("b"), wrap("later", releases=">2"), Step(stage, str)),
     ]
     installer.install()
-    assert toy.work(1) == "host(a(b(replacement(helper))))" and steps(stage) == [str]
+    assert toy.work(1) == "host(a(b(replacement(helper))))" and [step(1) for step in steps(stage)] == ["1"]
     installer.install(only="a")
     assert toy.work(1) == "a(replacement(helper))" and steps(stage) == []
 
@@ -117,14 +117,16 @@ def test_each_reason_for_a_fix_to_be_off(toy, installer):
     assert installer.status()[0] == expected
 
 
-@pytest.mark.parametrize("argument", ["only", "skip"])
-def test_an_unknown_name_says_where_it_was_given(installer, argument, monkeypatch):
-    installer.catalogue = [fix("a"), fix("b")]
-    with refuses(rf"^Unknown fix 'x' in {argument}=\. The fixes are: a, b\.$"):
-        installer.install(**{argument: "a,x"})
+def test_an_unknown_name_to_skip_is_told_once_and_the_others_count(installer, monkeypatch):
+    installer.catalogue = [fix("alpha"), fix("beta")]
+    with warns("^Unknown fix 'bta' in skip=; the nearest is 'beta'"):
+        installer.install(skip="alpha,bta")
+    assert [each.active for each in installer.status()] == [False, True]
     monkeypatch.setenv("ORTQUANT_FIXES_SKIP", "x")
-    with refuses("'x' in ORTQUANT_FIXES_SKIP"):
+    with warns("'x' in ORTQUANT_FIXES_SKIP") as caught:
         installer.install()
+        installer.call_with_fixes(str)
+    assert len(caught) == 1
 
 
 def test_what_steps_aside_for_a_patcher(toy, installer):

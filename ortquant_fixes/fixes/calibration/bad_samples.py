@@ -156,5 +156,4 @@ FIX = Fix(
         Patch(seams.MINMAX_COLLECT, _collect),
         Patch(seams.HISTOGRAM_COLLECT, _collect),
     ),
-    split_from=("minmax-samples",),
 )

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from ortquant_fixes.fixes import probing, seams
-from ortquant_fixes.fixes.hosts.job import OWN_OPTION, RUNNING_JOB
-from ortquant_fixes.fixes.hosts.range_reuse import NUM_BINS_OPTION, RANGE_REUSE
-from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
+from ortquant_fixes.fixes.hosts.job import JOB, RUNNING_JOB
+from ortquant_fixes.fixes.hosts.range_reuse import NUM_BINS_OPTION
+from ortquant_fixes.patching.fix import Fix, Kind, Patch
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
@@ -41,10 +41,6 @@ FIX = Fix(
     fault="`quantize_static` cannot give Entropy calibration enough bins to search anything.",
     releases=QUANTIZER_RELEASES,
     probe=_probe,
-    cure=(
-        Step(OWN_OPTION, lambda: NUM_BINS_OPTION),
-        Patch(seams.CREATE_CALIBRATOR, _pass_on_bins),
-        RANGE_REUSE,
-    ),
-    split_from=("read-only-inputs",),
+    cure=(JOB, Patch(seams.CREATE_CALIBRATOR, _pass_on_bins)),
+    options=(NUM_BINS_OPTION,),
 )

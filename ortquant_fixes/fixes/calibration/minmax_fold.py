@@ -111,6 +111,5 @@ FIX = Fix(
     cure=(Patch(seams.MINMAX_COLLECT, _collect, replaces=True),),
     relies_on=(seams.CALIBRATION,),
     fallback=(Patch(seams.MINMAX_COLLECT, _collect_without_limit),),
-    split_from=("minmax-samples",),
     report="microsoft/onnxruntime#32577",
 )

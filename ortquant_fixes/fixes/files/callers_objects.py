@@ -61,6 +61,5 @@ FIX = Fix(
     ),
     relies_on=(seams.QUANTIZER.only("load_model_with_shape_infer"),),
     fallback=(*_COPIES, Patch(seams.RELOAD, _reload_a_copy)),
-    split_from=("read-only-inputs",),
     report="microsoft/onnxruntime#23268",
 )

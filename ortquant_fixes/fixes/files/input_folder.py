@@ -44,5 +44,4 @@ FIX = Fix(
     cure=(Patch(seams.LOAD, _load, replaces=True),),
     relies_on=(seams.QUANTIZER.only("generate_identified_filename"),),
     fallback=(Patch(seams.LOAD, _load_a_copy),),
-    split_from=("read-only-inputs",),
 )

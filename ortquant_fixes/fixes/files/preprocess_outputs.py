@@ -31,5 +31,4 @@ FIX = Fix(
     releases=">=1.16",
     probe=_probe,
     cure=(Step(WRITE, _write),),
-    split_from=("preprocess-files",),
 )

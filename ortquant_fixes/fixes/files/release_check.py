@@ -21,27 +21,24 @@ _IDENTITY = "g (float[1] x) => (float[1] y) { y = Identity(x) }"
 
 
 @functools.cache
-def _loads(ir_version: int, domain: str, opset: int) -> bool:
+def _is_supported(ir_version: int, domain: str, opset: int) -> bool:
     """Whether onnxruntime loads a tiny model of these versions. It has no function that states its limits."""
     model = probing.model(_IDENTITY, _OLD_OPSET if domain else opset)
     model.ir_version = ir_version
     if domain:
         model.opset_import.append(helper.make_opsetid(domain, opset))
-    try:
-        sessions.open_session(model.SerializeToString(), sessions.options())
-    except Exception as error:
-        return "NOT_IMPLEMENTED" in str(error)  # A missing kernel for Identity says nothing of the user's model.
-    return True
+    error = sessions.load_error(model.SerializeToString())
+    return error is None or "NOT_IMPLEMENTED" in str(error)  # A missing kernel says nothing of the user's model.
 
 
 def _check(model: ModelProto, label: str, needs_session: bool) -> None:
     too_new = []
-    if model.ir_version > _OLD_IR_VERSION and not _loads(model.ir_version, "", _OLD_OPSET):
+    if model.ir_version > _OLD_IR_VERSION and not _is_supported(model.ir_version, "", _OLD_OPSET):
         too_new.append(f"IR version {model.ir_version}")
     for entry in model.opset_import:
         domain = "" if entry.domain in walk.DEFAULT_DOMAINS else entry.domain
         is_recent = entry.version > _OLD_OPSET if not domain else domain == "ai.onnx.ml"
-        if not is_recent or _loads(_OLD_IR_VERSION, domain, entry.version):
+        if not is_recent or _is_supported(_OLD_IR_VERSION, domain, entry.version):
             continue
         if not domain or any(node.domain == domain for node in walk.nodes(model.graph)):
             too_new.append(f"opset {entry.version} {domain}".strip())

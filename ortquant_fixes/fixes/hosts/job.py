@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,15 +18,17 @@ from typing import Any
 from onnx import ModelProto
 
 from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes.hosts import range_reuse
 from ortquant_fixes.fixes.hosts.context import bound
 from ortquant_fixes.fixes.hosts.opening import annotated, is_path, mark_as_reloaded, open_model, source_path
 from ortquant_fixes.fixes.hosts.request import Mode, NameList, Request, mode_of, static_op_types
 from ortquant_fixes.graph import walk, weights
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.opsets import upgraded
+from ortquant_fixes.graph.snapshot import observe_model
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.patching.fix import Host, Patch, Stage
-from ortquant_fixes.patching.selection import bind, current, steps
+from ortquant_fixes.patching.selection import bind, current, run_steps, steps
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 from ortquant_fixes.storage import saving
 from ortquant_fixes.storage.loading import label
@@ -47,6 +49,8 @@ class Job:
     light_path: Path | None
     # Whether calibration sees all samples in one call, and its histograms are never shown to anyone.
     ranges_only: bool
+    # Set while the model is quantized again: for each node that must stay float then, by its key, the reason.
+    left_float: Mapping[str, str] | None = None
 
 
 RUNNING_JOB: ContextVar[Job | None] = ContextVar("ortquant_fixes.job", default=None)
@@ -95,8 +99,7 @@ def _quantize(proceed: Any, *args: Any, **kwargs: Any) -> Any:
     request, is_static = Request.of_entry_point(arguments), "calibration_data_reader" in arguments
     with weights.scratch() as store:
         model = open_model(source, store)
-        for check in steps(ON_LOAD):
-            check(model, label(source), is_static and arguments["calibration_data_reader"] is not None)
+        run_steps(ON_LOAD, model, label(source), is_static and arguments["calibration_data_reader"] is not None)
         if is_path(arguments["model_output"]):
             require_writable(Path(os.fsdecode(arguments["model_output"])))
         model = annotated(model)
@@ -155,6 +158,11 @@ def _construct_calibrator(proceed: Any, calibrator: Any, *args: Any, **kwargs: A
         _rewrite_in_place(calibrator.model, Request(Mode.CALIBRATION, op_types))
 
 
+def _create_calibrator(proceed: Any, *args: Any, **kwargs: Any) -> Any:
+    job = RUNNING_JOB.get()
+    return range_reuse.create_calibrator(proceed, job.model, *args, **kwargs) if job else proceed(*args, **kwargs)
+
+
 def _outside_the_job(proceed: Any, *args: Any, **kwargs: Any) -> Any:
     """A reader is the user's code, and may use these tools for ends of its own."""
     with bound(RUNNING_JOB, None), weights.using(None):
@@ -172,6 +180,7 @@ JOB = Host(
             (seams.qdq("__init__", _QDQ), _construct_quantizer),
             (seams.operators("__init__", _OPERATORS), _construct_quantizer),
             (seams.CALIBRATOR_INIT, _construct_calibrator),
+            (seams.CREATE_CALIBRATOR, _create_calibrator),
             (seams.MINMAX_COLLECT, _outside_the_job),
             (seams.HISTOGRAM_COLLECT, _outside_the_job),
         )
@@ -180,8 +189,6 @@ JOB = Host(
 # Gets the model as it was loaded, its name in messages, and whether the job must run it in a session.
 ON_LOAD = Stage[Callable[[ModelProto, str, bool], None]]("job: on load", JOB)
 # Edits the model, and returns whether its annotations must be inferred again.
-REWRITE = Stage[Callable[[ModelProto, Request], bool]]("job: rewrite", JOB)
+REWRITE = Stage[Callable[[ModelProto, Request], bool]]("job: rewrite", JOB, observer=observe_model)
 # Returns whether upstream may get the model without its large weights. The step's fix then serves them on demand.
 WEIGHTS_STAY_ON_DISK = Stage[Callable[[Request], bool]]("job: weights stay on disk", JOB)
-# Returns the name of an extra option that a fix reads.
-OWN_OPTION = Stage[Callable[[], str]]("job: own option", JOB)

@@ -21,9 +21,10 @@ from ortquant_fixes.fixes import seams
 from ortquant_fixes.fixes.hosts.opening import is_path, open_model, source_path
 from ortquant_fixes.graph import weights
 from ortquant_fixes.graph.edit import copy_of
+from ortquant_fixes.graph.snapshot import observe_model
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.patching.fix import Host, Patch, Stage
-from ortquant_fixes.patching.selection import bind, steps
+from ortquant_fixes.patching.selection import bind, run_steps, steps
 from ortquant_fixes.storage import saving
 from ortquant_fixes.storage.data_files import require_inside
 from ortquant_fixes.storage.loading import label
@@ -111,8 +112,7 @@ def _preprocess(proceed: Any, *args: Any, **kwargs: Any) -> Any:
             if external and external.location and external.one_file:
                 require_inside(external.location, path)
         run = Run(proceed, options, store, source_path(source), label(source), copy_of(model))
-        for before in steps(BEFORE):
-            before(model, run)
+        run_steps(BEFORE, model, run)
         model = transform(model, run)
         for after in steps(AFTER):
             model = after(model, run)
@@ -136,13 +136,13 @@ PIPELINE = Host(
     ),
 )
 # Edits the model.
-BEFORE = Stage[Callable[[ModelProto, Run], None]]("pipeline: before", PIPELINE)
+BEFORE = Stage[Callable[[ModelProto, Run], None]]("pipeline: before", PIPELINE, observer=observe_model)
 # Takes the place of upstream's function. It may edit the model that it gets.
 TRANSFORM = Stage[Callable[[ModelProto, Run], ModelProto]]("pipeline: transform", PIPELINE)
 # Returns whether shape inference may get the model without its large weights.
 WEIGHTS_STAY_ON_DISK = Stage[Callable[[Run], bool]]("pipeline: weights stay on disk", PIPELINE)
 # After the optimizer failed: returns whether it edited the model, so that another try is worthwhile.
-RESCUE = Stage[Callable[[ModelProto, Run], bool]]("pipeline: rescue", PIPELINE)
-AFTER = Stage[Callable[[ModelProto, Run], ModelProto]]("pipeline: after", PIPELINE)
+RESCUE = Stage[Callable[[ModelProto, Run], bool]]("pipeline: rescue", PIPELINE, observer=observe_model)
+AFTER = Stage[Callable[[ModelProto, Run], ModelProto]]("pipeline: after", PIPELINE, observer=observe_model)
 # Takes the place of `onnx.save_model`, for an output that is a path.
 WRITE = Stage[Callable[[ModelProto, Path, saving.External | None, Run], None]]("pipeline: write", PIPELINE)

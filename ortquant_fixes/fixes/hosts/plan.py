@@ -18,6 +18,7 @@ from ortquant_fixes.graph import walk, weights
 from ortquant_fixes.graph.constants import constant_tensor
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.names import Names, rename_values, separate_scopes
+from ortquant_fixes.graph.snapshot import Snapshot, snapshot
 from ortquant_fixes.graph.types import FLOAT_TYPES
 from ortquant_fixes.patching.selection import current
 
@@ -53,6 +54,7 @@ class Plan:
         self.mode = mode_of(getattr(quantizer, "mode", None))
         self.request = Request.of(self.mode, vars(quantizer))
         self.opset: int = quantizer.opset_version
+        self.given_ranges = copy_of_ranges(quantizer.tensors_range)  # Upstream and the steps adjust the table itself.
         self.marks: tuple[str, ...] = ()
         self.float_nodes: set[str] = set()
         self.per_tensor_slots: set[tuple[str, int]] = set()
@@ -189,6 +191,11 @@ class Plan:
         """Take the model and the notes of another run in place of this one's."""
         self.replace_model(other.model)
         self._notes = other._notes
+
+    def snapshot(self) -> Snapshot:
+        """The model and the decisions so far."""
+        notes = {(subject, what) for what, subjects in self._notes.items() for subject in subjects}
+        return snapshot(self.model) | notes | {(f"the node that gives {key!r}", "float") for key in self.float_nodes}
 
     def summary(self) -> str:
         return " ".join(f"{what}: {listing(list(subjects))}." for what, subjects in self._notes.items())

@@ -7,22 +7,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 from onnx import ModelProto, NodeProto
 
-from ortquant_fixes.errors import warn
+from ortquant_fixes.errors import collecting, warn
 from ortquant_fixes.fixes import seams
 from ortquant_fixes.fixes.hosts.context import bound
-from ortquant_fixes.fixes.hosts.plan import Plan
-from ortquant_fixes.graph import weights
+from ortquant_fixes.fixes.hosts.job import RUNNING_JOB, Job
+from ortquant_fixes.fixes.hosts.plan import Plan, copy_of_ranges
+from ortquant_fixes.graph import walk, weights
+from ortquant_fixes.graph.edit import copy_of
+from ortquant_fixes.graph.snapshot import differences, observe_model
 from ortquant_fixes.patching.fix import Host, Patch, Stage
-from ortquant_fixes.patching.selection import steps
+from ortquant_fixes.patching.selection import run_steps, steps
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 from ortquant_fixes.storage import saving
 
+# The arguments of both quantizers' constructors, before and after the ranges.
+_SETTINGS = ("per_channel", "reduce_range", "mode", "static", "weight_qType", "activation_qType")
+_LISTS = ("nodes_to_quantize", "nodes_to_exclude", "op_types_to_quantize", "extra_options")
 # Set while a quantizer works: those that it builds for subgraphs follow its plan.
 _PLAN_IN_FORCE: ContextVar[Plan | None] = ContextVar("ortquant_fixes.plan", default=None)
 
@@ -42,8 +49,10 @@ def _make_plan(proceed: Any, quantizer: Any, *args: Any, **kwargs: Any) -> Any:
     if plan_of(quantizer) or (saving.has_unloaded_data(quantizer.model.model) and not weights.current()):
         return proceed(quantizer, *args, **kwargs)
     plan = quantizer._ortquant_plan = Plan(quantizer)
-    for step in steps(PLAN):
-        step(plan)
+    if (job := RUNNING_JOB.get()) and job.left_float:
+        for node in [node for node in plan.wanted if plan.key(node) in job.left_float]:
+            plan.keep_float(node, job.left_float[plan.key(node)])
+    run_steps(PLAN, plan)
     plan.restore_shared_names()
     return proceed(quantizer, *args, **kwargs)
 
@@ -67,13 +76,33 @@ def _quantize_model(proceed: Any, quantizer: Any, *args: Any, **kwargs: Any) -> 
         return proceed(quantizer, *args, **kwargs)
     with bound(_PLAN_IN_FORCE, plan):
         result = proceed(quantizer, *args, **kwargs)
-    for step in (*steps(FINISH), *steps(CHECK)):
-        step(plan)
+    run_steps(FINISH, plan)
+    run_steps(CHECK, plan)
     if summary := plan.summary():
         warn(summary)
     # The plan refers to every float weight, and would keep them all in memory.
     del quantizer._ortquant_plan
     return result
+
+
+def quantize_again(plan: Plan, job: Job, left_float: Mapping[str, str]) -> Plan:
+    """Run another quantizer of the same settings and ranges on the job's model. `left_float` is as in `Job`."""
+    given = vars(plan.quantizer)
+    settings, lists = ([given[name] for name in names if name in given] for names in (_SETTINGS, _LISTS))
+    with bound(RUNNING_JOB, replace(job, left_float=left_float)), collecting():
+        quantizer = type(plan.quantizer)(copy_of(job.model), *settings, copy_of_ranges(plan.given_ranges), *lists)
+        other: Plan = quantizer._ortquant_plan
+        quantizer.quantize_model()
+    return other
+
+
+def _observe(plan: Plan) -> Callable[[Any], list[str]]:
+    before = plan.snapshot()
+    return lambda _: differences(before, plan.snapshot())
+
+
+def _observe_veto(plan: Plan, _quantizer: Any, node: NodeProto) -> Callable[[Any], list[str]]:
+    return lambda reason: [plan.plain(walk.describe(node))] if reason else []
 
 
 PLANNER = Host(
@@ -85,10 +114,10 @@ PLANNER = Host(
         *(Patch(target, _quantize_model, QUANTIZER_RELEASES) for target in seams.QUANTIZE_MODEL),
     ),
 )
-PLAN = Stage[Callable[[Plan], None]]("planner: plan", PLANNER)
+PLAN = Stage[Callable[[Plan], None]]("planner: plan", PLANNER, observer=_observe)
 # Gets the quantizer of the node's own graph too. Returns the reason to leave the node in float, or None.
-VETO = Stage[Callable[[Plan, Any, NodeProto], str | None]]("planner: veto", PLANNER)
-FINISH = Stage[Callable[[Plan], None]]("planner: finish", PLANNER)
+VETO = Stage[Callable[[Plan, Any, NodeProto], str | None]]("planner: veto", PLANNER, observer=_observe_veto)
+FINISH = Stage[Callable[[Plan], None]]("planner: finish", PLANNER, observer=_observe)
 # When a session does not load the quantized model: edits that, and returns whether it did.
-MAKE_LOADABLE = Stage[Callable[[ModelProto], bool]]("planner: make loadable", PLANNER)
-CHECK = Stage[Callable[[Plan], None]]("planner: check", PLANNER)
+MAKE_LOADABLE = Stage[Callable[[ModelProto], bool]]("planner: make loadable", PLANNER, observer=observe_model)
+CHECK = Stage[Callable[[Plan], None]]("planner: check", PLANNER, observer=_observe)

@@ -14,12 +14,12 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from ortquant_fixes.fixes import probing, seams
+from onnx import ModelProto
+
+from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.context import bound
-from ortquant_fixes.fixes.hosts.job import RUNNING_JOB
 from ortquant_fixes.fixes.hosts.request import static_op_types
 from ortquant_fixes.graph import walk
-from ortquant_fixes.patching.fix import Host, Patch
 
 NUM_BINS_OPTION = "CalibNumBins"
 
@@ -79,17 +79,16 @@ class _StoredCalibrator:
         return ranges
 
 
-def _create_calibrator(proceed: Any, model: Any, op_types_to_calibrate: Any = None, *args: Any, **kwargs: Any) -> Any:
-    job, store = RUNNING_JOB.get(), _STORE.get()
-    if job is None or store is None:
+def create_calibrator(
+    proceed: Any, loaded: ModelProto, model: Any, op_types_to_calibrate: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    """`loaded` is the job's model. The other arguments are those of upstream's function, which `proceed` calls."""
+    if (store := _STORE.get()) is None:
         return proceed(model, op_types_to_calibrate, *args, **kwargs)
-    nodes = [node for node in walk.nodes(job.model.graph) if node.op_type in op_types_to_calibrate]
+    nodes = [node for node in walk.nodes(loaded.graph) if node.op_type in op_types_to_calibrate]
     selected = {name for node in nodes for name in (*node.input, *node.output)}
     calibrator = None
     if not store.ranges:
         # A later call may quantize more operator types than this one.
         calibrator = proceed(model, [*static_op_types(), *op_types_to_calibrate], *args, **kwargs)
     return _StoredCalibrator(store, calibrator, selected)
-
-
-RANGE_REUSE = Host("range reuse", (Patch(seams.CREATE_CALIBRATOR, _create_calibrator),))

@@ -36,7 +36,7 @@ from ortquant_fixes.graph.types import dims_of, is_typed
 from ortquant_fixes.graph.weights import is_external
 from ortquant_fixes.patching.fix import Host, Patch, Stage
 from ortquant_fixes.patching.foreign import is_foreign, is_foreign_error, is_upstream, mark_as_foreign
-from ortquant_fixes.patching.selection import steps
+from ortquant_fixes.patching.selection import run_steps, steps
 from ortquant_fixes.storage.limits import require_within_limits
 
 
@@ -110,8 +110,7 @@ def _run_upstream_rule(view: View, node: NodeProto) -> None:
                 _run_foreign_rule(rule, node)
             elif rule:
                 rule(node)
-                for correct in steps(CORRECT):
-                    correct(view, node, by_onnx)
+                run_steps(CORRECT, view, node, by_onnx)
             return
     except Exception as error:
         if is_foreign_error(error) or not steps(COMPLETE):
@@ -128,10 +127,8 @@ def _annotate(view: View, node: NodeProto) -> bool:
     _run_upstream_rule(view, node)
     if view.inference.auto_merge_ and shape_merging.merge_and_restart(view, node):
         return False
-    for fill in steps(COMPLETE):
-        fill(view, node, _rule(view.inference, node) is not None)
-    for track in steps(VALUES):
-        track(view, node)
+    run_steps(COMPLETE, view, node, _rule(view.inference, node) is not None)
+    run_steps(VALUES, view, node)
     return True
 
 
@@ -292,6 +289,16 @@ def _value_unless_set_aside(proceed: Any, inference: Any, node: NodeProto, idx: 
     return None if tensor is not None and is_external(tensor) else proceed(inference, node, idx)
 
 
+def _observe(view: View, node: NodeProto, *_: Any) -> Callable[[Any], list[str]]:
+    """Until upstream would have failed, the steps only do what it does."""
+
+    def known() -> list[object]:
+        return [(str(view.type(name)), str(view.inference.sympy_data_.get(name))) for name in node.output]
+
+    before = known()
+    return lambda skips: [walk.describe(node)] if skips or (view.shared.repaired and known() != before) else []
+
+
 # Lets upstream's rules meet a model whose large weights are on disk.
 LIGHT_MODELS = Host("light models", (Patch(method("_try_get_value", "node idx"), _value_unless_set_aside),))
 SHAPE_LOOP = Host(
@@ -309,10 +316,10 @@ SHAPE_LOOP = Host(
     ),
 )
 Annotate = Callable[[NodeProto], bool]  # Returns False when the pass must start again.
-SKIP_RULE = Stage[Callable[[View, NodeProto], bool]]("shape loop: skip the rule", SHAPE_LOOP)
+SKIP_RULE = Stage[Callable[[View, NodeProto], bool]]("shapes: skip the rule", SHAPE_LOOP, observer=_observe)
 # Also gets the types that onnx found for the node's outputs before the rule ran.
-CORRECT = Stage[Callable[[View, NodeProto, list[TypeProto]], None]]("shape loop: correct", SHAPE_LOOP)
+CORRECT = Stage[Callable[[View, NodeProto, list[TypeProto]], None]]("shapes: correct", SHAPE_LOOP, observer=_observe)
 # Also gets whether upstream has a rule for the node.
-COMPLETE = Stage[Callable[[View, NodeProto, bool], None]]("shape loop: complete", SHAPE_LOOP, LIGHT_MODELS)
-VALUES = Stage[Callable[[View, NodeProto], None]]("shape loop: values", SHAPE_LOOP)
-REUSE = Stage[Callable[[View, Annotate], Annotate]]("shape loop: reuse", SHAPE_LOOP)
+COMPLETE = Stage[Callable[[View, NodeProto, bool], None]]("shapes: fill", SHAPE_LOOP, LIGHT_MODELS, observer=_observe)
+VALUES = Stage[Callable[[View, NodeProto], None]]("shapes: values", SHAPE_LOOP, observer=_observe)
+REUSE = Stage[Callable[[View, Annotate], Annotate]]("shapes: reuse", SHAPE_LOOP)

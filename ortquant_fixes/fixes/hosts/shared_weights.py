@@ -9,7 +9,7 @@ from onnx import NodeProto
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.fixes.hosts.roles import Form, Role, roles
-from ortquant_fixes.graph import walk
+from ortquant_fixes.graph import dataflow, walk
 
 
 class Use(NamedTuple):
@@ -27,16 +27,12 @@ class Uses(NamedTuple):
 
 def shared_initializers(plan: Plan) -> dict[str, Uses]:
     """The float initializers that are read more than once. Subgraphs and graph outputs count."""
-    readers: dict[str, list[tuple[int, NodeProto, int]]] = {}
-    for position, node in enumerate(plan.all_nodes):
-        for slot, name in enumerate(node.input[:]):
-            if name in plan.initializers:
-                readers.setdefault(name, []).append((position, node, slot))
+    readers = dataflow.readers(plan.all_nodes)
     outputs = {value.name for scope in walk.graphs(plan.graph) for value in scope.output}
     wanted = {id(node) for node in plan.wanted}
     result = {}
     for name, found in readers.items():
-        if len(found) + (name in outputs) > 1 and plan.is_float(name):
+        if len(found) + (name in outputs) > 1 and plan.float_initializer(name):
             quantized: list[Use] = []
             for position, node, slot in found:
                 role = roles(plan, node).get(slot) if id(node) in wanted else None

@@ -20,12 +20,7 @@ from ortquant_fixes.runtime import sessions
 
 def _loads_optimized(model: ModelProto) -> bool:
     with current_or_scratch() as weights:
-        staged = weights.stage(model)
-        try:
-            sessions.open_session(staged, sessions.options_for_loading(sessions.BASIC))
-        except Exception:
-            return False
-    return True
+        return sessions.load_error(weights.stage(model), sessions.BASIC) is None
 
 
 def _hoist_if_it_helps(model: ModelProto, _context: Run | Request) -> bool:

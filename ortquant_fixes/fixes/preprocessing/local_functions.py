@@ -11,7 +11,7 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.job import REWRITE
 from ortquant_fixes.fixes.hosts.pipeline import AFTER, RESCUE, Run, transform
 from ortquant_fixes.fixes.hosts.request import Request, static_op_types
-from ortquant_fixes.graph import walk
+from ortquant_fixes.graph import dataflow, walk
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.functions import called_key, called_nodes, inline_functions, local_functions
 from ortquant_fixes.graph.names import Names
@@ -81,7 +81,7 @@ def _inline_for_quantizer(model: ModelProto, request: Request) -> bool:
     listed = [copy_of(n) for n in walk.nodes(model.graph) if called_key(n) in functions and request.lists(n.name)]
     inline_functions(model)
     names = Names.of_nodes(model.graph)
-    producers = {name: node for node in walk.nodes(model.graph) for name in node.output}
+    producers = dataflow.producers(walk.nodes(model.graph))
     for call in listed:  # A call that the user listed stands for its whole body.
         for node in _nodes_of_call(producers, call):
             node.name = node.name or names.fresh(f"{call.name}_{node.op_type}")

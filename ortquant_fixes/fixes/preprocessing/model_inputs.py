@@ -43,5 +43,4 @@ FIX = Fix(
     releases=">=1.16",
     probe=_probe,
     cure=(Step(AFTER, _restore),),
-    split_from=("model-interface",),
 )

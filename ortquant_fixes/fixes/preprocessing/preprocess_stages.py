@@ -126,6 +126,5 @@ FIX = Fix(
     cure=(Step(TRANSFORM, _transform),),
     relies_on=(seams.PREPROCESSING,),
     fallback=(PIPELINE,),
-    split_from=("preprocess-files",),
     report="microsoft/onnxruntime#23558",
 )

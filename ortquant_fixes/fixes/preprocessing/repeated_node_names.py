@@ -41,5 +41,4 @@ FIX = Fix(
         Step(BEFORE, _separate_for_optimizer),
         Step(REWRITE, _separate),
     ),
-    split_from=("graph-form", "model-interface"),
 )

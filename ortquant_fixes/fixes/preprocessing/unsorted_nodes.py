@@ -35,5 +35,4 @@ FIX = Fix(
         Step(BEFORE, _sort_for_preprocessing),
         Step(REWRITE, _sort),
     ),
-    split_from=("graph-form", "model-interface"),
 )

@@ -22,14 +22,12 @@ def _first_unknown(model: ModelProto) -> NodeProto | None:
     return None
 
 
-def _loads(model: ModelProto, run: Run) -> bool:
-    """Whether onnxruntime loads the model, or fails only for want of a library or a kernel."""
-    try:
-        sessions.open_session(run.weights.stage(model), sessions.options_for_loading())
-    except Exception as error:
-        is_unknown = sessions.unregistered_node(model, error) is not None or "No Op registered" in str(error)
-        return is_unknown or "NOT_IMPLEMENTED" in str(error)
-    return True
+def _is_refused(model: ModelProto, run: Run) -> bool:
+    """Whether onnxruntime refuses the model for more than the want of a library or a kernel."""
+    error = sessions.load_error(run.weights.stage(model))
+    if error is None or sessions.unregistered_node(model, error) is not None:
+        return False
+    return "No Op registered" not in str(error) and "NOT_IMPLEMENTED" not in str(error)
 
 
 def _verify(model: ModelProto, run: Run) -> ModelProto:
@@ -42,7 +40,7 @@ def _verify(model: ModelProto, run: Run) -> ModelProto:
         )
     if fault := structure or verify.type_fault(after):
         # onnx's checker is stricter than onnxruntime, which runs some models that it rejects.
-        if not _loads(model, run):
+        if _is_refused(model, run):
             raise OrtQuantError(f"{run.label} fails verification, so nothing was written: {fault} Mend that node.")
         run.notes.append(f"The model fails onnx's verification, though a runtime may accept it: {fault}")
     if not run.options["skip_symbolic_shape"] and (node := _first_unknown(model)) is not None:

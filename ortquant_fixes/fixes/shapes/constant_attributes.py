@@ -8,13 +8,17 @@ from onnx import NodeProto, helper
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.shape_view import method
+from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.constants import constant_tensor
 from ortquant_fixes.graph.weights import is_external
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.patching.runner import log_change
 
 
 def _infer_constant(proceed: Any, inference: Any, node: NodeProto) -> None:
     tensor = constant_tensor(node)
+    if node.attribute[0].name != "value":
+        log_change(FIX, [walk.describe(node)])
     if node.attribute[0].name == "sparse_value":  # onnxruntime takes it for a sparse tensor, against this annotation.
         node.attribute[0].CopyFrom(helper.make_attribute("value", tensor))
     inference.known_vi_[tensor.name].type.CopyFrom(helper.make_tensor_type_proto(tensor.data_type, tensor.dims))

@@ -33,5 +33,4 @@ FIX = Fix(
     ),
     relies_on=(seams.SHAPES, seams.PREPROCESSING),
     needs=("preprocess-stages",),
-    split_from=("weights-on-disk",),
 )

@@ -82,5 +82,4 @@ FIX = Fix(
     ),
     relies_on=(seams.CALIBRATION, seams.QUANTIZER),
     needs=("whole-outputs", "gemm-to-matmul"),
-    split_from=("weights-on-disk",),
 )

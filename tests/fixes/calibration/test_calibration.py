@@ -145,7 +145,7 @@ def test_the_calibration_cache_is_upstreams_and_needs_no_samples(method, tmp_pat
 
 
 def test_the_number_of_bins_is_not_dropped_in_silence():
-    ortquant_fixes.install(skip=["read-only-inputs"])
+    ortquant_fixes.install(skip=["histogram-bins"])
     with warns("CalibNumBins"):
         probing.static(dense(), extra_options={"CalibNumBins": 256})
 

@@ -158,7 +158,7 @@ def test_a_model_that_only_onnx_rejects_gets_a_note(run):
 def test_a_missing_library_or_kernel_says_nothing_against_a_model(kind, node, is_accepted, run):
     model = probing.model(f"g ({kind}[2] x) => ({kind}[2] y) {{ y = {node} }}")
     model.opset_import.append(helper.make_opsetid("example", 1))
-    assert verification._loads(model, run) == is_accepted
+    assert verification._is_refused(model, run) != is_accepted
 
 
 def test_an_output_keeps_its_declared_type_and_no_annotation_is_empty():
@@ -229,7 +229,7 @@ def test_all_that_is_too_new_is_named():
 
 
 def test_a_model_that_onnx_knows_is_refused_only_if_a_session_is_needed(monkeypatch):
-    monkeypatch.setattr(release_check, "_loads", lambda *_: False)
+    monkeypatch.setattr(release_check, "_is_supported", lambda *_: False)
     newest = too_new(onnx.IR_VERSION, onnx.defs.onnx_opset_version())
     with warns("newer than"):
         release_check._check(newest, "'m'", False)

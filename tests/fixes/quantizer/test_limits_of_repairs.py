@@ -186,26 +186,6 @@ def test_float8_refuses_reduce_range():
         probing.float8(rows("y = MatMul(x, w)", 19, w=(4, 4)), reduce_range=True)
 
 
-@pytest.mark.parametrize(
-    ("body", "opset", "options", "is_loaded"),
-    [
-        ("y = Gemm(x, w)", 20, {}, False),
-        ("y = Gemm(x, w)", 21, {}, True),
-        ("y = MatMul(x, w)", 17, {}, True),
-        ("y = Gemm(x, w)", 17, {"extra_options": {"ActivationSymmetric": True}}, True),
-        ("y = Gemm(x, w)", 17, {"nodes_to_exclude": ["other"]}, True),
-        ("y = Gemm(x, w)", 17, {"activation_type": getattr(QuantType, "QInt16", None)}, True),
-    ],
-)
-def test_only_the_plainest_results_are_spared_the_load_check(body, opset, options, is_loaded, monkeypatch):
-    if opset > onnx.defs.onnx_opset_version():
-        pytest.skip("this onnx does not know the opset")
-    loads = []
-    monkeypatch.setattr(default_session, "_load_error", lambda *arguments: loads.append(arguments))
-    probing.static(rows(body, opset, w=(4, 4)), **options)
-    assert bool(loads) == (is_loaded or release_is(">=1.33"))
-
-
 def test_a_result_without_a_cpu_kernel_is_written_with_a_warning(monkeypatch):
     source = rows("y = MatMul(x, w)", w=(4, 4))
     monkeypatch.setattr(

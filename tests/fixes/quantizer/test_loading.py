@@ -4,12 +4,11 @@ from pathlib import Path
 
 import onnx
 import pytest
-from onnxruntime.quantization import QuantType, quantize_static
+from onnxruntime.quantization import quantize_static
 from support import assert_close, dense, needs_quantizer, op_types, python, refuses, warns
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.runtime import sessions
-from ortquant_fixes.runtime.release import release_is
 
 pytestmark = needs_quantizer
 
@@ -74,14 +73,8 @@ support.assert_close(source, support.probing.static(source, op_types_to_quantize
     assert python("-c", program).returncode == 0
 
 
-@pytest.mark.parametrize("per_channel", [False, True])
-@pytest.mark.parametrize("activation_type", [QuantType.QInt8, QuantType.QUInt8])
-@pytest.mark.parametrize("opset", [11, 13, 19])
-def test_a_plain_network_loads_without_being_checked(monkeypatch, opset, activation_type, per_channel):
-    text = """g (float[1, 2, 6, 6] x) => (float[1, 3] y) { i = Relu(x)  c = Conv<pads = [1, 1, 1, 1]>(i, k, a)
-        r = Relu(c)  s = Add(r, x)  p = MaxPool<kernel_shape = [2, 2]>(s)  m = GlobalAveragePool(p)  f = Flatten(m)
-        y = Gemm(f, w, b) }"""
-    source = probing.model(text, opset, k=(2, 2, 3, 3), a=(2,), w=(2, 3), b=(3,))
-    if release_is("<1.33"):
-        failing_to_load(monkeypatch, lambda model: model.producer_name == "onnx.quantize")
-    assert_close(source, probing.static(source, activation_type=activation_type, per_channel=per_channel))
+def test_the_plainest_network_is_checked_too(monkeypatch):
+    source = probing.model("g (float[1, 2, 6] x) => (float[1, 2, 4] y) { y = Conv(x, k) }", k=(2, 2, 3))
+    failing_to_load(monkeypatch, lambda model: "QuantizeLinear" in op_types(model))
+    with warns("default session.*Conv"):
+        probing.static(source)

@@ -20,6 +20,7 @@ from ortquant_fixes.fixes.quantizer.subgraphs import subgraph_order
 from ortquant_fixes.fixes.quantizer.weights import channel_axes
 from ortquant_fixes.graph import opsets
 from ortquant_fixes.graph.edit import copy_of
+from ortquant_fixes.patching import selection
 
 pytestmark = [needs_quantizer, pytest.mark.filterwarnings("ignore::ortquant_fixes.OrtQuantWarning")]
 UINT8, INT8, INT16 = TensorProto.UINT8, TensorProto.INT8, TensorProto.INT16
@@ -31,8 +32,8 @@ def pretend(monkeypatch, module, release):
 
 def with_step(monkeypatch, stage, step):
     """Run a step as if its fix were on."""
-    steps = planner.steps
-    monkeypatch.setattr(planner, "steps", lambda asked: [*steps(asked), step] if asked is stage else steps(asked))
+    steps = selection.steps
+    monkeypatch.setattr(selection, "steps", lambda asked: [*steps(asked), step] if asked is stage else steps(asked))
 
 
 def rows(body, outputs="float[4, 4] y", **weights):

@@ -133,7 +133,7 @@ def test_the_type_that_an_error_names_stays_float_first_and_heavy_ones_last(fail
         tried.append(" ".join(types))
         return set(types) if failing.issubset(types) else None
 
-    monkeypatch.setattr(default_session, "_quantize_again", again)
+    monkeypatch.setattr(default_session, "_with_float_types", again)
     plan = SimpleNamespace(wanted=[SimpleNamespace(op_type=name) for name in ("Conv", "Tanh", "Pad", "Add")])
     assert default_session._with_fewest_float_types(plan, None, "in the PAD fusion") == failing and tried == tries
 

@@ -374,7 +374,7 @@ def test_a_row_bias_that_stays_float_costs_no_scales_per_channel(weight_type):
 def test_a_third_input_that_is_no_bias_goes_beside_blocks():
     text = "g (float[4, 4] x) => (float[4, 4] y) { y = Sum(x, w, x) }"
     source = probing.model(text, 21, 10, w=(4, 4))
-    assert_close(source, probing.static(source, op_types_to_quantize=["Sum"], extra_options={"BlockSize": 2}))
+    assert_close(source, probing.static(source, op_types_to_quantize=["Sum"], extra_options={"BlockSize": 4}))
 
 
 def test_a_row_bias_that_upstream_takes_keeps_its_bytes():

@@ -24,6 +24,7 @@ from ortquant_fixes.fixes.hosts.roles import Form
 from ortquant_fixes.fixes.hosts.shared_weights import Use, Uses, shared_initializers
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
+from ortquant_fixes.patching.runner import log_change
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES, release_is
 
 NameGenerator = Callable[[str, Container[str]], str]
@@ -122,6 +123,7 @@ def _name_copy(proceed: Any, quantizer: Any, initializer: TensorProto) -> Any:
     name = _namer(quantizer, Names.of_values(quantizer.model.graph()))(initializer.name)
     copy = proceed(quantizer, initializer)
     if copy.name != name:
+        log_change(FIX, [f"the copy of {initializer.name!r}"])
         copy.name = quantizer.model.initializer()[-1].name = name
     return copy
 

@@ -12,6 +12,7 @@ from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.fixes.quantizer.biases.int32_biases import INT32_MAX, Biased, Biases, repairing
 from ortquant_fixes.graph import weights
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.patching.runner import log_change
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES, release_is
 
 # Half of int32, as the kernel adds the products to the bias in the same accumulator.
@@ -54,6 +55,7 @@ def _fit_biases(plan: Plan, biases: Biases) -> None:
         is_suspect = plan.mode is Mode.OPERATORS or biases.scale(use).dtype == np.float16
         if not widened.isdisjoint(use[:2]) or (is_suspect and biases.is_stale(use)):
             biases.requantize(use)
+            log_change(FIX, [f"bias {plan.plain(use.bias)!r}"])
 
 
 def _let_upstream_widen(

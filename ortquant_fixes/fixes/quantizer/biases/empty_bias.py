@@ -32,5 +32,4 @@ FIX = Fix(
     releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(REWRITE, _drop),),
-    split_from=("graph-form",),
 )

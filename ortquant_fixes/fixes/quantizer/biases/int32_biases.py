@@ -14,6 +14,7 @@ from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLANNER, root_plan
 from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.graph import walk, weights
+from ortquant_fixes.graph.qdq import Pairs
 from ortquant_fixes.graph.types import FLOAT_TYPES
 from ortquant_fixes.patching.fix import Part, Patch
 
@@ -33,7 +34,7 @@ class Biased(NamedTuple):
 
 
 def _biased_nodes(graph: GraphProto) -> Iterator[Biased]:
-    dequantizers = {node.output[0]: node for node in graph.node if node.op_type == "DequantizeLinear"}
+    dequantizers = Pairs(graph).dequantizers
     for node in graph.node:
         if node.op_type in _SLOTS:
             input_scale, weight_scale, bias = (walk.operand(node, slot) for slot in _SLOTS[node.op_type])

@@ -12,6 +12,7 @@ from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.quantizer.biases.int32_biases import Biased, Biases, repairing
 from ortquant_fixes.graph import weights
 from ortquant_fixes.patching.fix import Fix, Kind
+from ortquant_fixes.patching.runner import log_change
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 _STEPS = 1024  # How many steps the largest value of the bias gets. More would narrow the input's range for nothing.
@@ -43,6 +44,7 @@ def _keep_biases(plan: Plan, biases: Biases) -> None:
     for use in biases.uses:
         if not narrowed.isdisjoint(use[:2]):
             biases.requantize(use)
+            log_change(FIX, [f"bias {plan.plain(use.bias)!r}"])
 
 
 def _probe() -> bool:

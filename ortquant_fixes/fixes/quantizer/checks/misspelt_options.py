@@ -13,12 +13,12 @@ from onnx import ModelProto
 
 from ortquant_fixes.errors import listing, warn
 from ortquant_fixes.fixes import probing, seams
-from ortquant_fixes.fixes.hosts.job import OWN_OPTION, REWRITE
+from ortquant_fixes.fixes.hosts.job import REWRITE
 from ortquant_fixes.fixes.hosts.request import Mode, Request, dynamic_op_types, static_op_types
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.functions import called_nodes
 from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.patching.selection import current, steps
+from ortquant_fixes.patching.selection import current
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 _MOST_SUGGESTIONS = 5
@@ -59,7 +59,8 @@ def _check(model: ModelProto, request: Request) -> bool:
         _report("node name", listed, {node.name for node in nodes} | derived)
     # Subclasses and patchers have options of their own.
     if request.extra and _known_options() and not any(map(current().foreign_in, seams.EVERYTHING)):
-        _report("extra option", request.extra, _known_options() | {name() for name in steps(OWN_OPTION)})
+        ours = {option for fix in current().selection.fixes.values() for option in fix.options}
+        _report("extra option", request.extra, _known_options() | ours)
     return False
 
 
@@ -75,6 +76,5 @@ FIX = Fix(
     releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(REWRITE, _check),),
-    split_from=("unknown-options",),
     report="huggingface/optimum#1418",
 )

@@ -47,5 +47,4 @@ FIX = Fix(
     ),
     yields_to=seams.NODE_WRITERS,
     fallback=(),
-    split_from=("unknown-options",),
 )

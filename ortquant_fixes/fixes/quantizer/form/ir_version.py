@@ -43,5 +43,4 @@ FIX = Fix(
     releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(FINISH, _fit),),
-    split_from=("graph-form",),
 )

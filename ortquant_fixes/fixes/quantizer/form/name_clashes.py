@@ -29,6 +29,7 @@ from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.names import Names, rename_by_scope, rename_values
 from ortquant_fixes.patching.fix import Fix, Kind, Part, Patch
+from ortquant_fixes.patching.runner import log_change
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 # The quantizer's tables that exist before it walks the graph, and those that it fills on the way.
@@ -156,6 +157,7 @@ def _unmark_values(plan: Plan, given: set[str]) -> dict[str, str]:
         for name in sorted(walk.defined_names(scope)):
             plain = plan.plain(name)
             if name not in given and (plain in theirs or plain in used or plain in around):
+                log_change(FIX, [f"the new tensor {plain!r}"])
                 plain = names.fresh(plain)
             used.add(plain)
             renamed[name] = plain
@@ -173,6 +175,7 @@ def _unmark_nodes(plan: Plan, given: set[str]) -> None:
         for node in sorted(scope.node, key=lambda node: node.name not in given):  # The user's names are served first.
             if plain := plan.plain(node.name):
                 node.name = names.fresh(plain) if plain in used else plain
+                log_change(FIX, [walk.describe(node)] if node.name != plain else [])
                 used.add(node.name)
 
 

@@ -38,6 +38,5 @@ FIX = Fix(
     releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(REWRITE, _import_once),),
-    split_from=("graph-form",),
     report="microsoft/onnxruntime#15563",
 )

@@ -7,6 +7,7 @@ from typing import Any
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.patching.runner import log_change
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
@@ -14,6 +15,7 @@ def _hide_passed_inputs(proceed: Any, quantizer: Any, *args: Any, **kwargs: Any)
     graph = quantizer.model.graph()
     inputs = quantizer.model.get_non_initializer_inputs()
     hidden = [(index, copy_of(value)) for index, value in enumerate(graph.output) if value.name in inputs]
+    log_change(FIX, (f"output {value.name!r}" for _, value in hidden))
     for index, _ in reversed(hidden):
         del graph.output[index]
     try:
@@ -35,5 +37,4 @@ FIX = Fix(
     releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Patch(seams.qdq("quantize_model"), _hide_passed_inputs),),
-    split_from=("graph-form",),
 )

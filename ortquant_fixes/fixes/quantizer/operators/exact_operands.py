@@ -17,7 +17,8 @@ from ortquant_fixes.fixes.hosts.planner import FINISH, PLAN
 from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.fixes.hosts.roles import Form, roles
 from ortquant_fixes.fixes.hosts.shared_weights import shared_initializers
-from ortquant_fixes.graph import walk
+from ortquant_fixes.graph import dataflow, walk
+from ortquant_fixes.graph.qdq import Pairs
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
@@ -48,7 +49,7 @@ def _keep_producers_float(plan: Plan, reads: list[tuple[NodeProto, int]]) -> set
 
     Those nodes need exact inputs in turn, so their reads are added to `reads`.
     """
-    producers = {name: node for node in plan.all_nodes for name in node.output}
+    producers = dataflow.producers(plan.all_nodes)
     fixed, wanted = _independent_of_values(plan), {plan.key(node) for node in plan.wanted}
     computed, visited = set(), set()
     for node, slot in reads:
@@ -93,16 +94,12 @@ def _read_before_rounding(plan: Plan) -> None:
     names = plan.state[FIX.name]
     if plan.mode is not Mode.QDQ or not names:
         return
-    nodes = list(walk.nodes(plan.graph))
-    integers = {n.output[0]: n.input[0] for n in nodes if n.op_type == "QuantizeLinear" and n.input[0] in names}
-    sources = {
-        n.output[0]: integers[n.input[0]] for n in nodes if n.op_type == "DequantizeLinear" and n.input[0] in integers
-    }
-    for node in nodes:
+    pairs = Pairs(plan.graph)
+    for node in walk.nodes(plan.graph):
         for slot, name in enumerate(node.input):
             is_exact = slot in _EXACT_SLOTS.get(node.op_type, ()) or plan.key(node) in plan.float_nodes
-            if name in sources and is_exact:
-                node.input[slot] = sources[name]
+            if is_exact and (source := pairs.source(name)) and source in names:
+                node.input[slot] = source
 
 
 def _probe() -> bool:

@@ -44,5 +44,4 @@ FIX = Fix(
     releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(PLAN, _flatten_biases),),
-    split_from=("gemm-operands",),
 )

@@ -58,6 +58,5 @@ FIX = Fix(
     releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(PLAN, _normalize),),
-    split_from=("gemm-operands",),
     report="microsoft/onnxruntime#28130",
 )

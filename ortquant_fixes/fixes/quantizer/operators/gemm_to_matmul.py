@@ -13,6 +13,7 @@ from ortquant_fixes.graph.edit import remove_where, set_nodes
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.opsets import fit_ir_version
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.patching.runner import log_change
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES, release_is
 
 Visible = ChainMap[str, tuple[TensorProto, GraphProto]]
@@ -49,6 +50,9 @@ class _Lowering:
                     transposed[right] = self.values.fresh(f"{right}_Transposed")
                     nodes.append(self._node(node, "Transpose", [right], transposed[right]))
                 right = transposed[right]
+            is_tied = right != node.input[1] and self.readers[node.input[1]] > 1
+            if is_tied or f"{node.output[0]}_MatMul" in self.values.taken:
+                log_change(FIX, [walk.describe(node)])
             product = self.values.fresh(f"{node.output[0]}_MatMul") if bias else node.output[0]
             nodes.append(self._node(node, "MatMul", [node.input[0], right], product))
             if bias:
@@ -100,5 +104,4 @@ FIX = Fix(
     releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Patch(seams.GEMM_LOWERING, _lower, replaces=True),),
-    split_from=("gemm-lowering",),
 )

@@ -35,6 +35,5 @@ FIX = Fix(
     releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(REWRITE, _follow_listed_gemms),),
-    split_from=("gemm-lowering",),
     report="microsoft/onnxruntime#19503",
 )

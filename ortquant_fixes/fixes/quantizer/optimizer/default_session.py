@@ -8,54 +8,29 @@ quantized again with the nodes of some types left in float: as few types as it t
 from __future__ import annotations
 
 from collections.abc import Collection
-from contextvars import ContextVar
 from typing import Any
 
 from onnx import ModelProto, TensorProto
 
-from ortquant_fixes.errors import OrtQuantError, collecting, one_line
+from ortquant_fixes.errors import OrtQuantError, one_line
 from ortquant_fixes.fixes import probing, seams
-from ortquant_fixes.fixes.hosts.context import bound
 from ortquant_fixes.fixes.hosts.job import JOB, RUNNING_JOB, Job
-from ortquant_fixes.fixes.hosts.plan import Plan, copy_of_ranges
-from ortquant_fixes.fixes.hosts.planner import CHECK, MAKE_LOADABLE, PLAN, root_plan
-from ortquant_fixes.fixes.hosts.request import Mode
+from ortquant_fixes.fixes.hosts.plan import Plan
+from ortquant_fixes.fixes.hosts.planner import CHECK, MAKE_LOADABLE, quantize_again
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of
+from ortquant_fixes.graph.qdq import HEAVY
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.patching.selection import steps
 from ortquant_fixes.runtime import sessions
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES, release_is
+from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
-_HEAVY = ("Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "Attention")
-_PLAIN = (
-    "QuantizeLinear",
-    "DequantizeLinear",
-    "Conv",
-    "Gemm",
-    "Add",
-    "Relu",
-    "MaxPool",
-    "GlobalAveragePool",
-    "Flatten",
-)
-_SETTINGS = ("per_channel", "reduce_range", "mode", "static", "weight_qType", "activation_qType")
-_LISTS = ("nodes_to_quantize", "nodes_to_exclude", "op_types_to_quantize", "extra_options")
-# During another try, the operator types to leave in float.
-_LEFT_FLOAT: ContextVar[Collection[str] | None] = ContextVar("ortquant_fixes.float_types", default=None)
+_REASON = "a default session of this onnxruntime would not load it quantized"
 
 
 def _load_error(model: ModelProto, job: Job, level: Any = sessions.ALL) -> str | None:
-    """The weights are mapped from their file, and never packed."""
-    path, settings = job.weights.stage(job.weights.set_aside(model)), sessions.options_for_loading(level)
-    settings.intra_op_num_threads = 1
-    try:
-        sessions.open_session(path, settings)
-    except MemoryError:
-        raise
-    except Exception as error:  # onnxruntime's errors share no base class.
-        return one_line(error)
-    return None
+    error = sessions.load_error(job.weights.stage(job.weights.set_aside(model)), level)
+    return None if error is None else one_line(error)
 
 
 def _error_after_repairs(model: ModelProto, job: Job, error: str | None) -> str | None:
@@ -66,52 +41,27 @@ def _error_after_repairs(model: ModelProto, job: Job, error: str | None) -> str 
     return error
 
 
-def _remember(plan: Plan) -> None:
-    plan.state[FIX.name] = copy_of_ranges(plan.quantizer.tensors_range)  # Upstream is about to adjust them.
-
-
-def _keep_float(plan: Plan) -> None:
-    for node in list(plan.wanted):
-        if node.op_type in (_LEFT_FLOAT.get() or ()):
-            plan.keep_float(node, "a default session of this onnxruntime would not load it quantized")
-
-
-def _quantize_again(plan: Plan, job: Job, float_types: Collection[str]) -> Plan | None:
+def _with_float_types(plan: Plan, job: Job, op_types: Collection[str]) -> Plan | None:
     """None if that result does not load either."""
-    given = vars(plan.quantizer)
-    settings, lists = ([given[name] for name in names if name in given] for names in (_SETTINGS, _LISTS))
-    with bound(_LEFT_FLOAT, float_types), collecting():
-        quantizer = type(plan.quantizer)(copy_of(job.model), *settings, copy_of_ranges(plan.state[FIX.name]), *lists)
-        other = root_plan(quantizer)
-        quantizer.quantize_model()
-    result = quantizer.model.model
-    return None if _error_after_repairs(result, job, _load_error(result, job)) else other
+    nodes = (node for node in walk.nodes(job.model.graph) if node.op_type in op_types)
+    other = quantize_again(plan, job, dict.fromkeys(map(plan.key, nodes), _REASON))
+    return None if _error_after_repairs(other.model, job, _load_error(other.model, job)) else other
 
 
 def _with_fewest_float_types(plan: Plan, job: Job, error: str) -> Plan | None:
     """Add types until it loads, first those that the error names and last the heavy ones. Then drop needless ones."""
     types = sorted(
-        {node.op_type for node in plan.wanted}, key=lambda op: (op in _HEAVY, op.lower() not in error.lower(), op)
+        {node.op_type for node in plan.wanted}, key=lambda op: (op in HEAVY, op.lower() not in error.lower(), op)
     )
     for count in range(1, len(types) + 1):
         chosen = types[:count]
-        if best := _quantize_again(plan, job, chosen):
+        if best := _with_float_types(plan, job, chosen):
             for op_type in types[: count - 1]:
                 fewer = [other for other in chosen if other != op_type]
-                if better := _quantize_again(plan, job, fewer):
+                if better := _with_float_types(plan, job, fewer):
                     best, chosen = better, fewer
             return best
     return None
-
-
-def _is_known_to_load(plan: Plan) -> bool:
-    """On a deep graph the load takes as long as the rest of the job, so the plainest networks are spared it."""
-    request = plan.request
-    has_plain_options = plan.mode is Mode.QDQ and not request.extra and not request.included and not request.excluded
-    has_plain_types = _has_eight_bits(plan) and TensorProto.FLOAT16 not in plan.types.values()
-    is_tested = plan.opset < 21 and release_is("<1.33")
-    has_plain_nodes = all(walk.is_op(node, *_PLAIN) for node in plan.graph.node)
-    return has_plain_options and has_plain_types and is_tested and has_plain_nodes
 
 
 def _has_eight_bits(plan: Plan) -> bool:
@@ -134,7 +84,7 @@ def _lasting_error(plan: Plan, job: Job) -> str | None:
 
 def _check(plan: Plan) -> None:
     job = RUNNING_JOB.get()
-    if job is None or _LEFT_FLOAT.get() is not None or _is_known_to_load(plan):
+    if job is None or job.left_float is not None:
         return
     if (error := _lasting_error(plan, job)) is None:
         return
@@ -164,12 +114,7 @@ FIX = Fix(
     fault="The result passes the checker, but does not load in a session with the default options.",
     releases=QUANTIZER_RELEASES,
     probe=_probe,
-    cure=(
-        JOB,
-        Step(PLAN, _remember),
-        Step(PLAN, _keep_float),
-        Step(CHECK, _check),
-    ),
+    cure=(JOB, Step(CHECK, _check)),
     yields_to=seams.NODE_WRITERS,
     fallback=(JOB, Step(CHECK, _repair_or_warn)),
     needs=("captured-pairs",),

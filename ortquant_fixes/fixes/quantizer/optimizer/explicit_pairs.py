@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from onnx import GraphProto, ModelProto, NodeProto, helper
 
-from ortquant_fixes.graph import walk
+from ortquant_fixes.graph import dataflow, walk
 from ortquant_fixes.graph.edit import set_nodes
 from ortquant_fixes.graph.names import Names
 
@@ -30,7 +30,7 @@ def _origin(name: str, producers: dict[str, NodeProto]) -> NodeProto | None:
 
 
 def _write_in(scope: GraphProto, scalar_types: dict[str, int], names: Names, is_needed: Choice) -> bool:
-    producers = {name: node for node in scope.node for name in node.output}
+    producers = dataflow.producers(scope.node)
     quantized = {node.input[0] for node in scope.node if node.op_type == "QuantizeLinear"}
     origins = {name: _origin(name, producers) for name in producers.keys() - quantized}
     nodes = []

@@ -9,6 +9,7 @@ from typing import Any
 
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.patching.runner import log_change
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
@@ -19,6 +20,7 @@ def _drop_unprovided(proceed: Any, quantizer: Any) -> None:
             provided.add(name)
         else:
             del quantizer.tensors_to_quantize[name]
+            log_change(FIX, [f"tensor {name!r}"])
     proceed(quantizer)
 
 
@@ -36,5 +38,4 @@ FIX = Fix(
     releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Patch(seams.qdq("_quantize_sharing_param_tensors"), _drop_unprovided),),
-    split_from=("graph-form",),
 )

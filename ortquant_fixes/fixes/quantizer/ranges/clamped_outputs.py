@@ -12,6 +12,7 @@ from ortquant_fixes.fixes.hosts.planner import PLANNER, root_plan
 from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.graph import walk
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.patching.runner import log_change
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
@@ -25,6 +26,7 @@ def _keep_ranges(proceed: Any, quantizer: Any) -> None:
     clamped = {node.input[0] for node in plan.wanted if node.op_type in ("Relu", "Clip")}
     kept = {name: plan.ranges[name] for name in observed & clamped if name in plan.ranges}
     proceed(quantizer)
+    log_change(FIX, (f"the range of {name!r}" for name in kept if plan.ranges[name] is not kept[name]))
     plan.ranges.update(kept)
 
 
@@ -45,5 +47,4 @@ FIX = Fix(
         PLANNER,
         Patch(seams.ADJUST_RANGES, _keep_ranges),
     ),
-    split_from=("clamps",),
 )

@@ -19,6 +19,7 @@ from ortquant_fixes.fixes.quantizer.ranges.levels import Levels, levels_of, leve
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.constants import constant_names
 from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
+from ortquant_fixes.patching.runner import log_change
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 Interval = tuple[float, float]
@@ -74,6 +75,7 @@ def _remove_if_sound(proceed: Any, quantizer: Any, upstream_output_name: str, ou
             # A subgraph reads a tensor before it is quantized, so for it nothing would clamp.
             is_captured = not clamps.captured.isdisjoint(map(plan.plain, (upstream_output_name, output_name)))
             if is_captured or not is_quantized or not _clamps_alike(interval, levels):
+                log_change(FIX, [f"the node that gives {plan.plain(output_name)!r}"])
                 return False
     return bool(proceed(quantizer, upstream_output_name, output_name))
 
@@ -108,5 +110,4 @@ FIX = Fix(
         Step(VETO, _veto),
         Patch(seams.qdq("try_replacing_upstream_output", "upstream_output_name output_name"), _remove_if_sound),
     ),
-    split_from=("clamps",),
 )

@@ -57,5 +57,4 @@ FIX = Fix(
         Step(PLAN, _find_values),
         Step(VETO, _veto),
     ),
-    split_from=("clamps",),
 )

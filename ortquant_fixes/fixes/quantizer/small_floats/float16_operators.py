@@ -88,5 +88,4 @@ FIX = Fix(
     releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(PLAN, _widen),),
-    split_from=("half-precision",),
 )

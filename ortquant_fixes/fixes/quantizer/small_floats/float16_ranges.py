@@ -11,6 +11,7 @@ import numpy as np
 
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.patching.runner import log_change
 
 _LEAST_FLOAT16 = 2.0**-24
 
@@ -22,6 +23,7 @@ def _float16_scale(proceed: Any, rmin: Any, rmax: Any, *args: Any, **kwargs: Any
     limits = np.finfo(np.float16)
     if limits.tiny <= scale < limits.max / 255:
         return proceed(rmin, rmax, *args, **kwargs)
+    log_change(FIX, [f"the scale of the range {rmin} to {rmax}"])
     return [zero_point, np.asarray(np.maximum(scale, _LEAST_FLOAT16), np.float16)]
 
 
@@ -37,5 +39,4 @@ FIX = Fix(
     releases=">=1.18,<1.32",
     probe=_probe,
     cure=(Patch(seams.SCALE, _float16_scale),),
-    split_from=("half-precision",),
 )

@@ -9,11 +9,13 @@ from onnx import numpy_helper
 
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.patching.runner import log_change
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
 def _never_zero(proceed: Any, *args: Any, **kwargs: Any) -> Any:
     zero_point, scale = proceed(*args, **kwargs)
+    log_change(FIX, [] if scale > 0 else ["a scale of 0"])
     return [zero_point, scale if scale > 0 else np.ones_like(scale)]
 
 

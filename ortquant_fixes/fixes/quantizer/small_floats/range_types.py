@@ -15,6 +15,7 @@ from ortquant_fixes.fixes.hosts.plan import Plan, retyped
 from ortquant_fixes.fixes.hosts.planner import PLAN, root_plan
 from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
+from ortquant_fixes.patching.runner import log_change
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
@@ -22,6 +23,7 @@ def _match_types(plan: Plan) -> None:
     for name, entry in list(plan.ranges.items()):
         is_float16 = plan.types.get(name) == TensorProto.FLOAT16
         if is_float16 and hasattr(entry, "lowest") and entry.lowest.dtype != np.float16:
+            log_change(FIX, [f"the range of {name!r}"])
             plan.ranges[name] = retyped(entry, np.float16)
 
 
@@ -59,5 +61,4 @@ FIX = Fix(
         Patch(seams.ADJUST_RANGES, _match_after_adjusting),
         Patch(seams.SCALE, _scale_in_type_of_range, "<1.20"),
     ),
-    split_from=("half-precision",),
 )

@@ -8,11 +8,13 @@ import numpy as np
 
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.patching.runner import log_change
 
 
 def _in_the_type_of_the_range(proceed: Any, rmin: Any, rmax: Any, *args: Any, **kwargs: Any) -> Any:
     zero_point, scale = proceed(rmin, rmax, *args, **kwargs)
     if getattr(rmax, "dtype", None) == np.float16:
+        log_change(FIX, [f"the scale of the range {rmin} to {rmax}"])
         scale = np.asarray(np.maximum(scale, np.nextafter(np.float16(0), np.float16(1))), np.float16)
     return zero_point, scale
 

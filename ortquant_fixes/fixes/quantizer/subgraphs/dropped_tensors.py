@@ -7,6 +7,7 @@ from typing import Any
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.graph import walk
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.patching.runner import log_change
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
@@ -18,6 +19,7 @@ def _dequantize_what_is_read(proceed: Any, quantizer: Any) -> None:
     for name in dict.fromkeys(name for node in quantizer.new_nodes for name in walk.reads(node)):
         if name not in given and (dequantize := quantizer._dequantize_value(name)) is not None:
             quantizer.new_nodes.append(dequantize)
+            log_change(FIX, [f"tensor {name!r}"])
 
 
 def _probe() -> bool:
@@ -33,5 +35,4 @@ FIX = Fix(
     releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Patch(seams.operators("_dequantize_outputs"), _dequantize_what_is_read),),
-    split_from=("subgraph-reads",),
 )

@@ -52,5 +52,4 @@ FIX = Fix(
         Step(PLAN, _remember_domains),
         Step(FINISH, _restore_domains),
     ),
-    split_from=("subgraph-reads",),
 )

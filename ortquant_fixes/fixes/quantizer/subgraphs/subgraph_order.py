@@ -8,6 +8,7 @@ from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.order import require_wired, sort_nodes
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.patching.runner import log_change
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
@@ -19,8 +20,8 @@ def _sort(proceed: Any, wrapper: Any) -> None:
         require_wired(graph)
         sort_nodes(graph)
     else:
-        if any(scope is not graph for scope in walk.graphs(graph)):
-            sort_nodes(graph)
+        if any(scope is not graph for scope in walk.graphs(graph)) and sort_nodes(graph):
+            log_change(FIX, ["the order of the nodes"])
 
 
 def _probe() -> bool:
@@ -37,6 +38,5 @@ FIX = Fix(
     releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Patch(seams.onnx_model("topological_sort"), _sort),),
-    split_from=("subgraph-reads",),
     report="microsoft/onnxruntime#18748",
 )

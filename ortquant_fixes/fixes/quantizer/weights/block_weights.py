@@ -15,6 +15,7 @@ from ortquant_fixes.fixes.hosts.planner import PLAN, root_plan
 from ortquant_fixes.fixes.hosts.roles import has_bias, roles
 from ortquant_fixes.graph import walk
 from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
+from ortquant_fixes.patching.runner import log_change
 
 
 def _takes_blocks(quantizer: Any, name: str) -> bool:
@@ -30,6 +31,7 @@ def _parameters(proceed: Any, quantizer: Any) -> Any:
     if plan := root_plan(quantizer):
         for name, info in others.items():
             if info.tensor_type.name == "WEIGHT" and quantizer.model.get_initializer(name) is not None:
+                log_change(FIX, [f"weight {plan.plain(name)!r}"])
                 plan.note("Quantized without blocks, which only integer matrices take", f"weight {name!r}")
     try:
         quantizer.tensors_to_quantize = {name: info for name, info in everything.items() if name not in others}

@@ -12,7 +12,7 @@ from ortquant_fixes.fixes.hosts.job import REWRITE
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.fixes.hosts.request import Mode, Request
-from ortquant_fixes.graph import walk, weights
+from ortquant_fixes.graph import dataflow, walk, weights
 from ortquant_fixes.graph.constants import constant_names, constant_tensor
 from ortquant_fixes.graph.edit import copy_of, remove_where
 from ortquant_fixes.graph.names import rename_values, separate_scopes
@@ -69,7 +69,7 @@ def _lift(model: ModelProto, request: Request) -> bool:
     leftovers: set[str] = set()  # Tensors that led to a new initializer, and that may now have no reader.
     for scope in walk.graphs(model.graph):  # Outer scopes come first.
         initializers.update({tensor.name: tensor for tensor in scope.initializer})
-        producers.update({node.output[0]: node for node in scope.node if len(node.output) == 1})
+        producers.update(dataflow.producers(scope.node))
         outputs = {value.name for value in scope.output} if scope is not model.graph else set()
         lifted = set()
         candidates = [name for node in scope.node for name in node.output if name in wanted and name not in outputs]

@@ -34,5 +34,4 @@ FIX = Fix(
     releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(REWRITE, _densify),),
-    split_from=("graph-form",),
 )

@@ -1,0 +1,57 @@
+"""Run a fix's step, and tell what happened: which fix changed the model, and in which one an error arose."""
+
+from __future__ import annotations
+
+import logging
+import traceback
+from collections.abc import Iterable
+from typing import Any
+
+from ortquant_fixes.errors import OrtQuantError, printable
+from ortquant_fixes.patching import foreign
+from ortquant_fixes.patching.fix import Fix, Kind, Step
+
+_LOG = logging.getLogger("ortquant_fixes")
+_EXPECTED = (OrtQuantError, OSError, MemoryError, Warning)
+_FIX_OF_ERROR = "_ortquant_fixes_arose_in"
+
+
+def log_change(fix: Fix, subjects: Iterable[str]) -> None:
+    """Patches call this themselves. For steps, their stage's observer finds out what changed."""
+    if _LOG.isEnabledFor(logging.DEBUG) and (names := ", ".join(dict.fromkeys(subjects))):
+        _LOG.debug("%s changed: %s", fix.name, printable(names))
+
+
+def run_step(fix: Fix, step: Step[Any], *args: Any) -> Any:
+    is_observed = fix.kind is Kind.CORRECTNESS and _LOG.isEnabledFor(logging.DEBUG)
+    changes = step.stage.observer(*args) if is_observed and step.stage.observer else None
+    try:
+        result = step.run(*args)
+    except Exception as error:
+        _name_fix(error, fix)
+        raise
+    if changes:
+        log_change(fix, changes(result))
+    return result
+
+
+def name_patch(error: Exception) -> None:
+    """Name the fix whose patch raised this, unless the patch only let someone else's error pass."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if isinstance(fix := frame.f_globals.get("FIX"), Fix):
+            _name_fix(error, fix)
+            return
+        if not foreign.is_ours_or_a_library(frame):
+            return
+
+
+def _name_fix(error: Exception, fix: Fix) -> None:
+    """The error keeps its class, so that a caller's `except` still works."""
+    if isinstance(error, _EXPECTED) or foreign.is_foreign_error(error) or _FIX_OF_ERROR in vars(error):
+        return
+    vars(error)[_FIX_OF_ERROR] = fix.name
+    note = f"[in the fix {fix.name} of ortquant-fixes: please report this; ORTQUANT_FIXES_SKIP={fix.name} turns it off]"
+    if len(error.args) <= 1:
+        error.args = (" ".join([*map(str, error.args), note]),)
+    else:  # The class may need these arguments as they are.
+        vars(error).setdefault("__notes__", []).append(note)
