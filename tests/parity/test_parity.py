@@ -61,5 +61,5 @@ def assert_right(job, folder):
 @cases(upstream_is_right=False)
 def test_the_model_is_right_where_upstreams_is_not(number, results):
     assert_right(jobs.JOBS[number], results("patched", number))
-    with pytest.raises((AssertionError, onnx.checker.ValidationError, RuntimeError)):
+    with pytest.raises(Exception):  # noqa: B017  (onnxruntime's errors share no base class.)
         assert_right(jobs.JOBS[number], results("upstream", number))

@@ -15,6 +15,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.calibration import Feed, feeds, run
 from ortquant_fixes.fixes.hosts.first_pass import FIRST_PASS, TensorSummary
@@ -141,7 +142,7 @@ def _collect(proceed: Any, calibrator: Any, data_reader: Any) -> None:
             samples.add(feed)
         if not calibrator.collector:
             if not samples:
-                raise ValueError("No data is collected.")
+                raise OrtQuantError("No data is collected.")
             calibrator.collector = collector_class(**{name: getattr(calibrator, name) for name in _COLLECTOR_SETTINGS})
 
         still_to_count = {}

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
+from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.calibration.folds import Mean, Range, Widest
 from ortquant_fixes.fixes.hosts.calibration import MINMAX_SHORTCUT, Extremes, Feed, feeds, reduced_extremes
@@ -42,7 +43,7 @@ def _batch_ranges(calibrator: Any, reader: Any, dtypes: dict[str, Any]) -> Itera
             fold.add(last_sample)
         if last_sample is None:
             if calibrator.calibrate_tensors_range is None:
-                raise ValueError("No data is collected.")
+                raise OrtQuantError("No data is collected.")
             return
         start = 0
         for name, width in last_sample.widths.items():
