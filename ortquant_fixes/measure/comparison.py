@@ -12,21 +12,21 @@ from typing import Any
 from onnx import ModelProto
 
 from ortquant_fixes.errors import OrtQuantError, listing
-from ortquant_fixes.graph import walk
+from ortquant_fixes.graph import quantized_tensors, walk
 from ortquant_fixes.graph.weights import Weights, scratch
-from ortquant_fixes.measure import quantized_tensors, verdict
+from ortquant_fixes.measure import verdict
 from ortquant_fixes.measure.conforming import Inputs
 from ortquant_fixes.measure.hardware import Hardware, hardware_named
 from ortquant_fixes.measure.judging import Evaluation, Judge
-from ortquant_fixes.measure.metrics import MOST_DECIBELS
 from ortquant_fixes.measure.results import CompareResult, Comparison
 from ortquant_fixes.measure.running import Loaded, Speed, time_against
 from ortquant_fixes.measure.samples import Samples, read_samples
 from ortquant_fixes.measure.splitting import distinct
 from ortquant_fixes.measure.targets import MetricSource, Target, parse_target
-from ortquant_fixes.measure.tracing import Trace
 from ortquant_fixes.runtime import sessions
 from ortquant_fixes.runtime.optimizer import run_optimizer
+from ortquant_fixes.runtime.output_error import MOST_DECIBELS
+from ortquant_fixes.runtime.tracing import FEEDS_TO_CHOOSE_FROM, Trace
 
 TIMING_SECONDS, TRACING_SECONDS = 3.0, 20.0
 _WORST, _FEW_SAMPLES = 10, 20
@@ -80,7 +80,7 @@ def add_trace(
 ) -> None:
     """`models` are the float one and the quantized one. The verdict does not rest on this, so a failure is a note."""
     try:
-        trace = Trace(models[0], models[1], samples, judge, weights)
+        trace = Trace(models[0], models[1], list(samples.spread(FEEDS_TO_CHOOSE_FROM)), judge.reference, weights)
         trace.run(deadline, every_tensor=True)
     except OrtQuantError as error:
         facts.notes.append(f"The error could not be traced through the network. {error}")

@@ -12,11 +12,11 @@ from onnx import ModelProto, NodeProto, TensorProto
 
 from ortquant_fixes.errors import OrtQuantError, listing
 from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.quantized_tensors import INTEGER, constants
 from ortquant_fixes.graph.types import dims_of
 from ortquant_fixes.graph.weights import to_array
-from ortquant_fixes.measure.quantized_tensors import INTEGER, constants
-from ortquant_fixes.measure.running import Runner
 from ortquant_fixes.runtime import sessions
+from ortquant_fixes.runtime.running import Runner, settings
 
 _QDQ = ("QuantizeLinear", "DequantizeLinear")
 
@@ -37,7 +37,7 @@ class Hardware:
     config: Mapping[str, str] = field(default_factory=dict)
 
     def open(self, path: Path, label: str, threads: int) -> Runner:
-        return Runner(path, label, threads, self.level, self.config)
+        return Runner(path, label, settings(self.level, threads, self.config))
 
     def check(self, model: ModelProto, binding: bool) -> list[str]:
         """Each rule of that sort that the model breaks, and where."""

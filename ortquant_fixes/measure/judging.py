@@ -12,23 +12,20 @@ from typing import Any
 import numpy as np
 
 from ortquant_fixes.errors import OrtQuantError
-from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.opsets import fit_ir_version
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.measure.bounds import Losses
 from ortquant_fixes.measure.conforming import Sample
-from ortquant_fixes.measure.metrics import AGREEMENT, Metric, Pair
-from ortquant_fixes.measure.outputs import with_part_maps
+from ortquant_fixes.measure.metrics import AGREEMENT, Metric
 from ortquant_fixes.measure.own_metric import Observation
-from ortquant_fixes.measure.pairing import Pairing
-from ortquant_fixes.measure.progress import progress
-from ortquant_fixes.measure.running import Loaded, Runner
+from ortquant_fixes.measure.running import Loaded
 from ortquant_fixes.measure.samples import Samples
 from ortquant_fixes.measure.targets import Target
+from ortquant_fixes.runtime.progress import progress
+from ortquant_fixes.runtime.reference import Reference
+from ortquant_fixes.runtime.running import Runner, settings
 
 _MOST_CACHED_BYTES = 2**30
 _SAMPLES_DESPITE_DEADLINE = 30
-_OPSET_OF_PART_MAPS = 9
 
 
 @dataclass
@@ -61,15 +58,15 @@ class Judge:
     def __init__(
         self, original: Loaded, weights: Weights, target: Target | None, outputs: Sequence[str] | None, threads: int
     ) -> None:
-        self.target, self.threads, self.pairing = target, threads, Pairing(original.model.graph, outputs)
-        if outputs and target and target.metric.judges_answers:  # The user knows better than our guess.
-            self.pairing.embeddings.clear()
-        self.original = self._reference = Runner(original.path, original.label, threads)
-        self._maps: dict[str, str] = {}
-        if self.pairing.parts and (walk.default_opset(original.model) or 0) >= _OPSET_OF_PART_MAPS:
-            mapped, self._maps = with_part_maps(original.model, self.pairing.parts)
-            fit_ir_version(mapped)
-            self._reference = Runner(weights.stage(mapped), original.label, threads)
+        self.target, self.threads = target, threads
+        self.reference = Reference(original.model, weights, outputs, original.label, threads)
+        self.pairing, self.original = self.reference.pairing, self.reference.runner
+        if self.reference.maps:  # Their nodes must not be timed.
+            self.original = Runner(original.path, original.label, settings(threads=threads))
+        if target and target.metric.judges_answers:
+            self.reference.ignores_shifts = True
+            if outputs:  # The user knows better than our guess.
+                self.pairing.embeddings.clear()
         self.own = target.own if target else None
         # A metric of the user's sees every output, unless they chose some.
         self.fetched = self.original.names if self.own and not outputs else self.pairing.names
@@ -81,24 +78,12 @@ class Judge:
         """The float outputs. Under a `key` they are kept for the next candidate, while there is room."""
         if key in self._cache:
             return self._cache[key]
-        found = self._reference.run(sample, [*self.fetched, *self._maps.values()])
-        self.pairing.require_finite(sample, found)
+        found = self.reference.run(sample.feed, self.fetched, sample.name)
+        self.pairing.require_finite(sample.feed, found, sample.name)
         if key is not None and self._cached_bytes < _MOST_CACHED_BYTES:
             self._cache[key] = found
             self._cached_bytes += sum(getattr(value, "nbytes", 0) for value in found.values())
         return found
-
-    def pairs(self, sample: Sample, expected: Mapping[str, Any], actual: Mapping[str, Any]) -> dict[str, Pair | None]:
-        maps = {name: expected[numbers] for name, numbers in self._maps.items() if numbers in expected}
-        return dict(self.pairing.pairs(sample, expected, actual, maps))
-
-    def part_maps(self, sample: Sample) -> dict[str, Any]:
-        """What `pairs` needs among the expected outputs to tell an output's parts apart."""
-        return self._reference.run(sample, list(self._maps.values())) if self._maps else {}
-
-    def noise(self, pairs: Mapping[str, Pair | None]) -> float:
-        ignores_shifts = bool(self.target and self.target.metric.judges_answers)
-        return sum(1.0 if pair is None else pair.noise_share(ignores_shifts) for pair in pairs.values())
 
     def require_finite(self, samples: Samples) -> None:
         """Refuse, before the work, samples that the float model fails on."""
@@ -111,7 +96,8 @@ class Judge:
             return
         for sample in map(samples.load, samples.indexes):
             expected = self.expected(sample)
-            if any(pair and self.target.metric.loss(pair) for pair in self.pairs(sample, expected, expected).values()):
+            pairs = self.reference.pairs(sample.feed, expected, expected, sample.label)
+            if any(pair and self.target.metric.loss(pair) for pair in pairs.values()):
                 return
         raise OrtQuantError(
             f"No output of the model can be judged by {self.target.name}, which needs an output with "
@@ -142,11 +128,12 @@ class Judge:
             if result.samples >= _SAMPLES_DESPITE_DEADLINE and time.monotonic() > deadline and not self.own_needs_all:
                 break
             sample = samples.load(index)
-            expected, actual = self.expected(sample, None if final else index), runner.run(sample, self.fetched)
-            pairs = self.pairs(sample, expected, actual)
+            expected = self.expected(sample, None if final else index)
+            actual = runner.run(sample.feed, self.fetched, sample.name)
+            pairs = self.reference.pairs(sample.feed, expected, actual, sample.label)
             result.samples += 1
             if not final:
-                result.noise[index] = self.noise(pairs)
+                result.noise[index] = self.reference.noise(pairs)
             resized.update(key for key, pair in pairs.items() if pair is None)
             for key, pair in pairs.items():
                 for metric in metrics.values():

@@ -4,14 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-
-@dataclass
-class TensorError:
-    name: str
-    op_type: str
-    sqnr: float
-    lost: float  # Decibels below the worst of its inputs.
-    output_sqnr: float | None = None  # Of the outputs, with only the error that arises here.
+from ortquant_fixes.runtime.tracing import TensorError
 
 
 @dataclass

@@ -1,24 +1,20 @@
-"""Run and time models in optimized sessions, as their users do."""
+"""What a model costs: its size on disk, and its time against float."""
 
 from __future__ import annotations
 
 import math
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 from onnx import ModelProto
 
-from ortquant_fixes.errors import OrtQuantError, one_line
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.weights import Weights, byte_size, is_external
-from ortquant_fixes.measure.conforming import Feed, Sample
 from ortquant_fixes.measure.samples import Samples
-from ortquant_fixes.runtime import sessions
+from ortquant_fixes.runtime.running import Feed, Runner
 from ortquant_fixes.storage.loading import label, load
 
 _TIMED_SAMPLES, _LEAST_PAIRS, _MOST_PAIRS = 16, 6, 200
@@ -45,44 +41,6 @@ class Loaded:
         size = model_bytes(path, model)
         model = weights.set_aside(model)
         return cls(model, weights.stage(model), name or label(path), size)
-
-
-def _detached(value: Any, feed: Feed) -> Any:
-    """In some releases an output that only passes an input on shares its memory, without keeping it alive."""
-    is_shared = isinstance(value, np.ndarray) and any(np.may_share_memory(value, given) for given in feed.values())
-    return value.copy() if is_shared else value
-
-
-class RunError(OrtQuantError):
-    """A model failed on a sample."""
-
-    label: str  # The model's.
-
-
-class Runner:
-    def __init__(
-        self, path: Path, label: str, threads: int = 1, level: Any = sessions.ALL, config: Mapping[str, str] = {}
-    ) -> None:
-        settings, self.label = sessions.options(level), label
-        settings.intra_op_num_threads = threads
-        for key, value in config.items():
-            settings.add_session_config_entry(key, value)
-        try:
-            self.session = sessions.open_session(path, settings)
-        except Exception as error:  # onnxruntime's errors share no base class.
-            advice = " Name its library with --custom-ops-library." if "is not a registered" in str(error) else ""
-            raise OrtQuantError(f"onnxruntime cannot load {label}: {one_line(error)}{advice}") from error
-        self.names = [output.name for output in self.session.get_outputs()]
-
-    def run(self, sample: Sample, names: Sequence[str] | None = None) -> dict[str, Any]:
-        names = self.names if names is None else list(names)
-        try:
-            values = self.session.run(names, sample.feed)
-        except Exception as error:
-            failure = RunError(f"{sample.name} makes {self.label} fail: {one_line(error)} Check the data.")
-            failure.label = self.label
-            raise failure from error
-        return {name: _detached(value, sample.feed) for name, value in zip(names, values, strict=True)}
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ortquant_fixes.measure.conforming import Feed
-from ortquant_fixes.measure.progress import progress
 from ortquant_fixes.measure.samples import Samples
+from ortquant_fixes.runtime.progress import progress
 
 # Ranges settle after a few samples, and a score does not, so most samples judge.
 _MOST_CALIBRATION, _MOST_SELECTION = 32, 256

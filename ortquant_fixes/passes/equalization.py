@@ -13,7 +13,6 @@ from ortquant_fixes.errors import OrtQuantError, listing, warn
 from ortquant_fixes.graph.dataflow import Dataflow
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.measure.conforming import Sample
-from ortquant_fixes.measure.progress import progress
 from ortquant_fixes.measure.samples import Samples
 from ortquant_fixes.passes.checking import Reference, sound_subset, tolerance_for
 from ortquant_fixes.passes.choosing import Choice, Costs, choose
@@ -24,6 +23,7 @@ from ortquant_fixes.passes.rewriting import rewritten
 from ortquant_fixes.passes.running import Session, each_sample
 from ortquant_fixes.passes.statistics import Statistics
 from ortquant_fixes.passes.trials import Trial, WeightSample
+from ortquant_fixes.runtime.progress import progress
 from ortquant_fixes.storage.loading import ModelSource
 
 

@@ -15,10 +15,10 @@ from ortquant_fixes.graph.edit import copy_of, set_attribute
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.measure.conforming import Sample
-from ortquant_fixes.measure.progress import progress
 from ortquant_fixes.measure.samples import Samples
 from ortquant_fixes.passes.layers import Layer, find_groups
 from ortquant_fixes.runtime import sessions
+from ortquant_fixes.runtime.progress import progress
 
 _RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli")
 

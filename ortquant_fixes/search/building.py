@@ -16,8 +16,8 @@ import ortquant_fixes
 from ortquant_fixes.errors import collecting
 from ortquant_fixes.fixes.hosts.range_reuse import RangeStore, reusing
 from ortquant_fixes.graph.weights import Weights
-from ortquant_fixes.measure.progress import progress
 from ortquant_fixes.measure.samples import Samples
+from ortquant_fixes.runtime.progress import progress
 from ortquant_fixes.search import program
 from ortquant_fixes.search.recipes import EQUALIZE, Recipe
 from ortquant_fixes.storage.loading import load

@@ -12,12 +12,12 @@ from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.measure import comparison, verdict
 from ortquant_fixes.measure.conforming import Inputs
 from ortquant_fixes.measure.judging import Judge
-from ortquant_fixes.measure.outputs import head_nodes, joined_parts
 from ortquant_fixes.measure.results import CompareResult, Comparison, QuantizeResult, Trial
 from ortquant_fixes.measure.running import Loaded, time_against
 from ortquant_fixes.measure.samples import Samples, read_samples
 from ortquant_fixes.measure.splitting import Split, split
 from ortquant_fixes.measure.targets import Target
+from ortquant_fixes.runtime.outputs import head_nodes, joined_parts
 from ortquant_fixes.search import embeddings, program
 from ortquant_fixes.search.building import Builder, Built
 from ortquant_fixes.search.float_reasons import float_reasons

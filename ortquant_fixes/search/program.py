@@ -18,7 +18,7 @@ from onnxruntime.quantization import CalibrationMethod, QuantFormat, QuantType
 
 from ortquant_fixes.fixes.hosts.range_reuse import NUM_BINS_OPTION
 from ortquant_fixes.graph import walk
-from ortquant_fixes.measure.quantized_tensors import HEAVY
+from ortquant_fixes.graph.quantized_tensors import HEAVY
 from ortquant_fixes.search.recipes import CORRECT_BIAS, EQUALIZE, Precision, Recipe
 
 # Upstream's 128 bins leave its search one candidate, which is MinMax's range.

@@ -5,64 +5,65 @@ from __future__ import annotations
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from onnx import ModelProto, NodeProto
 
 from ortquant_fixes.graph import walk
-from ortquant_fixes.measure.tracing import Trace, with_nested
+from ortquant_fixes.runtime.tracing import Trace, scale_groups, with_nested
 from ortquant_fixes.search.program import node_name
 from ortquant_fixes.search.recipes import Precision, Recipe
 
-# These hand their input's scale on, or are merged into their producer: a tensor's fate is shared across them.
-_TRANSPARENT = {"Relu", "Clip", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "MaxPool", "Slice", "Split"}
+Raised = frozenset[tuple[str, Precision]]
 
 
 @dataclass(frozen=True)
 class Culprit:
-    """A source of error. `remedies` holds, for each step that can help, the nodes or tensors to put on it."""
+    """A source of error. `remedies` holds, for each step that can help, groups of nodes or tensors to put on it.
+
+    Culprits share their groups, as an unrolled loop has thousands of culprits and one weight that all of them use.
+    """
 
     harm: float
-    remedies: Mapping[Precision, frozenset[tuple[str, Precision]]]
+    remedies: Mapping[Precision, Sequence[Raised]]
+
+
+@dataclass(eq=False)
+class _Group:
+    """Nodes that change their precision together."""
+
+    nodes: list[NodeProto]
+    weights: dict[str, int]  # The sizes of those that they read.
+    tensors: Collection[str] = ()
+
+    @cached_property
+    def raised(self) -> dict[Precision, Raised]:
+        names = [node_name(node) for node in self.nodes]
+        steps = {Precision.FLOAT: names, Precision.BLOCKS_8: names, Precision.BITS_16: self.tensors}
+        return {step: frozenset((name, step) for name in each) for step, each in steps.items()}
 
 
 class _Wiring:
-    def __init__(self, model: ModelProto, trace: Trace) -> None:
-        self.producers = trace.producers
-        self.readers: dict[str, list[NodeProto]] = defaultdict(list)
-        for node in trace.graph.node:
-            for name in node.input:
-                self.readers[name].append(node)
+    def __init__(self, model: ModelProto) -> None:
         scopes = walk.graphs(model.graph)
-        self.weights = {t.name: math.prod(t.dims) for scope in scopes for t in scope.initializer if len(t.dims) > 1}
-        self.users: dict[str, list[NodeProto]] = defaultdict(list)
+        self._sizes = {t.name: math.prod(t.dims) for scope in scopes for t in scope.initializer if len(t.dims) > 1}
+        users = defaultdict(list)
         for node in walk.nodes(model.graph):
-            for name in self.weights.keys() & node.input:
-                self.users[name].append(node)
+            for name in filter(self._sizes.__contains__, node.input):
+                users[name].append(node)
+        self._users = {name: self._group(nodes) for name, nodes in users.items()}
 
-    def around(self, tensor: str) -> tuple[set[str], list[NodeProto]]:
-        """The tensors that share its scale, and their nodes: it stays float only when all of those do."""
-        tensors, nodes, pending = set[str](), [], [tensor]
-        while pending:
-            if (name := pending.pop()) not in tensors:
-                tensors.add(name)
-                for node in filter(None, [self.producers.get(name), *self.readers[name]]):
-                    nodes.append(node)
-                    if node.op_type in _TRANSPARENT:
-                        pending += [node.input[0], *node.output]
-        return tensors, nodes
+    def _group(self, nodes: list[NodeProto], tensors: Collection[str] = ()) -> _Group:
+        read = (name for node in nodes for name in node.input)
+        return _Group(nodes, {name: self._sizes[name] for name in read if name in self._sizes}, tensors)
 
-    def sharing_weights(self, nodes: list[NodeProto]) -> list[NodeProto]:
-        """With the nodes that use the same weights, as the other branch of a merged decoder does."""
-        return [*nodes, *(user for node in nodes for name in node.input for user in self.users.get(name, ()))]
-
-    def weight_count(self, nodes: list[NodeProto]) -> int:
-        return sum(self.weights.get(name, 0) for name in {name for node in nodes for name in node.input})
-
-
-def _on(step: Precision, names: Iterable[str]) -> frozenset[tuple[str, Precision]]:
-    return frozenset((name, step) for name in names)
+    def with_sharers(self, nodes: list[NodeProto], tensors: Collection[str] = ()) -> tuple[list[_Group], int]:
+        """With the nodes that use the same weights, as a merged decoder's other branch does; and all their weights."""
+        own = self._group(nodes, tensors)
+        groups = [own, *(self._users[name] for name in own.weights)]
+        return groups, sum({name: size for group in groups for name, size in group.weights.items()}.values())
 
 
 def _size_exponent(recipe: Recipe, node: NodeProto) -> float:
@@ -75,21 +76,22 @@ def _size_exponent(recipe: Recipe, node: NodeProto) -> float:
 
 def culprits(recipe: Recipe, model: ModelProto, trace: Trace, size_matters: bool) -> list[Culprit]:
     """The most harm for the least cost comes first. `model` is the float one, and `trace` has run."""
-    wiring, found = _Wiring(model, trace), []
+    wiring, found = _Wiring(model), []
+    around = scale_groups(trace.graph, (name for name in trace.harm if name in trace.encodings))
+    known = {
+        each: wiring.with_sharers(each.nodes, [name for name in each.tensors if name in trace.encodings])
+        for each in set(around.values())
+    }
     for name, harm in trace.harm.items():
-        if name in trace.encodings:
-            tensors, nodes = wiring.around(name)
-        else:
-            tensors, nodes = set(), with_nested(wiring.producers[name])
-        nodes = wiring.sharing_weights(nodes)
-        in_float = _on(Precision.FLOAT, map(node_name, nodes))
-        remedies = {Precision.FLOAT: in_float}
-        if tensors:
-            remedies[Precision.BITS_16] = _on(Precision.BITS_16, tensors & trace.encodings.keys())
-        in_blocks = _on(Precision.BLOCKS_8, map(node_name, nodes))
-        remedies[Precision.BLOCKS_8] = in_blocks if nodes[0].op_type in ("MatMul", "Gemm") else in_float
-        size = wiring.weight_count(nodes)
-        found.append((Culprit(harm, remedies), size, 1 if size_matters else _size_exponent(recipe, nodes[0])))
+        producer, is_encoded = trace.producers.get(name), name in trace.encodings
+        groups, size = known[around[name]] if is_encoded else wiring.with_sharers(with_nested(trace.producers[name]))
+        node = producer or groups[0].nodes[0]
+        remedies = {step: [group.raised[step] for group in groups] for step in Precision}
+        if not is_encoded:
+            del remedies[Precision.BITS_16]
+        if node.op_type not in ("MatMul", "Gemm"):
+            remedies[Precision.BLOCKS_8] = remedies[Precision.FLOAT]
+        found.append((Culprit(harm, remedies), size, 1 if size_matters else _size_exponent(recipe, node)))
     usual = statistics.median([size for _, size, exponent in found if size and exponent == 1] or [1])
 
     def harm_for_cost(entry: tuple[Culprit, int, float]) -> float:

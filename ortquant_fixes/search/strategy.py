@@ -171,8 +171,8 @@ class Strategy:
         too_few, enough, count, cheap = 0, None, self._first_count(base, ranked), base
         dear: Candidate | None = None
         while count not in (too_few, enough):
-            raised = (name for each in ranked[:count] for name in each.remedies[step])
-            candidate = self._attempt(base.recipe.raising(raised))
+            groups = {group for each in ranked[:count] for group in each.remedies[step]}
+            candidate = self._attempt(base.recipe.raising(itertools.chain(*groups)))
             if candidate is None:
                 return
             if self._is_sure(candidate) or not candidate.is_quantized or not self._could_win(candidate):

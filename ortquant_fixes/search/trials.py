@@ -13,13 +13,14 @@ from onnx import ModelProto, TensorProto
 
 from ortquant_fixes.errors import OrtQuantError, one_line
 from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.quantized_tensors import heavy_nodes
 from ortquant_fixes.measure.comparison import TIMING_SECONDS, TRACING_SECONDS
 from ortquant_fixes.measure.judging import Evaluation, Judge
-from ortquant_fixes.measure.quantized_tensors import heavy_nodes
-from ortquant_fixes.measure.running import Loaded, RunError, Speed, model_bytes, time_against
+from ortquant_fixes.measure.running import Loaded, Speed, model_bytes, time_against
 from ortquant_fixes.measure.samples import OutOfTime
 from ortquant_fixes.measure.splitting import Split
-from ortquant_fixes.measure.tracing import Trace
+from ortquant_fixes.runtime.running import RunError
+from ortquant_fixes.runtime.tracing import FEEDS_TO_CHOOSE_FROM, Trace
 from ortquant_fixes.search import ranking
 from ortquant_fixes.search.building import Builder, Built
 from ortquant_fixes.search.profiles import SIZE, Profile
@@ -195,7 +196,8 @@ class RealTrials:
         worst = sorted(evaluation.noise, key=lambda index: -evaluation.noise[index])[: max(len(self.selection) // 2, 4)]
         try:
             quantized = Loaded.of(built.path, weights).model
-            trace = Trace(original, quantized, self.selection.take(worst), self.judge, weights)
+            feeds = list(self.selection.take(worst).spread(FEEDS_TO_CHOOSE_FROM))
+            trace = Trace(original, quantized, feeds, self.judge.reference, weights)
             trace.run(now + (self._deadline - now) * _SHARE_FOR_RANKING, every_tensor=False)
         except OutOfTime:
             self.ran_out = True

@@ -7,11 +7,12 @@ from support import refuses
 from ortquant_fixes.measure.bounds import Losses
 from ortquant_fixes.measure.conforming import Sample
 from ortquant_fixes.measure.judging import Evaluation
-from ortquant_fixes.measure.metrics import METRICS, Pair, decibels
+from ortquant_fixes.measure.metrics import METRICS
 from ortquant_fixes.measure.own_metric import Observation, OwnMetric
 from ortquant_fixes.measure.running import Speed
 from ortquant_fixes.measure.targets import parse_target
 from ortquant_fixes.measure.verdict import MET, MISSED, NOT_SHOWN, Verdict, judge_accuracy, judge_speed
+from ortquant_fixes.runtime.output_error import Pair, decibels
 
 
 def loss(name, expected, actual, **fields):

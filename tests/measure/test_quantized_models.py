@@ -11,8 +11,10 @@ from support import dense, needs_quantizer, refuses
 
 import ortquant_fixes
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.measure import hardware, quantized_tensors, running
+from ortquant_fixes.graph import quantized_tensors
+from ortquant_fixes.measure import hardware, running
 from ortquant_fixes.runtime import sessions
+from ortquant_fixes.runtime.running import Runner
 
 CONSTANTS = {
     "s": np.array(0.5, "f"),
@@ -124,7 +126,7 @@ def test_a_runner_has_the_profiles_settings_and_names_what_fails():
         source.opset_import.append(helper.make_opsetid("example", 1))
         onnx.save(source, "m.onnx")
         with refuses("^onnxruntime cannot load it: .*Mystery") as caught:
-            running.Runner(Path("m.onnx"), "it")
+            Runner(Path("m.onnx"), "it")
         assert str(caught.value).endswith(" Name its library with --custom-ops-library.") == has_advice
 
 

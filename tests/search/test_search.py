@@ -13,7 +13,8 @@ from support import assert_close, dense, files, needs_quantizer, op_types, refus
 from ortquant_fixes import compare, quantize_embeddings, quantize_to_target
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.measure.hardware import Hardware
-from ortquant_fixes.measure.running import Runner, Speed
+from ortquant_fixes.measure.running import Speed
+from ortquant_fixes.runtime.running import Runner
 from ortquant_fixes.search import program
 from ortquant_fixes.search.profiles import DYNAMIC, PROFILES
 from ortquant_fixes.search.recipes import CORRECT_BIAS, EQUALIZE, Precision, Recipe
@@ -257,7 +258,7 @@ def test_a_missing_package_and_a_failing_recipe_are_noted(only, monkeypatch):
 
 def test_a_sample_that_fails_a_candidate_fails_only_that_one(only, monkeypatch):
     def opened(_, path, label, threads):
-        runner = Runner(path, label, threads)
+        runner = Runner(path, label)
         if "MatMulInteger" in op_types(onnx.load(path, load_external_data=False)):
             runner.session = None
         return runner

@@ -36,7 +36,9 @@ class Trials:
         return replace(made_up("", loss, base.speed.ratio / cost, base.size * cost), recipe=recipe)
 
     def rank(self, base):
-        return [Culprit(harm, {step: {(i, step)} for step in Precision}) for i, harm in enumerate(self.claimed)]
+        return [
+            Culprit(harm, {step: [frozenset({(i, step)})] for step in Precision}) for i, harm in enumerate(self.claimed)
+        ]
 
 
 def search(trials, objective="speed", exponent=1):

@@ -114,7 +114,13 @@ def culprits(recipe, harm, encoded=(), size_matters=False):
     producers = {node.output[0]: node for node in source.graph.node}
     trace = SimpleNamespace(graph=source.graph, producers=producers, harm=harm, encodings=dict.fromkeys(encoded))
     return [
-        (each.harm, {step: "".join(sorted(name for name, _ in names)) for step, names in each.remedies.items()})
+        (
+            each.harm,
+            {
+                step: "".join(sorted({name for names in groups for name, _ in names}))
+                for step, groups in each.remedies.items()
+            },
+        )
         for each in ranking.culprits(recipe, source, trace, size_matters)
     ]
 
@@ -128,7 +134,7 @@ def test_only_matrix_products_can_go_to_blocks():
     source = model("a = Gemm(x, w)  b = MatMul(a, v)  y = Conv(b, k)", w=(4, 4), v=(4, 4), k=(4, 4, 1))
     producers = {node.output[0]: node for node in source.graph.node}
     trace = SimpleNamespace(graph=source.graph, producers=producers, harm={"a": 3, "b": 2, "y": 1}, encodings={})
-    found = [each.remedies[BLOCKS] for each in ranking.culprits(DYNAMIC, source, trace, False)]
+    found = [set().union(*each.remedies[BLOCKS]) for each in ranking.culprits(DYNAMIC, source, trace, False)]
     assert found == [{("Gemm#a", BLOCKS)}, {("MatMul#b", BLOCKS)}, {("Conv#y", FLOAT)}]
 
 

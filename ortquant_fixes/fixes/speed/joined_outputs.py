@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from onnx import ModelProto, ValueInfoProto, helper
+from onnx import ModelProto
 
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of
-from ortquant_fixes.graph.names import Names
+from ortquant_fixes.graph.exposing import expose, expose_in_sequences
 
 _FEW_OUTPUTS = 2048  # Up to this many stay ordinary outputs.
 _SEQUENCE_OPSET = 11  # The first with SequenceConstruct.
@@ -41,17 +41,9 @@ def session_for(
     The session keeps the model's first `own_outputs` outputs. The model is not edited.
     """
     model = copy_of(model)
-    graph = model.graph
-    del graph.output[own_outputs:]
+    del model.graph.output[own_outputs:]
     if len(wanted) <= _FEW_OUTPUTS or (walk.default_opset(model) or 0) < _SEQUENCE_OPSET:
-        present = {value.name for value in graph.output}
-        graph.output.extend(ValueInfoProto(name=name) for name in wanted if name not in present)
+        expose(model.graph, wanted)
         return open_session(model)
-    names = Names.of_values(graph)
-    sequences = {}
-    for element_type in sorted(set(wanted.values())):
-        sequence = names.fresh("calibration_values")
-        sequences[sequence] = [name for name, its_type in wanted.items() if its_type == element_type]
-        graph.node.append(helper.make_node("SequenceConstruct", sequences[sequence], [sequence]))
-        graph.output.add(name=sequence)
+    sequences = expose_in_sequences(model.graph, wanted)
     return _JoinedSession(open_session(model), sequences)

@@ -19,7 +19,7 @@ from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import FINISH, PLAN
 from ortquant_fixes.fixes.hosts.request import Mode, Request
 from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.branch_values import expose_branch_values
+from ortquant_fixes.graph.exposing import expose_branch_values
 from ortquant_fixes.graph.flattening import FlatGraph
 from ortquant_fixes.graph.names import separate_node_names, separate_scopes
 from ortquant_fixes.graph.types import FLOAT_TYPES
@@ -62,7 +62,7 @@ def _expose(proceed: Any, calibrator: Any, *args: Any, **kwargs: Any) -> None:
         floats = _float_tensors(graph)
         nodes = (node for branch in walk.branches(graph) for node in branch.node if node.op_type in op_types)
         wanted = {name: floats[name] for node in nodes for name in (*node.input, *node.output) if name in floats}
-        expose_branch_values(graph, wanted)
+        expose_branch_values(calibrator.model, wanted)
         calibrator._ortquant_branch_tensors = set(wanted)
 
 

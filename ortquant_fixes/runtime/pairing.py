@@ -12,9 +12,9 @@ from onnx import GraphProto
 
 from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.graph.types import dims_of
-from ortquant_fixes.measure import outputs
-from ortquant_fixes.measure.conforming import Feed, Sample
-from ortquant_fixes.measure.metrics import Pair
+from ortquant_fixes.runtime import outputs
+from ortquant_fixes.runtime.output_error import Pair
+from ortquant_fixes.runtime.running import Feed
 
 _IGNORED = -1
 
@@ -91,19 +91,19 @@ class Pairing:
             return np.where(visible, array, -np.inf).astype(array.dtype), None
         return array[visible], visible
 
-    def require_finite(self, sample: Sample, expected: Mapping[str, Any]) -> None:
+    def require_finite(self, feed: Feed, expected: Mapping[str, Any], source: str) -> None:
         """-inf among finite values is how models mask logits."""
         for name in self.names:
             if isinstance(value := expected[name], np.ndarray) and value.dtype.kind == "f":
-                shown = self._hide_padding(name, sample.feed, value)[0]
+                shown = self._hide_padding(name, feed, value)[0]
                 if shown.size and not np.isfinite(shown.max()):
                     raise OrtQuantError(
-                        f"{sample.name} makes the float model's output {name!r} NaN or infinite, so nothing can be "
+                        f"{source} makes the float model's output {name!r} NaN or infinite, so nothing can be "
                         "measured against it. Check the data, or remove that sample."
                     )
 
     def pairs(
-        self, sample: Sample, expected: Mapping[str, Any], actual: Mapping[str, Any], maps: Mapping[str, Any]
+        self, feed: Feed, expected: Mapping[str, Any], actual: Mapping[str, Any], maps: Mapping[str, Any], label: Any
     ) -> Iterator[tuple[str, Pair | None]]:
         """By output or part. None stands for an output whose shape is not float's. `maps` holds the part maps."""
         for name in self.names:
@@ -113,12 +113,12 @@ class Pairing:
             if whole.shape != np.shape(actual[name]):
                 yield name, None
                 continue
-            before, visible = self._hide_padding(name, sample.feed, whole)
-            after = self._hide_padding(name, sample.feed, actual[name])[0]
+            before, visible = self._hide_padding(name, feed, whole)
+            after = self._hide_padding(name, feed, actual[name])[0]
             if not before.size:
                 continue
-            labels = _labels(sample.label, whole)
-            following = _next_tokens(sample.feed, whole.shape, _visible(sample.feed, whole.shape))
+            labels = _labels(label, whole)
+            following = _next_tokens(feed, whole.shape, _visible(feed, whole.shape))
             labels, following = _of_visible(labels, visible), _of_visible(following, visible)
             is_float = whole.dtype.kind == "f"
             has_choice = whole.ndim > 0 and math.prod(before.shape[before.ndim > 1 :]) > 1

@@ -14,12 +14,15 @@ from support import needs_quantizer, refuses
 import ortquant_fixes
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.graph import weights
-from ortquant_fixes.measure import comparison, judging, tracing
+from ortquant_fixes.measure import comparison, judging
 from ortquant_fixes.measure.conforming import Inputs
 from ortquant_fixes.measure.results import Comparison
-from ortquant_fixes.measure.running import Loaded, Runner, Speed
+from ortquant_fixes.measure.running import Loaded, Speed
 from ortquant_fixes.measure.samples import read_samples
 from ortquant_fixes.measure.targets import parse_target
+from ortquant_fixes.runtime import tracing
+from ortquant_fixes.runtime.reference import Reference
+from ortquant_fixes.runtime.running import Runner
 
 CHAIN = "a = MatMul(x, u)  n = Neg(a)  b = MatMul(n, v)  c = MatMul(b, w)  y = Neg(c)"
 
@@ -39,10 +42,12 @@ def judging_of(original, feeds=None, target=None):
         yield samples, judge, store
 
 
-def traced(original, changed, feeds=None, deadline=math.inf, every_tensor=True):
-    with judging_of(original, feeds) as parts:
-        trace = tracing.Trace(original, changed, *parts)
-        trace.run(deadline, every_tensor)
+def traced(original, changed, feeds=None, deadline=math.inf, every_tensor=True, counts_runs=False):
+    with weights.scratch() as store:
+        trace = tracing.Trace(
+            original, changed, feeds or probing.samples(original, 2), Reference(original, store), store
+        )
+        trace.run(deadline, every_tensor, counts_runs)
     return trace
 
 
@@ -93,6 +98,13 @@ def test_short_of_time_stretches_are_measured_from_the_end(monkeypatch):
     trace = traced(chain(), chain(1.01, 1.01, 1.1), deadline=4.5)
     assert trace.harm == pytest.approx({"a": 2e-4, "b": 2e-4, "c": 0.0104}, rel=0.03)
     assert [each.output_sqnr for each in trace.tensors()] == [None] * 5
+
+
+def test_a_count_of_runs_ends_it_without_a_look_at_the_clock(monkeypatch):
+    monkeypatch.setattr(tracing, "time", None)
+    # Two runs find the errors, and two measure the stretches.
+    trace = traced(chain(), chain(1.01, 1.01, 1.1), deadline=3.5, counts_runs=True)
+    assert trace.harm == pytest.approx({"a": 2e-4, "b": 2e-4, "c": 0.0104}, rel=0.03)
 
 
 def test_a_mask_does_not_hide_a_difference_and_rounding_is_none():

@@ -5,8 +5,8 @@ from support import refuses
 
 from ortquant_fixes import compare
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.measure import outputs
 from ortquant_fixes.measure.running import Speed
+from ortquant_fixes.runtime import outputs
 
 RANDOM = np.random.default_rng(0)
 
