@@ -18,7 +18,7 @@ LAYERS = [
     ["search"],
     ["passes"],
     ["measure"],
-    ["fixes.subclasses", "fixes.diagnosis"],
+    ["fixes.api", "fixes.subclasses", "fixes.diagnosis"],
     ["fixes.catalogue"],
     [f"fixes.{folder}" for folder in FIX_FOLDERS],
     ["fixes.hosts"],

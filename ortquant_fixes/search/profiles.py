@@ -15,6 +15,7 @@ from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.types import dims_of
 from ortquant_fixes.measure import hardware
 from ortquant_fixes.search.recipes import CORRECT_BIAS, DENSE, EQUALIZE, STATIC_OPTIONS, Precision, Recipe
+from ortquant_fixes.search.thresholds import THRESHOLDS
 
 SPEED, SIZE = OBJECTIVES = ("speed", "size")
 _BOTH_PASSES = (EQUALIZE, CORRECT_BIAS)
@@ -44,9 +45,9 @@ def _for_cpu(model: ModelProto, objective: str) -> list[Recipe]:
     static = [percentile, replace(percentile, passes=_BOTH_PASSES), Recipe(passes=_BOTH_PASSES)]
     if objective == SIZE:  # It has no fast kernels, and keeps the weights small where 8 bits are too few.
         static.append(Recipe(activation_type="QUInt16", passes=_BOTH_PASSES))
-    if share > 0.5:
+    if share > THRESHOLDS.mostly_convolutions:
         return [*static, *dynamic, *blocks] if objective == SIZE else [*static, *dynamic]
-    if share > 0.1:
+    if share > THRESHOLDS.some_convolutions:
         return [*dynamic, *static, *blocks]
     # An integer Conv needs its result quantized too, so quantizing only inputs suits only these models.
     inputs = Recipe(op_types=DENSE, inputs_only=True, passes=(EQUALIZE,))

@@ -13,8 +13,8 @@ from onnx import ModelProto, NodeProto
 
 from ortquant_fixes.graph import walk
 from ortquant_fixes.runtime.tracing import Trace, scale_groups, with_nested
-from ortquant_fixes.search.program import node_name
 from ortquant_fixes.search.recipes import Precision, Recipe
+from ortquant_fixes.search.steps import node_name
 
 Raised = frozenset[tuple[str, Precision]]
 

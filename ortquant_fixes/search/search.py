@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import ortquant_fixes
 from ortquant_fixes.errors import OrtQuantError
+from ortquant_fixes.fixes import api
 from ortquant_fixes.graph.weights import scratch
 from ortquant_fixes.measure.hardware import hardware_named
 from ortquant_fixes.measure.results import QuantizeResult
 from ortquant_fixes.measure.targets import MetricSource, parse_target
 from ortquant_fixes.runtime import release
-from ortquant_fixes.search.job import Job, Request
+from ortquant_fixes.search.job import Goal, Search
 from ortquant_fixes.search.profiles import OBJECTIVES, PROFILES
 from ortquant_fixes.search.recipes import OPTIONS, STATIC_OPTIONS
 from ortquant_fixes.search.trials import Clock
@@ -53,12 +53,12 @@ def quantize_to_target(
     "cosine=0.99", "sqnr=30", "accuracy_drop=0.01" or "perplexity_rise=0.02"; or a number that
     `metric(float_outputs, quantized_outputs)` must reach. This installs the fixes if none is on.
     """
-    clock, pinned, goal = Clock(time.monotonic(), time_limit), _pinned(options), parse_target(target, metric)
+    clock, pinned, wanted = Clock(time.monotonic(), time_limit), _pinned(options), parse_target(target, metric)
     hardware = hardware_named(profile)
     if objective not in OBJECTIVES:
         raise OrtQuantError(f"There is no objective {objective!r}. Choose speed or size.")
     if data is None:
-        if goal or eval_data is not None or outputs or pinned.keys() & STATIC_OPTIONS or hardware.rules:
+        if wanted or eval_data is not None or outputs or pinned.keys() & STATIC_OPTIONS or hardware.rules:
             raise OrtQuantError(
                 "A target, evaluation data, chosen outputs, static options and the profiles for accelerators all need "
                 "samples. Give them with --data."
@@ -66,13 +66,11 @@ def quantize_to_target(
         pinned["dynamic"] = True
     if not release.release_is(release.QUANTIZER_RELEASES):
         raise OrtQuantError(f"This needs onnxruntime 1.18 or later, not {release.version()}. Upgrade onnxruntime.")
-    if not any(fix.active for fix in ortquant_fixes.status()):
-        ortquant_fixes.install()
+    if not any(fix.active for fix in api.status()):
+        api.install()
     source, destination = Path(model), Path(output)
     refuse_overwrites([source], [data, eval_data, metric], destination)
-    request = Request(
-        source, destination, goal, outputs, PROFILES[profile], objective, pinned, clock, threads, preprocess
-    )
+    goal = Goal(source, destination, wanted, outputs, PROFILES[profile], objective, pinned, clock, threads, preprocess)
     with scratch() as weights:
-        job = Job(request, weights)
-        return job.without_samples() if data is None else job.with_samples(data, eval_data)
+        search = Search(goal, weights)
+        return search.without_samples() if data is None else search.with_samples(data, eval_data)

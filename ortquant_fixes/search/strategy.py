@@ -11,14 +11,8 @@ from ortquant_fixes.measure.running import Speed
 from ortquant_fixes.search.profiles import SIZE
 from ortquant_fixes.search.ranking import Culprit
 from ortquant_fixes.search.recipes import Precision, Recipe
+from ortquant_fixes.search.thresholds import THRESHOLDS
 
-# Timings differ by this much from run to run, so a smaller gain is not worth any accuracy. Likewise for sizes.
-_SAME_SPEED, _SAME_SIZE = 1.05, 1.03
-# Raising tensors costs more speed than this, so within it the quieter recipe is the better one to start from.
-_SAME_SPEED_BEFORE_REFINING = 1.15
-_MUCH_LARGER = 1.25
-_SHARE_FOR_WHOLE_RECIPES = 0.35
-_SIMILAR_NOISE = 4
 _FLOAT_BITS = 32
 
 
@@ -86,10 +80,12 @@ class Strategy:
 
     def _is_cheaper(self, first: Candidate, second: Candidate) -> bool:
         """By a margin that counts."""
-        is_smaller = first.size * _SAME_SIZE < second.size
+        is_smaller = first.size * THRESHOLDS.same_size < second.size
         if self.by_size or not (self._is_fast_enough(first) or self._is_fast_enough(second)):
             return is_smaller
-        return first.time * _SAME_SPEED < second.time or (is_smaller and first.time <= second.time * _SAME_SPEED)
+        return first.time * THRESHOLDS.same_speed < second.time or (
+            is_smaller and first.time <= second.time * THRESHOLDS.same_speed
+        )
 
     def _keeps_half_the_gain(self, candidate: Candidate, other: Candidate) -> bool:
         """The cheapest of many is often one that was lucky, and being sure is worth up to half of its gain."""
@@ -99,7 +95,7 @@ class Strategy:
                 return 1 - each.size / self.float_size
             return 1 - (each.time if each.speed else each.bits / _FLOAT_BITS)
 
-        return gain(candidate) >= min(gain(other), gain(other) / 2)
+        return gain(candidate) >= min(gain(other), gain(other) * THRESHOLDS.gain_kept_to_be_sure)
 
     def _could_win(self, candidate: Candidate) -> bool:
         """Whether a more precise, and so dearer, version of it could still be chosen."""
@@ -113,7 +109,9 @@ class Strategy:
         wholes: list[Candidate] = []
         while True:
             bases = [each for each in wholes if each not in refined and self._is_worth_refining(each)]
-            is_early = len(recipes) - len(waiting) < 2 or self.trials.share_of_time_used() < _SHARE_FOR_WHOLE_RECIPES
+            is_early = (
+                len(recipes) - len(waiting) < 2 or self.trials.share_of_time_used() < THRESHOLDS.time_for_whole_recipes
+            )
             if waiting and (is_early or not bases):
                 recipe = waiting.pop(0)
                 if not self._is_beaten(recipe) and (candidate := self._attempt(recipe)):
@@ -133,7 +131,7 @@ class Strategy:
         sure = [each for each in self.tried if self._is_sure(each)]
 
         def beats(winner: Candidate, twin: Candidate) -> bool:
-            is_far_noisier = twin.noise > winner.noise * _SIMILAR_NOISE
+            is_far_noisier = twin.noise > winner.noise * THRESHOLDS.similar_noise
             return self._is_cheaper(winner, twin) or (is_far_noisier and not self._is_cheaper(twin, winner))
 
         return any(beats(winner, twin) for twin in twins for winner in sure)
@@ -144,17 +142,17 @@ class Strategy:
     def _most_promising(self, bases: Sequence[Candidate]) -> Candidate:
         """Of those that are about as accurate as any, the cheapest."""
         bases = [each for each in bases if self._is_fast_enough(each)] or bases
-        close = _near_least(bases, lambda each: each.noise, _SIMILAR_NOISE)
-        return min(self._cheapest(close, _SAME_SPEED_BEFORE_REFINING), key=lambda each: each.noise)
+        close = _near_least(bases, lambda each: each.noise, THRESHOLDS.similar_noise)
+        return min(self._cheapest(close, THRESHOLDS.same_speed_before_refining), key=lambda each: each.noise)
 
-    def _cheapest(self, candidates: Sequence[Candidate], same_speed: float = _SAME_SPEED) -> list[Candidate]:
+    def _cheapest(self, candidates: Sequence[Candidate], same_speed: float = THRESHOLDS.same_speed) -> list[Candidate]:
         """Among candidates as fast, the smallest. Where none is faster than float, only size tells them apart."""
         if not self.by_size and any(map(self._is_fast_enough, candidates)):
             fastest = _near_least(candidates, lambda each: each.time, same_speed)
             # On a busy machine timings differ by more, which their intervals show.
             best = 1 / min(each.time for each in candidates)
             candidates = [each for each in candidates if each in fastest or (each.speed and each.speed.high >= best)]
-        return _near_least(candidates, lambda each: each.size, _SAME_SIZE)
+        return _near_least(candidates, lambda each: each.size, THRESHOLDS.same_size)
 
     def _first_count(self, base: Candidate, ranked: Sequence[Culprit]) -> int:
         """Harms add up, so the loss that must go tells roughly how many to raise."""
@@ -162,7 +160,7 @@ class Strategy:
         share_left = min(max(self.allowed / forecast, 0), 1) ** (1 / self.exponent) if forecast > 0 else 0
         removed = list(itertools.accumulate(each.harm for each in ranked))
         count = next(count for count, harm in enumerate(removed, 1) if harm >= removed[-1] * (1 - share_left))
-        return min(count, max(len(ranked) // 4, 1))
+        return min(count, max(int(len(ranked) * THRESHOLDS.most_culprits_at_first), 1))
 
     def _refine(self, base: Candidate, ranked: Sequence[Culprit], step: Precision) -> None:
         """Double the number of raised tensors until that is enough or too dear, then halve the gap."""
@@ -182,14 +180,14 @@ class Strategy:
             if dear and self._is_sure(dear) and not self._could_win(cheap):
                 return
             count = min(2 * count, len(ranked)) if enough is None else (too_few + enough) // 2
-            if enough is not None and (enough - too_few) * 8 <= enough:
+            if enough is not None and enough - too_few <= enough * THRESHOLDS.gap_left_open:
                 return
 
     def _surest_of_the_cheap(self, likely: Sequence[Candidate]) -> Candidate:
         cheapest = min(self._cheapest(likely), key=lambda each: each.noise)
         sure = [each for each in likely if self._is_sure(each) and self._keeps_half_the_gain(each, cheapest)]
         # Where float nodes are a little faster than the step below them, they would buy the margin with much size.
-        sure = [each for each in sure if each.size <= cheapest.size * _MUCH_LARGER] or sure
+        sure = [each for each in sure if each.size <= cheapest.size * THRESHOLDS.much_larger] or sure
         return min(self._cheapest(sure), key=lambda each: each.noise) if sure else cheapest
 
     def best(self) -> Candidate:
@@ -197,7 +195,9 @@ class Strategy:
         usable = [each for each in self.tried if each.is_quantized] or self.tried
         fast = [each for each in usable if self._is_fast_enough(each)]
         # The verdict times the model afresh, so the speed needs a margin too.
-        surely_fast = [each for each in fast if self.by_size or not each.speed or each.speed.low >= _SAME_SPEED]
+        surely_fast = [
+            each for each in fast if self.by_size or not each.speed or each.speed.low >= THRESHOLDS.same_speed
+        ]
         for group in (surely_fast, fast, usable):
             if likely := [each for each in group if self._is_likely(each)]:
                 return self._surest_of_the_cheap(likely)

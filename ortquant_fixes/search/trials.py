@@ -26,10 +26,8 @@ from ortquant_fixes.search.building import Builder, Built
 from ortquant_fixes.search.profiles import SIZE, Profile
 from ortquant_fixes.search.recipes import Precision, Recipe
 from ortquant_fixes.search.strategy import Candidate
+from ortquant_fixes.search.thresholds import THRESHOLDS
 from ortquant_fixes.storage.loading import load
-
-_SHARE_FOR_RANKING, _MOST_SHARE_FOR_VERDICT = 0.25, 0.35
-_EQUALIZING_IN_CANDIDATES = 3  # Roughly how much longer a candidate takes that must equalize first.
 
 
 @dataclass(frozen=True)
@@ -43,11 +41,11 @@ class Clock:
 
     @property
     def timing_seconds(self) -> float:
-        return min(TIMING_SECONDS, self.limit / 30)
+        return min(TIMING_SECONDS, self.limit * THRESHOLDS.most_time_for_timing)
 
     @property
     def tracing_seconds(self) -> float:
-        return min(TRACING_SECONDS, self.limit / 15)
+        return min(TRACING_SECONDS, self.limit * THRESHOLDS.most_time_for_tracing)
 
 
 class _RecipeError(Exception):
@@ -107,7 +105,10 @@ class RealTrials:
     def _set_deadline(self, building_seconds: float, seconds_per_sample: float) -> None:
         """Leave time for the verdict, its timing, the trace and the saving. From now on, reading samples can stop."""
         clock = self.clock
-        judging = min(1.3 * seconds_per_sample * self.held_out_count, _MOST_SHARE_FOR_VERDICT * clock.limit)
+        judging = min(
+            THRESHOLDS.verdict_margin * seconds_per_sample * self.held_out_count,
+            THRESHOLDS.most_time_for_verdict * clock.limit,
+        )
         self._deadline = clock.end - judging - clock.timing_seconds - clock.tracing_seconds - 2 * building_seconds
         self.builder.calibration = self.builder.calibration.until(self._deadline)
         self.selection = self.selection.until(self._deadline)
@@ -117,7 +118,9 @@ class RealTrials:
 
     def attempt(self, recipe: Recipe) -> Candidate | None:
         if recipe not in self._known:
-            if not self._has_time(_EQUALIZING_IN_CANDIDATES if self.builder.has_yet_to_equalize(recipe) else 1):
+            if not self._has_time(
+                THRESHOLDS.equalizing_in_candidates if self.builder.has_yet_to_equalize(recipe) else 1
+            ):
                 return None
             self._known[recipe] = None
             try:
@@ -198,7 +201,7 @@ class RealTrials:
             quantized = Loaded.of(built.path, weights).model
             feeds = list(self.selection.take(worst).spread(FEEDS_TO_CHOOSE_FROM))
             trace = Trace(original, quantized, feeds, self.judge.reference, weights)
-            trace.run(now + (self._deadline - now) * _SHARE_FOR_RANKING, every_tensor=False)
+            trace.run(now + (self._deadline - now) * THRESHOLDS.time_for_ranking, every_tensor=False)
         except OutOfTime:
             self.ran_out = True
             return []

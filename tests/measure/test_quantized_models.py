@@ -118,7 +118,7 @@ def test_a_runner_has_the_profiles_settings_and_names_what_fails():
     runner = hardware.QNN.open(Path("m.onnx"), "the model", 1)
     assert runner.session.get_session_options().graph_optimization_level == sessions.NONE
     with refuses(r"^Sample 3 makes the model fail: .*\['x'\].* Check the data") as caught:
-        runner.run(SimpleNamespace(name="Sample 3", feed={}))
+        runner.run({}, source="Sample 3")
     assert caught.value.label == "the model"
     for domain, has_advice in (("example", True), ("", False)):
         source = dense()

@@ -1,6 +1,7 @@
 """Which recipes each profile tries, how they are named, and the calls that they become. Nothing is quantized here."""
 
 from dataclasses import replace
+from operator import attrgetter
 from types import SimpleNamespace
 from unittest import mock
 
@@ -55,7 +56,7 @@ def test_the_share_of_convolutions_counts_multiplications():
 def test_the_other_weighted_layers_count_too_and_need_a_step_before_blocks(op_type):
     model = probing.model(f"g (float x) => (float y) {{ c = Conv(x, w)  y = {op_type}(x, w) }}", w=(2, 2))
     assert profiles._share_of_convolutions(model) == 0.5
-    steps = program.quantizing_steps(Recipe(block_bits=8), model)
+    steps = program.quantizing_calls(Recipe(block_bits=8), model)
     # The first step leaves the MatMul weights float, and its warning of that would be false of the result.
     assert [(step.name, step.is_quiet) for step in steps] == [("lowered", True), ("blocks of 8", False)]
 
@@ -145,14 +146,19 @@ def test_the_steps_below_float(recipe, objective, steps):
 
 
 def calls(recipe, model=None):
-    """Run each step's code on mocks. Return them by the names that the code uses."""
-    names = ("quantize", "quantize_static", "quantize_dynamic", "qnn", "MatMulNBitsQuantizer", "ortquant_fixes")
-    mocks = {name: mock.MagicMock() for name in names}
+    """Make each call on a mock, and run its printed form on another. Return the first by the function's name."""
+    made, printed = mock.MagicMock(), mock.MagicMock()
+    names = {
+        name: getattr(printed, name) for name in ("quantize_static", "quantize_dynamic", "steps", "ortquant_fixes")
+    }
     types = {kind.__name__: kind for kind in (CalibrationMethod, QuantFormat, QuantType)}
-    mocks["qnn"].get_qnn_qdq_config.return_value = SimpleNamespace(extra_options={})
-    for step in program.quantizing_steps(recipe, model or dense()):
-        exec(step.code("'in'", "'out'"), mocks | types | {"Reader": tuple, "feeds": [1]})
-    return SimpleNamespace(**mocks)
+    with mock.patch.object(program, "_Reader", tuple):
+        for call in program.quantizing_calls(recipe, model or dense()):
+            assert call.spelling.rpartition(".")[2] == call.function.__name__
+            replace(call, function=attrgetter(call.spelling)(made)).run("in", "out", [1])
+            exec(call.code("in", "out"), names | types | {"Reader": tuple, "feeds": [1]})
+    assert made.mock_calls == printed.mock_calls
+    return made
 
 
 COMMON = {"per_channel": True, "reduce_range": True, "weight_type": QuantType.QInt8, "use_external_data_format": False}
@@ -186,16 +192,15 @@ def test_a_static_recipe_as_calls():
 def test_a_recipe_for_qnn_as_calls():
     recipe = Recipe(for_qnn=True, reduce_range=False, method="Entropy", exclude=("a",)).raising([("t", BITS_16)])
     found = calls(recipe)
-    found.qnn.get_qnn_qdq_config.assert_called_once_with(
-        *("in", (1,)),
+    found.steps.quantize_for_qnn.assert_called_once_with(
+        *("in", "out", (1,)),
+        changes={"nodes_to_exclude": ["a"], "extra_options": {"CalibNumBins": 2048}},
         calibrate_method=CalibrationMethod.Entropy,
         activation_type=QuantType.QUInt8,
         weight_type=QuantType.QInt8,
         per_channel=True,
         init_overrides={"t": [{"quant_type": QuantType.QUInt16}]},
     )
-    config = SimpleNamespace(nodes_to_exclude=["a"], extra_options={"CalibNumBins": 2048})
-    found.quantize.assert_called_once_with("in", "out", config)
 
 
 def test_blocks_as_calls():
@@ -203,11 +208,11 @@ def test_blocks_as_calls():
     options = COMMON | {"use_external_data_format": True, "nodes_to_exclude": ["second"]}
     found.quantize_dynamic.assert_called_once_with("in", "out", **options, op_types_to_quantize=["LSTM", "Attention"])
     blocks = {"block_size": 32, "is_symmetric": True, "accuracy_level": 4}
-    assert found.MatMulNBitsQuantizer.call_args_list == [
-        mock.call("in", bits=4, **blocks, nodes_to_exclude=["second", "first_MatMul"]),
-        mock.call("in", bits=8, **blocks, nodes_to_exclude=["second"]),
+    blocks["use_external_data_format"] = True
+    assert found.steps.quantize_in_blocks.call_args_list == [
+        mock.call("in", "out", bits=4, **blocks, nodes_to_exclude=["second", "first_MatMul"]),
+        mock.call("in", "out", bits=8, **blocks, nodes_to_exclude=["second"]),
     ]
-    assert found.MatMulNBitsQuantizer().model.save_model_to_file.call_args_list == [mock.call("out", True)] * 2
 
 
 def test_only_excluded_lookups_are_named_to_the_embedding_step():
@@ -221,20 +226,19 @@ def test_only_excluded_lookups_are_named_to_the_embedding_step():
 
 def test_the_program_chains_its_steps_through_files():
     recipe = replace(DYNAMIC, passes=(EQUALIZE,))
-    last = program.Step("last", lambda source, output: f"last({source}, {output})", ("import last",))
-    first = program.Step("the first", lambda source, output: f"first({source}, {output})", ("import last",))
-    assert program.script([first, *program.float_steps(recipe, True), last], "a", "b").split("\n") == [
+    first, last = program.Call("the first", print, "first"), program.Call("last", print, "steps.last")
+    assert program.script([first, *program.float_calls(recipe, True), last], "a", "b").split("\n") == [
         "import ortquant_fixes.apply",
         "from onnxruntime.quantization import *",
-        "import last",
+        "from ortquant_fixes.search import steps",
         "",
         "feeds = list(iter(reader.get_next, None))",
         "first('a', 'b.the-first.onnx')",
         "shape_inference.quant_pre_process('b.the-first.onnx', 'b.preprocessed.onnx')",
         "ortquant_fixes.equalize('b.preprocessed.onnx', 'b.equalized.onnx', feeds)",
-        "last('b.equalized.onnx', 'b')",
+        "steps.last('b.equalized.onnx', 'b')",
     ]
-    alone = program.script(program.quantizing_steps(Recipe(), dense()), "a", "b")
+    alone = program.script(program.quantizing_calls(Recipe(), dense()), "a", "b")
     assert "    'a', 'b', reader,\n" in alone and "feeds" not in alone
 
 

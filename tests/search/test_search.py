@@ -107,6 +107,21 @@ def test_the_printed_program_writes_the_same_bytes(kind, only):
     assert_the_program_writes_the_same(result, feeds)
 
 
+@pytest.mark.parametrize("exclude", [(), ("MatMul#a",)], ids=["as it is", "with nodes to name"])
+@needs_blocks
+def test_blocks_take_a_model_whose_files_are_links_as_in_the_hugging_face_cache(exclude, only):
+    Path("snapshot").mkdir(), Path("blobs").mkdir()
+    feeds = probing.samples(spiky(1), 24)
+    onnx.save(spiky(1), "blobs/model.onnx", save_as_external_data=True, location="data", size_threshold=0)
+    for name, blob in (("model.onnx", "first"), ("data", "second")):
+        Path("blobs", name).rename(f"blobs/{blob}")
+        Path("snapshot", name).symlink_to(f"../blobs/{blob}")
+    only(Recipe(block_bits=8, exclude=exclude))
+    result = quantize_to_target("snapshot/model.onnx", "out.onnx", feeds, target="cosine=0.9", preprocess=False)
+    assert result.ok and op_types(onnx.load("out.onnx")).count("MatMulNBits") == 2 - len(exclude)
+    assert_the_program_writes_the_same(result, feeds)
+
+
 def test_equalization_and_the_table_are_used_where_they_help():
     result = quantize(language_model(), dynamic=True)
     assert result.ok and result.recipe == "dynamic; MatMul, LSTM, Attention; equalized; 8-bit embeddings"

@@ -162,8 +162,8 @@ def test_the_builder_runs_each_float_step_once_and_drops_a_pass_that_changes_not
         done, first = builder.build(recipe)
         seconds = builder.seconds_in_float_steps
         assert 0 < seconds < math.inf and not builder.has_yet_to_equalize(recipe)
-        assert done.passes == tuple(step.name for step in first.steps[1:-1])
-        assert [first.steps[0].name, first.steps[-1].name] == ["preprocessed", "quantized"]
+        assert done.passes == tuple(step.name for step in first.calls[1:-1])
+        assert [first.calls[0].name, first.calls[-1].name] == ["preprocessed", "quantized"]
         _, second = builder.build(recipe)
         assert builder.seconds_in_float_steps == seconds and second.path.read_bytes() == first.path.read_bytes()
         assert builder.float_model(recipe) is builder.float_model(recipe)
