@@ -76,6 +76,7 @@ class Pairing:
     def __init__(self, graph: GraphProto, wanted: Sequence[str] | None) -> None:
         self.names, self.notes = outputs.choose_outputs(graph, wanted)
         self.parts = outputs.joined_parts(graph, self.names)
+        self._numbers = outputs.part_numbers(self.parts)
         self.embeddings = outputs.embedding_outputs(graph)
         self._dims = {value.name: dims_of(value.type) for value in graph.output}
         self._one_number: dict[str, bool] = {}
@@ -126,8 +127,8 @@ class Pairing:
             yield name, Pair(before, after, has_classes, self._is_one_number(name, before), labels, following)
             if name in maps:
                 numbers = maps[name] if visible is None else maps[name][visible]
-                for number, part in enumerate(self.parts[name]):
-                    if (where := numbers == number).any():
+                for part in self.parts[name]:
+                    if (where := numbers == self._numbers[part]).any():
                         key, first, second = f"{name}[{part}]", _part(before, where), _part(after, where)
                         has_choice = has_classes and first.shape[1] > 1
                         yield key, Pair(first, second, has_choice, self._is_one_number(key, first))

@@ -119,6 +119,26 @@ def test_each_joined_part_is_judged_on_its_own():
     assert result.comparison.agreement["y[scores]"]["top1"] == 0
 
 
+def test_parts_are_found_behind_a_cast():
+    text = """g (float[1, 2] x) => (float16[1, 4] y) <float size = {1000}> {
+        boxes = Mul(x, size)  scores = Mul(x, factor)  both = Concat<axis = 1>(boxes, scores)  y = Cast<to = 10>(both) }"""
+    assert compared(text, -1, normal(12, 2)).comparison.agreement["y[scores]"]["cosine"] == pytest.approx(-1)
+
+
+@pytest.mark.parametrize(
+    ("link", "parts"),
+    [("Concat<axis = 0>(LAST, OWN)", []), ("Concat<axis = 0>(LAST, LAST)", ["x", "n"]), ("Identity(LAST)", ["x", "n"])],
+)
+def test_a_chain_may_be_longer_than_pythons_stack(link, parts):
+    links = (f"n{i} = Neg(x)  c{i + 1} = {link.replace('LAST', f'c{i}').replace('OWN', f'n{i}')}" for i in range(1500))
+    text = f"g (float[N] x) => (float[M] c1500) {{ n = Neg(x)  c0 = Concat<axis = 0>(x, n)  {' '.join(links)} }}"
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {text}')
+    assert outputs.state_outputs(model.graph) == ["c1500"] and not outputs.embedding_outputs(model.graph)
+    found = outputs.joined_parts(model.graph, ["c1500"])
+    assert found.get("c1500", []) == parts
+    assert len(outputs.with_part_maps(model, found)[0].graph.node) - len(model.graph.node) == (1507 if parts else 0)
+
+
 def padded(**more):
     mask = np.array([[1, 1, 0]], np.int64)
     return [{"x": normal(1, 3, 4), "attention_mask": mask, **more} for _ in range(12)]
