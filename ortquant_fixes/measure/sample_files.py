@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,16 @@ from ortquant_fixes.graph.types import dims_of
 from ortquant_fixes.measure.conforming import Inputs, Sample
 
 FORMATS = "a folder of .npz files, ONNX's test_data_set_* folders, one .npz or .npy, or file.py:function"
+_NUMPY_FILES, _TEST_INPUTS = (r".*\.npz", r".*\.npy"), r"input_\d+\.pb"
+_NO_SAMPLES = r".*\.(txt|md|json|ya?ml|py|onnx|onnx[._]data)|output_\d+\.pb|thumbs\.db|desktop\.ini"
+# By how a file begins.
+_OTHER_FORMATS = {
+    rb"\Z": "it is empty",
+    rb"version https://git-lfs": "it is a Git LFS pointer, which `git lfs pull` replaces with the data",
+    rb"PK": "it is a zip archive without .npy files, as a PyTorch file is",
+    rb"\x80[\x02-\x05]": "it is a pickle, and pickles are never loaded",
+    rb"(\xef\xbb\xbf)?[ -~\t\r\n]+\Z": "it is text, such as CSV",
+}
 
 
 @contextmanager
@@ -31,22 +42,38 @@ def _reading(path: Path) -> Iterator[None]:
     except (OrtQuantError, MemoryError):
         raise
     except Exception as error:  # numpy, zipfile and protobuf each have their own.
+        cause = "it holds Python objects" if "allow_pickle" in str(error) else one_line(error, 100)
         raise OrtQuantError(
-            f"'{path}' does not hold plain arrays ({one_line(error, 100)}). Save it anew; pickles are never loaded."
+            f"'{path}' does not hold plain arrays ({cause}). Save it anew; pickles are never loaded."
         ) from error
+
+
+def _require_numpy(path: Path) -> None:
+    """numpy takes any other file for a pickle, and advises to load it as one."""
+    with open(path, "rb") as file:
+        head = file.read(64)
+    if head.startswith(b"PK"):
+        with zipfile.ZipFile(path) as archive:
+            if any(name.endswith(".npy") for name in archive.namelist()):
+                return
+    if not head.startswith(npy.MAGIC_PREFIX):
+        cause = next((text for start, text in _OTHER_FORMATS.items() if re.match(start, head)), "it has another format")
+        raise OrtQuantError(
+            f"'{path}' is no .npz or .npy file: {cause}. Save the samples with np.savez, or yield them from a "
+            "function and give file.py:function."
+        )
 
 
 def _load_file(inputs: Inputs, path: Path) -> Sample:
     with _reading(path), open(path, "rb") as file:
+        _require_numpy(path)
         stored = np.load(file, allow_pickle=False)
-        if isinstance(stored, np.ndarray):
-            return inputs.sample({"": stored}, f"'{path}'")
-        return inputs.sample(stored, f"'{path}'")
+        return inputs.sample({"": stored} if isinstance(stored, np.ndarray) else stored, f"'{path}'")
 
 
 def _load_test_data(inputs: Inputs, folder: Path) -> Sample:
     arrays = {}
-    for index, path in enumerate(_in_order(folder, r"input_\d+\.pb")):
+    for index, path in enumerate(_in_order(folder, _TEST_INPUTS)):
         with _reading(path):
             tensor = onnx.load_tensor(path)
             by_position = inputs.required[index] if index < len(inputs.required) else tensor.name
@@ -55,8 +82,8 @@ def _load_test_data(inputs: Inputs, folder: Path) -> Sample:
 
 
 def _in_order(folder: Path, pattern: str) -> list[Path]:
-    """So that sample 10 follows sample 9."""
-    found = [path for path in folder.iterdir() if re.fullmatch(pattern, path.name, re.IGNORECASE)]
+    """So that sample 10 follows sample 9. A name that starts with a dot is a draft or a system's, as `._0.npz` is."""
+    found = [path for path in folder.iterdir() if re.fullmatch(rf"(?!\.){pattern}", path.name, re.I | re.DOTALL)]
     return sorted(found, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name))
 
 
@@ -76,6 +103,7 @@ def _mapped_member(archive: zipfile.ZipFile, member: str) -> NDArray[Any]:
 
 
 def _mapped_arrays(path: Path) -> dict[str, NDArray[Any]]:
+    _require_numpy(path)
     if not zipfile.is_zipfile(path):
         return {"": np.load(path, mmap_mode="r", allow_pickle=False)}
     with zipfile.ZipFile(path) as archive:
@@ -120,15 +148,72 @@ def from_path(inputs: Inputs, path: Path) -> list[Callable[[], Sample]]:
         with _reading(path):
             arrays = _mapped_arrays(path)
         return stacked(inputs, arrays, f"'{path}'")
-    # A name that starts with a dot is an operating system's, as in `._0.npz`.
-    if files := _in_order(path, r"[^.].*\.npz") or _in_order(path, r"[^.].*\.npy"):
-        return [partial(_load_file, inputs, file) for file in files]
-    folders = [path] if _in_order(path, r"input_\d+\.pb") else _in_order(path, r"test_data_set_\d+")
-    if folders:
-        return [partial(_load_test_data, inputs, folder) for folder in folders]
-    # `record` writes a folder for each model.
-    folders = sorted({file.parent for file in path.glob("*/[!.]*.npz")})
-    if len(folders) > 1:
-        names = listing([f"'{folder}'" for folder in folders])
-        raise OrtQuantError(f"'{path}' holds several folders of samples: {names}. Give the one for this model.")
-    return from_path(inputs, folders[0]) if folders else []
+    if not _holds_samples(path):  # `record` writes a folder for each model.
+        folders = _folders_of_samples(path)
+        if len(folders) > 1:
+            raise OrtQuantError(
+                f"'{path}' holds several folders of samples: {_quoted(folders)}. Give the one for this model."
+            )
+        if not folders:
+            held = f", only {_quoted(entries)}" if (entries := _in_order(path, ".*")) else ""
+            raise OrtQuantError(f"'{path}' holds no samples{held}. Give {FORMATS}.")
+        _note_other_files(inputs, path)
+        path = folders[0]
+    return _from_folder(inputs, path)
+
+
+def _quoted(paths: Sequence[Path]) -> str:
+    return listing([f"'{path}'" for path in paths])
+
+
+def _numpy_files(folder: Path) -> list[list[Path]]:
+    return [[path for path in _in_order(folder, kind) if not path.is_dir()] for kind in _NUMPY_FILES]
+
+
+def _test_sets(folder: Path) -> list[Path]:
+    named = (path for path in _in_order(folder, r"test_data_set_\d+") if path.is_dir())
+    return [path for path in (folder, *named) if _in_order(path, _TEST_INPUTS)]
+
+
+def _holds_samples(folder: Path) -> bool:
+    return any(_numpy_files(folder)) or bool(_test_sets(folder))
+
+
+def _folders_of_samples(root: Path) -> list[Path]:
+    """Those below `root`, at any depth, that do not lie in another one."""
+    found, reached, seen = [], [root], {root.resolve()}
+    for folder in reached:
+        for path in _in_order(folder, ".*"):
+            if path.is_dir() and path.resolve() not in seen and os.access(path, os.R_OK | os.X_OK):
+                seen.add(path.resolve())  # Links may lead in a circle.
+                (found if _holds_samples(path) else reached).append(path)
+    return found
+
+
+def _note_other_files(inputs: Inputs, folder: Path) -> None:
+    known = re.compile("|".join([*_NUMPY_FILES, _TEST_INPUTS, _NO_SAMPLES]), re.IGNORECASE)
+    if others := [path for path in _in_order(folder, ".*") if path.is_file() and not known.fullmatch(path.name)]:
+        inputs.notices[f"Not read, as they are no .npz or .npy files: {_quoted(others)}."] = None
+
+
+def _from_folder(inputs: Inputs, folder: Path) -> list[Callable[[], Sample]]:
+    """The first kind of sample must fit the model. Files of a later kind may be something else, such as labels."""
+    test_sets = _test_sets(folder)
+    kinds = [{path: partial(_load_file, inputs, path) for path in paths} for paths in _numpy_files(folder)]
+    kinds.append({path: partial(_load_test_data, inputs, path) for path in test_sets})
+    loaders, *later = filter(None, kinds)
+    unfit = {}
+    for path, load in (entry for kind in later for entry in kind.items()):
+        try:
+            load()
+            loaders[path] = load
+        except OrtQuantError as error:
+            unfit[path] = str(error)
+    if unfit:
+        reason = next(iter(unfit.values()))
+        inputs.notices[f"Not read, as they do not fit the model: {_quoted(list(unfit))}. {reason}"] = None
+    # They may be another model's, or be meant to stay unseen.
+    if unread := sorted(set(_folders_of_samples(folder)).difference(test_sets)):
+        inputs.notices[f"Not read, as '{folder}' has samples of its own: the subfolders {_quoted(unread)}."] = None
+    _note_other_files(inputs, folder)
+    return list(loaders.values())

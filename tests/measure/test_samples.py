@@ -181,6 +181,66 @@ def test_folders_of_several_models_are_not_mixed():
         read(folder() and ".")
 
 
+def scattered(*names):
+    """A sample under each name. Return the numbers of those that are read, and the notices."""
+    for number, name in enumerate(names):
+        path, array = Path("data", name), np.full(3 + ("unfit" in name), number, "f")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.suffix == ".pb":
+            onnx.save_tensor(onnx.numpy_helper.from_array(array), path)
+        else:
+            with open(path, "wb") as file:
+                np.savez(file, x=array) if path.suffix == ".npz" else np.save(file, array)
+    inputs = Inputs(probing.model("g (float[3] x) => (float[3] y) { y = Neg(x) }"))
+    return [feed["x"][0] for feed in read_samples("data", inputs, Path())], " ".join(inputs.notices)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("b.npz", "a.npy", "test_data_set_0/input_0.pb"),
+        ("a.npy", "input_0.pb", "test_data_set_0/input_0.pb"),
+        ("inner/0.npy", "inner/1.npy"),
+        ("a/b/c/0.npz", "a/b/c/1.npy"),
+        ("model/test_data_set_0/input_0.pb", "model/test_data_set_1/input_0.pb"),
+    ],
+)
+def test_every_kind_of_sample_in_a_folder_is_read(names):
+    assert scattered(*names) == (list(range(len(names))), "")
+
+
+@pytest.mark.parametrize(
+    ("names", "named"),
+    [
+        (("0.npz", "unfit.npy"), "unfit.npy"),
+        (("0.npz", "more/deeper/1.npy"), "deeper'"),
+        (("a/0.npy", "a/b/1.npy"), "b'"),
+        (("0.npz", "1.csv"), "1.csv"),
+        (("a/0.npz", "1.png"), "1.png"),
+    ],
+)
+def test_what_is_not_read_is_named(names, named):
+    numbers, notices = scattered(*names)
+    assert numbers == [0] and named in notices
+
+
+def test_a_folder_without_samples_says_what_it_holds():
+    with refuses(r"holds no samples, only '.*0\.png'"):
+        scattered("0.png")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(b"1.5,2\n", "text"), (b"", "empty"), (b"\x80\x04N.", "a pickle"), (b"\x89PNG\0", "another format")],
+)
+@pytest.mark.parametrize("data", ["data", "data/0.npy"])
+def test_a_file_of_another_format_is_refused_with_the_cause(content, cause, data):
+    Path("data").mkdir()
+    Path("data/0.npy").write_bytes(content)
+    with refuses(rf"0\.npy' is no \.npz or \.npy file: .*{cause}"):
+        read(data)
+
+
 def test_a_loader_script_imports_its_neighbours_and_hides_no_module(monkeypatch):
     monkeypatch.setattr("sys.path", list(sys.path))
     Path("code").mkdir()
