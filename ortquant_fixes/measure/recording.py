@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import os
 import random
 import re
 import threading
 import zipfile
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,6 +22,7 @@ from onnx import TensorProto, helper
 
 from ortquant_fixes.errors import OrtQuantError, one_line, warn
 from ortquant_fixes.graph.names import Names
+from ortquant_fixes.measure.watching import watching_runs
 from ortquant_fixes.storage.data_files import is_plain_name
 from ortquant_fixes.storage.transaction import whole_file
 
@@ -54,9 +55,13 @@ class _ModelSamples:
         self.files: list[Path] = []
         self.calls = 0
         self.failure: str | None = None
+        self.unreadable = Counter[str]()  # The runs whose feeds could not be read, by reason.
         self._random = random.Random(0)
 
-    def add(self, session: Any, feed: Mapping[str, Any]) -> None:
+    def add(self, session: Any, feed: Mapping[str, Any] | Exception) -> None:
+        if isinstance(feed, Exception):
+            self.unreadable[one_line(feed).rstrip(".")] += 1
+            return
         path = self.folder / f"{self.calls:06}.npz"
         self.calls += 1
         place = len(self.files) if len(self.files) < self.limit else self._random.randrange(self.calls)
@@ -74,19 +79,32 @@ class _ModelSamples:
 
 class _Recorder:
     def __init__(self, folder: Path, limit: int) -> None:
-        self.folder, self.limit = folder, limit
+        self.folder, self.limit, self._given = folder.absolute(), limit, folder
         self.is_on = True
         self.models: dict[object, _ModelSamples] = {}
         self.lock = threading.Lock()
         self._sessions: WeakKeyDictionary[Any, _ModelSamples] = WeakKeyDictionary()
         self._folder_names = Names(())
 
-    def add(self, session: Any, feed: Mapping[str, Any]) -> None:
+    def add(self, session: Any, feed: Mapping[str, Any] | Exception) -> None:
         with self.lock:
             if self.is_on:
                 if session not in self._sessions:
                     self._sessions[session] = self._samples_of(session)
                 self._sessions[session].add(session, feed)
+
+    def stop(self) -> None:
+        """Also says what was not recorded."""
+        with self.lock:
+            self.is_on = False
+        for model in self.models.values():
+            if model.failure:
+                warn(f"Recording to '{model.folder}' stopped after {len(model.files)} samples: {model.failure}.")
+            for reason, _ in model.unreadable.most_common(1):
+                count = model.unreadable.total()
+                warn(f"{count} of {count + model.calls} runs could not be recorded in '{model.folder}': {reason}.")
+        if not self.models:
+            warn(f"Nothing was recorded in '{self._given}': the block ran no session. Other processes are not seen.")
 
     def _samples_of(self, session: Any) -> _ModelSamples:
         """Sessions of one model share a folder. onnxruntime has no public way to ask a session for its model."""
@@ -102,49 +120,22 @@ class _Recorder:
 
 
 @contextmanager
-def _watching_runs(recorder: _Recorder) -> Iterator[None]:
-    owner = onnxruntime.InferenceSession
-    original, is_inherited = owner.run, "run" not in vars(owner)
-
-    @functools.wraps(original)
-    def run(self: Any, output_names: Any, input_feed: Any, *args: Any, **kwargs: Any) -> Any:
-        results = original(self, output_names, input_feed, *args, **kwargs)
-        recorder.add(self, input_feed)  # Afterwards, as a feed that the model refuses is no sample.
-        return results
-
-    owner.run = run
-    try:
-        yield
-    finally:
-        with recorder.lock:
-            recorder.is_on = False
-        if owner.run is run:  # If someone has wrapped it since, it stays, and only passes calls on.
-            if is_inherited:
-                del owner.run
-            else:
-                owner.run = original
-
-
-@contextmanager
 def record(folder: str | os.PathLike[str], limit: int = 200) -> Iterator[None]:
-    """Save the feeds of the `InferenceSession.run` calls in the block, as `folder/<model's name>/*.npz`.
+    """Save the feeds of the `InferenceSession` runs in the block, as `folder/<model's name>/*.npz`.
 
     Of each model's calls at most `limit` are kept, drawn evenly from the whole run.
     """
     root = Path(folder).absolute()
     if limit < 1:
         raise OrtQuantError(f"The limit is the number of samples to keep per model: give 1 or more, not {limit}.")
-    if earlier := next(root.glob("*/*.npz"), None):
+    if earlier := next(root.glob("*/[!.]*.npz"), None):
         raise OrtQuantError(f"'{folder}' already holds samples, such as '{earlier}'. Delete them, or choose another.")
     root.mkdir(parents=True, exist_ok=True)
-    recorder = _Recorder(root, limit)
-    with _watching_runs(recorder):
-        yield
-    for model in recorder.models.values():
-        if model.failure:
-            warn(f"Recording to '{model.folder}' stopped after {len(model.files)} samples: {model.failure}.")
-    if not recorder.models:
-        warn(
-            f"Nothing was recorded in '{folder}': the block made no InferenceSession.run call. "
-            "Runs with IO binding or in other processes are not seen."
-        )
+    for draft in root.glob("*/.ortquant-*.npz"):  # Of a recording that was killed.
+        draft.unlink(missing_ok=True)
+    recorder = _Recorder(Path(folder), limit)
+    try:
+        with watching_runs(recorder.add):
+            yield
+    finally:  # A server's block ends with Ctrl-C.
+        recorder.stop()
