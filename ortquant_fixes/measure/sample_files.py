@@ -181,7 +181,7 @@ def _holds_samples(folder: Path) -> bool:
 
 def _folders_of_samples(root: Path) -> list[Path]:
     """Those below `root`, at any depth, that do not lie in another one."""
-    found, reached, seen = [], [root], {root.resolve()}
+    found, reached, seen = list[Path](), [root], {root.resolve()}
     for folder in reached:
         for path in _in_order(folder, ".*"):
             if path.is_dir() and path.resolve() not in seen and os.access(path, os.R_OK | os.X_OK):

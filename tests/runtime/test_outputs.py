@@ -121,7 +121,8 @@ def test_each_joined_part_is_judged_on_its_own():
 
 def test_parts_are_found_behind_a_cast():
     text = """g (float[1, 2] x) => (float16[1, 4] y) <float size = {1000}> {
-        boxes = Mul(x, size)  scores = Mul(x, factor)  both = Concat<axis = 1>(boxes, scores)  y = Cast<to = 10>(both) }"""
+        boxes = Mul(x, size)  scores = Mul(x, factor)  both = Concat<axis = 1>(boxes, scores)
+        y = Cast<to = 10>(both) }"""
     assert compared(text, -1, normal(12, 2)).comparison.agreement["y[scores]"]["cosine"] == pytest.approx(-1)
 
 
