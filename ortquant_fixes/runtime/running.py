@@ -41,10 +41,10 @@ def explaining_load_errors(label: str, model: ModelProto | None = None) -> Itera
         raise explained(error, f"onnxruntime cannot load {label}: {reason}") from error
 
 
-def _detached(value: Any, feed: Feed) -> Any:
+def _detached(values: Sequence[Any], feed: Feed) -> list[Any]:
     """In some releases an output that only passes an input on shares its memory, without keeping it alive."""
-    is_shared = isinstance(value, np.ndarray) and any(np.may_share_memory(value, given) for given in feed.values())
-    return value.copy() if is_shared else value
+    given = {value.ctypes.data for value in feed.values() if isinstance(value, np.ndarray)}
+    return [each.copy() if isinstance(each, np.ndarray) and each.ctypes.data in given else each for each in values]
 
 
 class RunError(OrtQuantError):
@@ -71,4 +71,4 @@ class Runner:
             failure = RunError(f"{source} makes {self.label} fail: {one_line(error)} Check the data.")
             failure.label = self.label
             raise failure from error
-        return {name: _detached(value, feed) for name, value in zip(names, values if names else (), strict=True)}
+        return dict(zip(names, _detached(values, feed), strict=False))  # Without names, onnxruntime gives all.
