@@ -18,9 +18,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import GraphProto, ModelProto, NodeProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
 from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.dataflow import OVERRIDABLE_IR_VERSION
 from ortquant_fixes.graph.edit import copy_of, set_nodes
 from ortquant_fixes.graph.exposing import expose
 from ortquant_fixes.graph.inlining import inline_branches
@@ -123,7 +124,9 @@ class _Disturbable:
 
         def disturbing(name: str) -> list[NodeProto]:
             kept, element_type = names.fresh(name), helper.np_dtype_to_tensor_dtype(dtypes[name])
-            for new in (self.keep[name], self.added[name]):
+            # With defaults, a run feeds only what it changes. onnxruntime checks required inputs in quadratic time.
+            for new, default in ((self.keep[name], 1), (self.added[name], 0)):
+                graph.initializer.append(numpy_helper.from_array(np.array(default, dtypes[name]), new))
                 graph.input.append(helper.make_tensor_value_info(new, element_type, None))
             scaling = helper.make_node("Mul", [self.own[name], self.keep[name]], [kept])
             return [scaling, helper.make_node("Add", [kept, self.added[name]], [name])]
@@ -137,14 +140,15 @@ class _Disturbable:
             node.output[:] = [self.own.get(name, name) for name in node.output]
         set_nodes(graph, nodes)
         graph.ClearField("value_info")
+        model.ir_version = max(model.ir_version, OVERRIDABLE_IR_VERSION)
         self.runner = _exposing(model, [*shown, *self.own.values()], weights, "the float model")
 
     def run(self, feed: Feed, names: Sequence[str], added: Arrays, replaces: bool = False) -> dict[str, Any]:
         self.runs += 1
         feed = {self.own.get(name, name): value for name, value in feed.items()}
-        for name, dtype in self.dtypes.items():
-            feed[self.keep[name]] = np.array(not (replaces and name in added), dtype)
-            feed[self.added[name]] = np.asarray(added.get(name, 0), dtype)
+        for name, value in added.items():
+            feed[self.keep[name]] = np.array(not replaces, self.dtypes[name])
+            feed[self.added[name]] = np.asarray(value, self.dtypes[name])
         return self.runner.run(feed, names)
 
 

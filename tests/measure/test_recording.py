@@ -174,7 +174,7 @@ def test_the_other_ways_to_run_are_recorded():
 
 def test_the_draft_of_a_killed_recording_is_cleared():
     Path("samples/model").mkdir(parents=True)
-    Transaction().draft(Path("samples/model/000000.npz")).write_bytes(b"PK")
+    Transaction(path := Path("samples/model/000007.npz")).draft(path).write_bytes(b"PK")
     with record("samples"):
         call(session(), 1)
     assert recorded("samples/model") == [1]
