@@ -10,6 +10,7 @@ from onnx import ModelProto, NodeProto
 from onnxruntime import quantization
 from onnxruntime.quantization.onnx_model import ONNXModel
 
+from ortquant_fixes.fixes.api import keeping_opset
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.weights import scratch
 from ortquant_fixes.storage.loading import load
@@ -42,7 +43,8 @@ def quantize_for_qnn(source: str, output: str, reader: Any, changes: Mapping[str
     qnn = importlib.import_module("onnxruntime.quantization.execution_providers.qnn")
     config = qnn.get_qnn_qdq_config(source, reader, **options)
     vars(config).update(changes, extra_options=config.extra_options | changes.get("extra_options", {}))
-    quantization.quantize(source, output, config)
+    with keeping_opset(bool(config.extra_options.get("UseQDQContribOps"))):
+        quantization.quantize(source, output, config)
 
 
 def quantize_in_blocks(source: str, output: str, use_external_data_format: bool = False, **options: Any) -> None:

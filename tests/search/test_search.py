@@ -12,6 +12,7 @@ from support import assert_close, dense, files, needs_quantizer, op_types, refus
 
 from ortquant_fixes import compare, quantize_embeddings, quantize_to_target
 from ortquant_fixes.fixes import probing
+from ortquant_fixes.graph import walk
 from ortquant_fixes.measure.hardware import Hardware
 from ortquant_fixes.measure.running import Speed
 from ortquant_fixes.runtime.running import Runner
@@ -342,6 +343,13 @@ def test_for_qnn_16_bits_are_the_next_step():
     scores = {each.recipe.rpartition(" ")[2]: each.score for each in result.candidates}
     assert result.ok and scores["MinMax"] < 0.99 < min(scores["bits"], scores["float"])
     assert any("fixed shapes" in note for note in result.comparison.notes)
+    assert_the_program_writes_the_same(result, feeds)
+
+
+def test_for_qnn_16_bits_leave_the_opset_as_it_is():
+    feeds = saved(model := spiky(1))
+    result = quantize(feeds, None, profile="qnn", activation_type="QUInt16")
+    assert result.ok and walk.default_opset(onnx.load("out.onnx")) == walk.default_opset(model) < 21
     assert_the_program_writes_the_same(result, feeds)
 
 

@@ -7,6 +7,7 @@ from onnx import ModelProto, TensorProto
 from ortquant_fixes.errors import OrtQuantError, warn
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.job import REWRITE
+from ortquant_fixes.fixes.hosts.kept_opset import KEPT_OPSET
 from ortquant_fixes.fixes.hosts.request import Mode, Request
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of
@@ -87,5 +88,5 @@ FIX = Fix(
     fault="Per-channel and float16 nodes are written into an opset that does not have them.",
     releases=QUANTIZER_RELEASES,
     probe=_probe,
-    cure=(Step(REWRITE, _upgrade),),
+    cure=(Step(REWRITE, _upgrade), KEPT_OPSET),
 )
