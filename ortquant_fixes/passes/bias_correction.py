@@ -6,6 +6,7 @@ This changes the float results, and is right only for the rounding that it imita
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +22,8 @@ from ortquant_fixes.measure.samples import Samples
 from ortquant_fixes.passes.editing import Editor
 from ortquant_fixes.passes.files import opened
 from ortquant_fixes.passes.layers import APPENDED, Layer, find_groups
-from ortquant_fixes.passes.running import Session, each_sample
+from ortquant_fixes.passes.running import Place, Session, each_sample
+from ortquant_fixes.passes.zero_rows import fragile_values
 from ortquant_fixes.runtime.release import release_is
 from ortquant_fixes.storage.loading import ModelSource
 
@@ -74,16 +76,15 @@ class WeightRounding:
         return error
 
 
-def _channel_means(model: ModelProto, watched: list[int], samples: Samples, weights: Weights) -> dict[int, Array]:
-    session = Session(model, weights, watched)
-    totals: dict[int, Array] = {}
-    counts = dict.fromkeys(watched, 0)
+def _channel_means(session: Session, samples: Samples) -> dict[Place, Array]:
+    totals: dict[Place, Array] = {}
+    counts: Counter[Place] = Counter()
     for sample in each_sample(samples, "Collecting means"):
-        for index, rows in session.run(sample)[1]:
-            totals[index] = totals.get(index, 0) + rows.sum(axis=0, dtype=np.float64)
-            counts[index] += len(rows)
-    means = {index: (totals[index] / counts[index]).astype(np.float32) for index in watched if counts[index]}
-    return {index: mean for index, mean in means.items() if np.isfinite(mean).all()}
+        for place, rows in session.run(sample)[1]:
+            totals[place] = totals.get(place, 0) + rows.sum(axis=0, dtype=np.float64)
+            counts[place] += len(rows)
+    means = {place: (totals[place] / counts[place]).astype(np.float32) for place in sorted(totals)}
+    return {place: mean for place, mean in means.items() if np.isfinite(mean).all()}
 
 
 def bias_corrected(
@@ -97,18 +98,21 @@ def bias_corrected(
         warn("No bias was corrected: before onnxruntime 1.21 that needs per-channel QInt8 weights.")
         return model, 0
     flow = Dataflow(copy_of(model))
-    layers = [
-        [layer for layer in group.layers if rounding.applies_to(layer) and layer.bias.slot != APPENDED]
-        for group in find_groups(flow)
-    ]
-    watched = [index for index, chosen in enumerate(layers) if chosen]
-    means = _channel_means(model, watched, samples, weights) if watched else {}
-    editor = Editor(flow, weights, "corrected")
-    for index, mean in means.items():
-        for layer in layers[index]:
+    groups, fragile = find_groups(flow), fragile_values(flow)
+
+    def is_wanted(layer: Layer) -> bool:
+        bias = layer.bias
+        return rounding.applies_to(layer) and bias.slot != APPENDED and bias.node.outputs[0] not in fragile
+
+    watched = [index for index, group in enumerate(groups) if any(map(is_wanted, group.layers))]
+    means = _channel_means(Session(model, weights, watched), samples) if watched else {}
+    editor, corrected = Editor(flow, weights, "corrected"), 0
+    for (index, position), mean in means.items():
+        for layer in filter(is_wanted, groups[index].places[position]):
             editor.edit(layer.bias, "Sub", layer.bias.along_axis(layer.response(rounding.error(layer.filters()), mean)))
+            corrected += 1
     editor.finish()
-    return flow.model, sum(len(layers[index]) for index in means)
+    return flow.model, corrected
 
 
 def correct_bias(

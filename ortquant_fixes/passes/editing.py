@@ -13,7 +13,7 @@ from ortquant_fixes.graph.dataflow import OVERRIDABLE_IR_VERSION, Array, Constan
 from ortquant_fixes.graph.edit import remove_where, set_nodes
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.weights import LARGE_BYTES, Weights
-from ortquant_fixes.passes.layers import APPENDED, WEIGHT, Operand
+from ortquant_fixes.passes.layers import APPENDED, Operand, computing_type, float_constant, widening_cast
 
 
 class Step(NamedTuple):
@@ -46,6 +46,7 @@ class Editor:
         self._edits: dict[Use, list[Step]] = defaultdict(list)
         self._before: dict[Node, list[NodeProto]] = defaultdict(list)
         self._after: dict[Node, list[NodeProto]] = defaultdict(list)
+        self._casts: dict[Scope, dict[str, NodeProto]] = defaultdict(dict)
         self._gone: dict[Scope, set[str]] = defaultdict(set)
 
     def edit(self, operand: Operand, op_type: str, array: Array) -> None:
@@ -86,7 +87,7 @@ class Editor:
     def finish(self) -> None:
         variants: dict[Hashable, tuple[Constant, list[Step], list[Use]]] = {}
         for use, steps in self._edits.items():
-            if constant := use.node.constant(use.slot):
+            if constant := float_constant(*use):
                 key = constant, *((step.op_type, step.operand.shape, step.operand.tobytes()) for step in steps)
                 variants.setdefault(key, (constant, steps, []))[2].append(use)
                 self._release(use)
@@ -100,7 +101,8 @@ class Editor:
         for tensor, (constant, _, uses) in zip(tensors, variants.values(), strict=True):
             name = self._replace(constant.stored, tensor)
             for node, slot in uses:
-                node.proto.input[slot] = name
+                cast = widening_cast(node, slot)
+                node.proto.input[slot] = self._widened(name, tensor, cast.scope) if cast else name
         for scope in reversed(self.flow.scopes):  # Inner graphs first: rebuilding a graph copies its nodes.
             self._rebuild(scope)
 
@@ -152,6 +154,15 @@ class Editor:
         stored.tensor.CopyFrom(tensor)
         return stored.name
 
+    def _widened(self, name: str, tensor: TensorProto, scope: Scope) -> str:
+        """A float16 weight stays float16, behind a Cast of its own."""
+        casts = self._casts[scope]
+        if name not in casts:
+            result, label = self._value_names.fresh(f"{name}_float32"), self._node_names.fresh(f"{name}_Cast")
+            casts[name] = helper.make_node("Cast", [name], [result], label, to=TensorProto.FLOAT)
+            scope.graph.value_info.append(helper.make_tensor_value_info(result, TensorProto.FLOAT, tensor.dims))
+        return str(casts[name].output[0])
+
     def _append(self, node: Node, op_type: str, operand: TensorProto) -> None:
         source = self._new_value(node.outputs[0], node.scope)
         self._after[node].insert(0, self._new_node(op_type, source, operand, node.proto.output[0]))
@@ -159,9 +170,7 @@ class Editor:
 
     def _add_bias(self, use: Use, bias: Array) -> None:
         node, result = use.node, use.node.outputs[0]
-        weight = node.constant(WEIGHT)
-        assert weight
-        tensor = self._tensor(bias, weight.tensor.data_type)
+        tensor = self._tensor(bias, computing_type(node))
         if use.slot == APPENDED:
             self._append(node, "Add", tensor)
         else:
@@ -181,7 +190,7 @@ class Editor:
         graph, gone = scope.graph, self._gone[scope]
         for field in (graph.initializer, graph.input, graph.value_info):
             remove_where(field, lambda item: item.name in gone)
-        nodes = []
+        nodes = list(self._casts[scope].values())
         for node in scope.nodes:
             if gone.isdisjoint(node.proto.output[:]):
                 nodes += [*self._before.get(node, []), node.proto, *self._after.get(node, [])]

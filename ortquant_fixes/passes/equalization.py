@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
+from functools import reduce
 from statistics import median
 from typing import Any
 
 from onnx import ModelProto
 
 from ortquant_fixes.errors import OrtQuantError, listing, warn
-from ortquant_fixes.graph.dataflow import Dataflow
+from ortquant_fixes.graph.dataflow import Dataflow, Value
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.measure.conforming import Sample
 from ortquant_fixes.measure.samples import Samples
@@ -21,8 +22,9 @@ from ortquant_fixes.passes.folding import find_fold
 from ortquant_fixes.passes.layers import Group, find_groups
 from ortquant_fixes.passes.rewriting import rewritten
 from ortquant_fixes.passes.running import Session, each_sample
-from ortquant_fixes.passes.statistics import Statistics
+from ortquant_fixes.passes.statistics import Moments, Statistics
 from ortquant_fixes.passes.trials import Trial, WeightSample
+from ortquant_fixes.passes.zero_rows import fragile_values
 from ortquant_fixes.runtime.progress import progress
 from ortquant_fixes.storage.loading import ModelSource
 
@@ -62,51 +64,58 @@ def _is_eligible(group: Group) -> bool:
     return not group.layers[0].is_conv or all(map(find_fold, group.activations))
 
 
-def _observe(
-    model: ModelProto, watched: list[int], samples: Samples, weights: Weights, reference: Reference
-) -> dict[int, Statistics]:
-    session, statistics = Session(model, weights, watched), {index: Statistics() for index in watched}
-
+def _observe(session: Session, samples: Samples, statistics: dict[int, list[Statistics]], reference: Reference) -> None:
     def observe(sample: Sample) -> None:  # A function, so that one sample's tensors go before the next come.
         outputs, activations = session.run(sample)
         reference.add(outputs)
-        for index, rows in activations:
-            statistics[index].add(rows)
+        for (index, position), rows in activations:
+            statistics[index][position].add(rows)
 
     for sample in each_sample(samples, "Collecting statistics"):
         observe(sample)
-    return statistics
 
 
-def _best_transform(group: Group, statistics: Statistics) -> Choice | None:
-    if statistics.moments is None or not statistics.held_out:
-        return None
+def _best_transform(group: Group, places: list[Statistics], fragile: set[Value]) -> Choice | None:
     layers = group.distinct_layers
-    trial = Trial([WeightSample.of(layer, len(layers)) for layer in layers], statistics.held_out, statistics.moments)
-    return choose(trial, layers[0].is_conv, Costs.in_group(group))
+    weights = [WeightSample.of(layer, len(layers)) for layer in layers]
+    parts = [(each.held_out, each.moments) for each in places if each.moments]
+    held_out = [sample for part, _ in parts for sample in part]
+    whole = Trial(weights, held_out, reduce(Moments.merged, (moments for _, moments in parts)))
+    trials = [Trial(weights, *part) for part in parts] if len(parts) > 1 else []
+    return choose(whole, layers[0].is_conv, Costs.in_group(group, fragile), trials)
 
 
-def _choose_all(groups: list[Group], statistics: dict[int, Statistics]) -> dict[int, Choice]:
-    if broken := [repr(_name(groups[index])) for index, each in statistics.items() if not each.is_finite]:
+def _choose_all(groups: list[Group], statistics: dict[int, list[Statistics]], fragile: set[Value]) -> dict[int, Choice]:
+    choices, broken, untested = {}, [], []
+    for index, places in progress(list(statistics.items()), "Trying shifts and scales"):
+        if not all(each.is_finite for each in places):
+            broken.append(repr(_name(groups[index])))
+        elif all(each.held_out for each in places):
+            if choice := _best_transform(groups[index], places, fragile):
+                choices[index] = choice
+        elif any(each.moments for each in places):
+            untested.append(repr(_name(groups[index])))
+    if broken:
         warn(f"Not equalized, as the samples give them NaN or infinite values: {listing(broken)}. Check the data.")
-    choices = {}
-    for index, each in progress(list(statistics.items()), "Trying shifts and scales"):
-        if each.is_finite and (choice := _best_transform(groups[index], each)):
-            choices[index] = choice
+    if untested:
+        warn(
+            f"Not equalized, as one sample cannot both suggest a scale and test it: {listing(untested)}. Give samples "
+            "that differ, such as 64, and some for each branch that shares their weights."
+        )
     return choices
 
 
 def equalized(model: ModelProto, samples: Samples, weights: Weights) -> tuple[ModelProto, Equalization]:
     """`model` has its large weights in `weights`, the current store. It is not edited, and may be what comes back."""
-    groups = find_groups(Dataflow(model))
+    flow = Dataflow(model)
+    groups = find_groups(flow)
     watched = [index for index, group in enumerate(groups) if _is_eligible(group)]
     if not watched:
         return model, Equalization(0)
-    if len(samples) < 2:
-        warn("Nothing was equalized: one sample cannot both suggest a scale and test it. Give more, such as 64.")
-        return model, Equalization(len(watched))
     reference = Reference(weights.new_path(".npy"), tolerance_for(model))
-    choices = _choose_all(groups, _observe(model, watched, samples, weights, reference))
+    statistics = {index: [Statistics() for _ in groups[index].places] for index in watched}
+    _observe(Session(model, weights, watched), samples, statistics, reference)
+    choices = _choose_all(groups, statistics, fragile_values(flow))
     if not choices:
         return model, Equalization(len(watched))
 

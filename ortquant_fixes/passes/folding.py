@@ -6,7 +6,8 @@ from collections.abc import Container
 from dataclasses import dataclass, field, replace
 
 from ortquant_fixes.graph.dataflow import Node, Use, Value
-from ortquant_fixes.passes.layers import BIAS, WEIGHT, Activation, Operand, as_layer
+from ortquant_fixes.graph.types import FLOAT_TYPES
+from ortquant_fixes.passes.layers import BIAS, WEIGHT, Activation, Operand, as_layer, float_constant
 
 # Further than this no exporter puts a normalization or a weight, and the search may branch at each Mul.
 _MOST_NODES = 8
@@ -37,7 +38,7 @@ def find_fold(activation: Activation, taken: Container[Value] = ()) -> Fold | No
 
 def _moved_axis(node: Node, axis: int) -> int | None:
     """For a node that only moves values, the axis of its input that holds the channels."""
-    if node.is_op("Identity"):
+    if node.is_op("Identity") or (node.is_op("Cast") and node.attribute("to") in FLOAT_TYPES):
         return axis
     if node.is_op("Reshape", "Flatten", "Squeeze", "Unsqueeze") and axis == -1:
         return axis  # True if the input's last axis is as long, which the constant at the end of the fold proves.
@@ -70,7 +71,10 @@ class _Finder:
         if moved is None:
             fold = self._into(node, axis, depth)
         else:
-            fold = self.at(node.inputs[0], [Use(node, 0)], moved, may_restore and not is_shared, depth + 1)
+            may_restore = (
+                may_restore and not is_shared and not node.is_op("Cast")
+            )  # It is restored in the layer's type.
+            fold = self.at(node.inputs[0], [Use(node, 0)], moved, may_restore, depth + 1)
         if fold is None:
             return None
         restored = (value, axis) if is_shared else fold.restored
@@ -99,7 +103,7 @@ class _Finder:
         return fold and replace(fold, shifted=None)
 
     def _has_channels(self, node: Node, slot: int, axis: int) -> bool:
-        constant = node.constant(slot)
+        constant = float_constant(node, slot)
         return constant is not None and len(constant.shape) >= -axis and constant.shape[axis] == self.channels
 
     def _into_affine(self, node: Node, axis: int, has_bias: bool) -> Fold | None:
@@ -109,12 +113,12 @@ class _Finder:
         if BIAS in node.inputs:
             return Fold((scale, bias), shifted=bias) if self._has_channels(node, BIAS, axis) else None
         # A new bias is a vector, and must have the scale's shape.
-        weight = node.constant(WEIGHT)
+        weight = float_constant(node, WEIGHT)
         return Fold((scale, bias), shifted=bias if has_bias and weight and len(weight.shape) == 1 else None)
 
     def _into_sum(self, node: Node, axis: int, depth: int) -> Fold | None:
         for slot in (1, 0):
-            if node.constant(slot):
+            if float_constant(node, slot):
                 fold, bias = self._through(node, 1 - slot, axis, depth), Operand(node, slot, axis)
                 return fold and replace(fold, divided=(bias, *fold.divided), shifted=bias)
         return None

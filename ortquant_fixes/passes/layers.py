@@ -7,12 +7,31 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from onnx import TensorProto
 
 from ortquant_fixes.graph.dataflow import Array, Constant, Dataflow, Node, Scope, Value
 from ortquant_fixes.graph.types import FLOAT_TYPES
 
 WEIGHT, BIAS = 1, 2
 APPENDED = -1  # The slot of a bias that an Add after the node would hold.
+
+
+def widening_cast(node: Node, slot: int) -> Node | None:
+    """onnxruntime's optimizer puts one between a float16 weight and a node that it computes in float32."""
+    cast = node.inputs[slot].producer if slot in node.inputs else None
+    return cast if cast and cast.is_op("Cast") and cast.attribute("to") == TensorProto.FLOAT else None
+
+
+def float_constant(node: Node, slot: int) -> Constant | None:
+    cast = widening_cast(node, slot)
+    constant = cast.constant(0) if cast else node.constant(slot)
+    return constant if constant and constant.tensor.data_type in FLOAT_TYPES else None
+
+
+def computing_type(node: Node) -> int:
+    """Of a node with a constant weight."""
+    weight = node.constant(WEIGHT)
+    return weight.tensor.data_type if weight else TensorProto.FLOAT
 
 
 class Operand(NamedTuple):
@@ -80,7 +99,7 @@ class Layer:
 
     @property
     def has_computed_bias(self) -> bool:
-        return BIAS in self.node.inputs and not self.node.constant(BIAS)
+        return BIAS in self.node.inputs and not float_constant(self.node, BIAS)
 
     @property
     def bias(self) -> Operand:
@@ -90,7 +109,7 @@ class Layer:
             return Operand(node, BIAS)
         if len(result.uses) == 1 and not result.is_output:
             reader, slot = result.uses[0]
-            if reader.is_op("Add") and reader.constant(1 - slot):
+            if reader.is_op("Add") and float_constant(reader, 1 - slot):
                 return Operand(reader, 1 - slot, self.channel_axis)
         return Operand(node, APPENDED, self.channel_axis)
 
@@ -101,8 +120,8 @@ def largest_magnitudes(filters: Array, axes: tuple[int, int]) -> Array:
 
 
 def as_layer(node: Node) -> Layer | None:
-    weight = node.constant(WEIGHT) if node.is_op("MatMul", "Gemm", "Conv") else None
-    if weight is None or weight.tensor.data_type not in FLOAT_TYPES or 0 in weight.shape:
+    weight = float_constant(node, WEIGHT) if node.is_op("MatMul", "Gemm", "Conv") else None
+    if weight is None or 0 in weight.shape:
         return None
     if node.is_op("Conv"):
         return Layer(node, weight, 0, node.attribute("group", 1))
@@ -119,12 +138,9 @@ class Activation:
     axis: int
     layers: list[Layer] = field(default_factory=list)
 
-    def first_readers(self) -> list[Layer]:
-        """One for each graph in which it is read."""
-        first: dict[Scope, Layer] = {}
-        for layer in self.layers:
-            first.setdefault(layer.node.scope, layer)
-        return list(first.values())
+    def readers_by_graph(self) -> list[list[Layer]]:
+        scopes = dict.fromkeys(layer.node.scope for layer in self.layers)
+        return [[layer for layer in self.layers if layer.node.scope is scope] for scope in scopes]
 
 
 @dataclass(eq=False)
@@ -141,6 +157,11 @@ class Group:
         return [layer for activation in self.activations for layer in activation.layers]
 
     @property
+    def places(self) -> list[list[Layer]]:
+        """The layers that read one tensor in one graph. Each place sees its own data, and is measured apart."""
+        return [layers for activation in self.activations for layers in activation.readers_by_graph()]
+
+    @property
     def distinct_layers(self) -> list[Layer]:
         return list({_weight_key(layer): layer for layer in self.layers}.values())
 
@@ -153,7 +174,7 @@ def _layers(scope: Scope) -> Iterator[Layer]:
     """Those of Loop and Scan bodies are left out: their inputs cannot be fetched."""
     for node in scope.nodes:
         layer = as_layer(node)
-        if layer and not node.constant(0):
+        if layer and not float_constant(node, 0):
             yield layer
         if node.is_op("If"):
             for branch in node.branches:

@@ -17,7 +17,15 @@ from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.passes.editing import Editor, Step
 from ortquant_fixes.passes.folding import Fold, find_fold
-from ortquant_fixes.passes.layers import WEIGHT, Activation, Layer, Operand, find_groups, largest_magnitudes
+from ortquant_fixes.passes.layers import (
+    WEIGHT,
+    Activation,
+    Layer,
+    Operand,
+    computing_type,
+    find_groups,
+    largest_magnitudes,
+)
 
 _USUAL_SHARE = 0.9
 
@@ -93,17 +101,16 @@ def _level_outputs(editor: Editor, layer: Layer, scale: Array | None) -> None:
             editor.edit(operand, "Mul", operand.along_axis(shrink))
         if bias.node is not layer.node:
             editor.rename(layer.node.outputs[0], layer.node.outputs[0].uses)
-        editor.append(bias.node, Step("Div", shrink), layer.weight.tensor.data_type)
+        editor.append(bias.node, Step("Div", shrink), computing_type(layer.node))
 
 
 def _add_nodes(editor: Editor, activation: Activation, transform: Transform) -> None:
     pairs = (("Sub", transform.shift), ("Div", transform.scale))
-    for first in activation.first_readers():
-        place = Operand(first.node, 0, activation.axis)
-        steps = [Step(op_type, place.along_axis(vector)) for op_type, vector in pairs if vector is not None]
-        if steps:
-            readers = [layer.node for layer in activation.layers if layer.node.scope is first.node.scope]
-            editor.insert(readers, steps, first.weight.tensor.data_type)
+    for layers in activation.readers_by_graph():
+        readers = [layer.node for layer in layers]
+        place = Operand(readers[0], 0, activation.axis)
+        if steps := [Step(op_type, place.along_axis(vector)) for op_type, vector in pairs if vector is not None]:
+            editor.insert(readers, steps, computing_type(readers[0]))
 
 
 def rewritten(model: ModelProto, transforms: Mapping[int, Transform], weights: Weights) -> tuple[ModelProto, int]:
@@ -120,7 +127,7 @@ def rewritten(model: ModelProto, transforms: Mapping[int, Transform], weights: W
     for activation, transform in pending.items():
         if fold := find_fold(activation, taken):
             taken.update(fold.changed)
-            left[activation] = _fold(editor, fold, transform, activation.layers[0].weight.tensor.data_type)
+            left[activation] = _fold(editor, fold, transform, computing_type(activation.layers[0].node))
     for activation, transform in pending.items():
         _add_nodes(editor, activation, left[activation])
         if transform.levels_outputs:

@@ -16,10 +16,11 @@ from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.measure.conforming import Sample
 from ortquant_fixes.measure.samples import Samples
-from ortquant_fixes.passes.layers import Layer, find_groups
+from ortquant_fixes.passes.layers import Layer, computing_type, find_groups
 from ortquant_fixes.runtime import sessions
 from ortquant_fixes.runtime.progress import progress
 
+Place = tuple[int, int]  # A position in `find_groups`, and one in that group's `places`.
 _RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli")
 
 
@@ -29,7 +30,7 @@ def each_sample(samples: Samples, what: str) -> Iterator[Sample]:
 
 def _expose_input(layer: Layer, names: Names) -> str:
     """Make it an output of the main graph, which is empty when the layer's branch is not taken."""
-    scope, name, data_type = layer.node.scope, layer.node.proto.input[0], layer.weight.tensor.data_type
+    scope, name, data_type = layer.node.scope, layer.node.proto.input[0], computing_type(layer.node)
     while scope.owner:
         for branch in scope.owner.branches:
             result = names.fresh("exposed")
@@ -71,21 +72,20 @@ class Session:
             raise OrtQuantError(f"The model must run on the samples, but it does not load: {reason}") from error
 
     @staticmethod
-    def _expose(model: ModelProto, watched: Sequence[int]) -> Iterator[tuple[int, str, int]]:
+    def _expose(model: ModelProto, watched: Sequence[int]) -> Iterator[tuple[Place, str, int]]:
         groups, names = find_groups(Dataflow(model)), Names.of_values(model.graph)
         for index in watched:
-            for activation in groups[index].activations:
-                for layer in activation.first_readers():
-                    yield index, _expose_input(layer, names), activation.axis
+            for position, (layer, *_) in enumerate(groups[index].places):
+                yield (index, position), _expose_input(layer, names), layer.channel_axis
 
-    def run(self, sample: Sample) -> tuple[list[Any], Iterator[tuple[int, Array]]]:
-        """The model's outputs, and for each watched activation that ran, its group and a column per channel."""
+    def run(self, sample: Sample) -> tuple[list[Any], Iterator[tuple[Place, Array]]]:
+        """The model's outputs, and for each watched activation that ran, its place and a column per channel."""
         try:
             results = dict(zip(self._fetched, self._session.run(self._fetched, sample.feed), strict=True))
         except Exception as error:
             raise OrtQuantError(f"{sample.name} makes the model fail: {one_line(error)} Check the data.") from error
         activations = (
-            (index, _as_rows(results[name], axis)) for index, name, axis in self._watched if results[name].size
+            (place, _as_rows(results[name], axis)) for place, name, axis in self._watched if results[name].size
         )
         return [results[name] for name in self._outputs], activations
 

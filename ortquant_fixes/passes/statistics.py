@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,10 @@ from ortquant_fixes.graph.dataflow import Array
 
 MOST_HELD_OUT, ROWS_PER_SAMPLE = 16, 8
 _FIRST_STRIDE = 4
+# Unrelated samples lie about 1.4 apart, in standard deviations of a channel.
+_COPY_DISTANCE, _MOST_REMEMBERED, _SKETCH_SIZE = 0.3, 256, 64
+_LEAST_DEVIATION = 0.05  # Of a channel's mean, for samples of one row, which have no deviation of their own.
+_TINY = 1e-36
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
@@ -37,6 +42,21 @@ class Moments:
     def mean(self) -> Array:
         return self.total / np.float32(self.count)
 
+    @property
+    def variance(self) -> Array:
+        """Bounded by the range, as the difference is mostly rounding for a channel that hardly moves."""
+        difference = self.squares / np.float32(self.count) - np.square(self.mean)
+        return np.clip(difference, 0, np.square(self.high - self.low) / 4)
+
+
+def _bucketed(channels: Array) -> Array:
+    return np.bincount(np.arange(len(channels)) % _SKETCH_SIZE, channels)
+
+
+def _sketch(sample: Moments) -> Array:
+    """A few numbers that tell samples apart, whatever the order of their rows."""
+    return np.stack([_bucketed(sample.mean), _bucketed(sample.high)])
+
 
 @dataclass(frozen=True)
 class HeldOut:
@@ -63,27 +83,52 @@ class Statistics:
     """Every fourth sample is held out, to judge the candidates that the others suggest.
 
     When too many are held out, every second one joins the others, so that they stay spread over the whole data.
+    Copies and near copies of a sample count once: they would agree with whatever it suggests.
     """
 
     def __init__(self) -> None:
         self.moments: Moments | None = None
-        self.held_out: list[HeldOut] = []
+        self._everything: Moments | None = None
+        self._held_out: list[HeldOut] = []
+        self._sketches: deque[Array] = deque(maxlen=_MOST_REMEMBERED)
         self._seen, self._stride = 0, _FIRST_STRIDE
 
+    @np.errstate(all="ignore")  # `is_finite` tells.
     def add(self, rows: Array) -> None:
-        with np.errstate(all="ignore"):  # `is_finite` tells.
-            moments = Moments.of(rows)
-            if self._seen % self._stride == 1:
-                self.held_out.append(HeldOut.of(rows, moments, self._seen))
-            else:
-                self.moments = moments.merged(self.moments)
-            self._seen += 1
-            if len(self.held_out) > MOST_HELD_OUT:
-                for released in self.held_out[1::2]:
-                    self.moments = released.moments.merged(self.moments)
-                self.held_out, self._stride = self.held_out[::2], 2 * self._stride
+        moments = Moments.of(rows)
+        self._everything = moments.merged(self._everything)
+        if self._sketches and self._lookalikes(moments):
+            return
+        self._sketches.append(_sketch(moments))
+        if self._seen % self._stride == 1:
+            self._held_out.append(HeldOut.of(rows, moments, self._seen))
+        else:
+            self.moments = moments.merged(self.moments)
+        self._seen += 1
+        if len(self._held_out) > MOST_HELD_OUT:
+            for released in self._held_out[1::2]:
+                self.moments = released.moments.merged(self.moments)
+            self._held_out, self._stride = self._held_out[::2], 2 * self._stride
+
+    def _lookalikes(self, sample: Moments) -> int:
+        """How many of the samples that count are near this one."""
+        assert self._everything
+        variance = self._everything.variance
+        if np.array_equal(sample.low, sample.high):
+            variance = variance + np.square(_LEAST_DEVIATION * self._everything.mean)
+        # One huge sample must not make all the small ones look alike.
+        variance = _bucketed(variance) * min(1, sample.squares.sum() / sample.count / (variance.sum() + _TINY))
+        variance = (variance + np.median(variance)) / 2  # Nor may a little noise in a quiet channel tell them apart.
+        squares = np.square(np.array(self._sketches) - _sketch(sample))
+        # The mean of many rows varies less than one row does.
+        distances = ((squares[:, 0] * sample.count + squares[:, 1]) / 2 / np.maximum(variance, _TINY)).sum(axis=1)
+        return int(np.count_nonzero(distances <= _COPY_DISTANCE**2 * np.count_nonzero(variance)))
+
+    @property
+    def held_out(self) -> list[HeldOut]:
+        """Early samples may prove to be near copies only once the later ones have shown how far samples differ."""
+        return [each for each in self._held_out if self._lookalikes(each.moments) <= 1]
 
     @property
     def is_finite(self) -> bool:
-        every = [self.moments, *(each.moments for each in self.held_out)]
-        return all(np.isfinite(moments.squares).all() for moments in every if moments)
+        return self._everything is None or bool(np.isfinite(self._everything.squares).all())

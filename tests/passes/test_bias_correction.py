@@ -73,6 +73,18 @@ def test_layers_that_stay_float_are_not_corrected(options, count):
     assert (Path("out.onnx").read_bytes() != model.SerializeToString()) == count
 
 
+def test_each_reader_of_a_weight_is_corrected_by_its_own_mean():
+    model = build("float[4, 16]", "t = Neg(x)  p = Gemm(x, w)  q = Gemm(t, w)  y = Sub(p, q)", (16, 6))
+    assert correct_bias(model, "out.onnx", [{"x": np.ones((4, 16), np.float32)}]) == 2
+    first, second = map(onnx.numpy_helper.to_array, onnx.load("out.onnx").graph.initializer[-2:])
+    assert first.any() and np.array_equal(first, -second)
+
+
+def test_rows_of_zeros_before_a_norm_get_no_bias():
+    model = build("float[4, 16]", "h = Gemm(x, w)  y = LpNormalization(h)", (16, 6))
+    assert correct_bias(model, "out.onnx", probing.samples(model)) == 0
+
+
 def test_a_matmul_gets_no_new_node():
     model = build("float[4, 16]", "y = MatMul(x, w)", (16, 6))
     assert correct_bias(model, "out.onnx", probing.samples(model)) == 0

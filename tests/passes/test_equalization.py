@@ -155,6 +155,71 @@ def test_upstream_gains_on_a_weight_that_a_branch_owns():
     assert "MatMulInteger" in op_types(onnx.load("q.onnx"))
 
 
+@needs_quantizer
+@pytest.mark.filterwarnings("ignore:Not equalized, as one sample")
+@pytest.mark.parametrize("taken", [0, 1, 3, 12])
+@pytest.mark.parametrize("other", ["x", "Neg(x)"])
+def test_a_branch_that_shares_a_weight_loses_nothing(taken, other):
+    kind, second = f"float[N, {WIDTH}]", "q = MatMul(x, w)" if other == "x" else f"t = {other}  q = MatMul(t, w)"
+    branches = (
+        f"then_branch = a () => ({kind} p) {{ p = MatMul(x, w) }}, else_branch = b () => ({kind} q) {{ {second} }}"
+    )
+    save(f"y = If<{branches}>(on)", ", bool on", w=normal(WIDTH, WIDTH))
+    unseen, *others = [feed | {"on": np.array(False)} for feed in feeds(taken + 1)]
+    equalize("in.onnx", "out.onnx", [{"x": feed["x"] + OUTLIERS, "on": np.array(True)} for feed in feeds()] + others)
+    assert gain(functools.partial(dynamic, extra_options={"EnableSubgraph": True}), [unseen]) > -2
+
+
+@needs_quantizer
+def test_readers_of_one_weight_that_agree_are_equalized_together():
+    save("t = Neg(x)  p = MatMul(x, w)  q = MatMul(t, w)  y = Sub(p, q)")
+    assert equalize("in.onnx", "out.onnx", samples := feeds(factor=OUTLIERS)).changed == 1
+    assert gain(dynamic, samples) > 20
+
+
+NORMS = {
+    "l2": "n = ReduceL2<axes=[1]>(h)  c = Max(n, eps)  y = Div(h, c)",
+    "rms": "s = Mul(h, h)  m = ReduceMean<axes=[1]>(s)  e = Add(m, eps)  r = Sqrt(e)  i = Reciprocal(r)  y = Mul(h, i)",
+    "further on": "r = Relu(h)  a = Add(r, zeros)  y = LayerNormalization<epsilon=1e-12>(a, ones)",
+    "sign": "y = Sign(h)",
+    "through a residual": "b = Add(h, ones_and_more)  n = LpNormalization(t)  y = Add(n, b)",
+}
+
+
+@pytest.mark.parametrize("norm", NORMS.values(), ids=NORMS)
+def test_rows_of_zeros_keep_their_results(norm):
+    constants = {
+        "eps": np.array(1e-12, np.float32),
+        "zeros": OUTLIERS * 0,
+        "ones": OUTLIERS**0,
+        "ones_and_more": OUTLIERS,
+    }
+    save(f"t = MatMul(x, v)  h = MatMul(t, w)  {norm}", v=np.diag(OUTLIERS), **constants)
+    unseen, *samples = [{"x": feed["x"] + 9} for feed in feeds()]
+    assert equalize("in.onnx", "out.onnx", samples).changed
+    unseen["x"][8:] = 0
+    assert decibels("out.onnx", unseen) > 90
+
+
+@pytest.mark.parametrize("after", ["y = Relu(h)", "b = Add(h, shift)  y = LpNormalization(b)"])
+def test_a_shift_is_taken_where_rows_of_zeros_come_to_no_harm(after):
+    save(f"h = MatMul(x, w)  {after}", w=normal(WIDTH, WIDTH))
+    equalize("in.onnx", "out.onnx", [{"x": feed["x"] + 9} for feed in feeds()])
+    assert "Sub" in op_types(onnx.load("out.onnx"))
+
+
+@needs_quantizer
+@pytest.mark.parametrize(("value", "noise"), [(0, 0), (0, 1e-3), (5, 1e-2), (30, 0.1), (300, 0)])
+@pytest.mark.parametrize("count", [2, 24, 29])
+def test_channels_that_were_still_may_move_later(value, noise, count):
+    save("y = MatMul(x, w)", w=normal(WIDTH, WIDTH))
+    unseen, *samples = feeds()
+    for feed in samples:
+        feed["x"][:, :count] = value + noise * feed["x"][:, :count]
+    equalize("in.onnx", "out.onnx", samples)
+    assert gain(dynamic, [unseen]) > -2
+
+
 def test_a_layer_may_read_a_graph_output():
     save(outputs=f", float[N, {WIDTH}] t")
     with no_warning():
@@ -207,6 +272,8 @@ def test_two_samples_are_needed():
     save()
     with warns("one sample cannot both suggest a scale and test it"):
         assert equalize("in.onnx", "out.onnx", feeds(1)) == Equalization(1)
+    with warns("Give samples that differ"):
+        assert equalize("in.onnx", "out.onnx", feeds(1) * 8) == Equalization(1)
     assert equalize("in.onnx", "out.onnx", feeds(2)).changed == 1
 
 
@@ -257,6 +324,19 @@ def test_the_command_preprocesses_equalizes_and_says_what_it_gained(capsys):
     assert wrote.startswith("Wrote out.onnx") and "cast from float64" in printed.err
     assert op_types(onnx.load("out.onnx")) == ["Mul", "MatMul"] and decibels("out.onnx", feeds()[0]) > 100
     assert sorted(path.name for path in Path().iterdir()) == ["data", "in.onnx", "out.onnx"]
+
+
+@pytest.mark.parametrize("body", [NORMALIZED, "t = Mul(x, scale)  h = MatMul(t, w)  y = Add(h, shift)"])
+def test_the_command_equalizes_float16_and_keeps_its_weights_small(body, capsys):
+    save(body, dtype="float16")
+    store(samples := feeds(dtype=np.float16))
+    assert main(["preprocess", "in.onnx", "out.onnx", "--data", "data"]) == 0
+    assert capsys.readouterr().out.startswith("Equalized 1 of 1 tensors")
+    result = onnx.load("out.onnx")
+    assert "Div" not in op_types(result)
+    onnx.checker.check_model(result, full_check=True)
+    assert {tensor.data_type for tensor in result.graph.initializer if tensor.dims[1:]} == {onnx.TensorProto.FLOAT16}
+    assert decibels("out.onnx", samples[0]) > 50
 
 
 def test_the_command_keeps_a_data_file_that_the_input_shares_with_the_earlier_output():

@@ -27,6 +27,11 @@ def collected(samples):
     return statistics
 
 
+def numbered(count):
+    """Unrelated samples of one row, which starts with the sample's number."""
+    return [[[index, *normal(63, seed=index)]] for index in range(count)]
+
+
 def weight_sample(weight, operator="MatMul", weights_in_group=1):
     model = probing.model(f"g (float[N] x) => (float[N] y) {{ y = {operator}(x, w) }}", w=weight)
     return WeightSample.of(find_groups(Dataflow(model))[0].layers[0], weights_in_group)
@@ -47,10 +52,36 @@ def test_held_out_samples_give_no_statistics():
 
 @pytest.mark.parametrize(("count", "stride"), [(65, 4), (66, 8), (1000, 64)])
 def test_held_out_samples_stay_few_and_spread(count, stride):
-    statistics = collected([[[index]] for index in range(count)])
+    statistics = collected(numbered(count))
     held = [each.rows[0, 0] for each in statistics.held_out]
     assert held == list(range(1, count, stride)) and len(held) <= MOST_HELD_OUT
     assert statistics.moments.total[0] + sum(held) == sum(range(count))
+
+
+@pytest.mark.parametrize("rows", [1, 16])
+@pytest.mark.parametrize("noise", [0, 1e-3, 0.05])
+@pytest.mark.parametrize("order", [np.arange(32) % 2, np.arange(32) // 16], ids=["in turn", "sorted"])
+def test_no_held_out_sample_is_a_copy_of_another(rows, noise, order):
+    originals = normal(2, rows, 64, seed=99)
+    copies = [
+        np.roll(originals[each], seed, 0) + noise * normal(rows, 64, seed=seed) for seed, each in enumerate(order)
+    ]
+    statistics = collected(copies)
+    assert len(statistics.held_out) <= 1 and (not statistics.held_out or statistics.moments.count == rows)
+
+
+@pytest.mark.parametrize(
+    "samples",
+    [
+        normal(12, 1, 64) + 20,
+        normal(12, 999, 64) + 1000,
+        np.eye(64)[:12, None],
+        [*normal(11, 4, 64), normal(4, 64) * 1e3],
+    ],
+    ids=["one row", "a large mean", "sparse", "a huge sample"],
+)
+def test_unrelated_samples_are_no_copies(samples):
+    assert len(collected(samples).held_out) == 3
 
 
 @pytest.mark.parametrize(("position", "sign"), [(0, 1), (37, -1), (99, 1)])
@@ -138,8 +169,8 @@ def test_a_dead_channel_is_not_scaled_up():
         assert scale[0] >= scale[5:7].min()
 
 
-def test_zeros_everywhere_get_no_transform():
-    assert choose(trial_of(np.zeros((4, 8, 8)), np.zeros((8, 8), np.float32)), False, Costs(0, 0, 1)) is None
+def test_weights_of_zeros_get_no_transform():
+    assert choose(trial_of(normal(4, 8, 8), np.zeros((8, 8), np.float32)), False, Costs(0, 0, 1)) is None
 
 
 class Scripted:
@@ -161,7 +192,7 @@ def kind_of(transform):
     )
 
 
-FREE = Costs(0, 0, None)
+FREE, CONV = Costs(0, 0, None), Costs(None, 0, None)
 
 
 def chosen(gain, costs=FREE, is_conv=False, **options):
@@ -185,7 +216,7 @@ def test_a_small_gain_is_not_taken():
         ("t = LayerNormalization(x, a, a)  y = Gemm(t, w)", (0, 0, 1)),
         ("t = Mul(x, a)  p = MatMul(t, w)  q = MatMul(t, v)  y = Mul(p, q)", (2, 0, 2)),
         ("y = Gemm(x, w, x)", (1.5, 1, None)),
-        ("t = Conv(x, k)  y = Conv(t, k2)", (0, 0, None)),
+        ("t = Conv(x, k)  y = Conv(t, k2)", (None, 0, None)),
     ],
 )
 def test_costs_count_the_nodes_that_would_be_added(body, costs):
@@ -210,11 +241,11 @@ def test_a_candidate_that_loses_under_another_scheme_gives_way(harmed):
 
 
 def test_a_conv_is_judged_statically_and_never_shifted():
-    assert chosen(lambda kind, scheme: 9 if kind != "scale" else 2 if scheme == STATIC else 0, is_conv=True) == (
+    assert chosen(lambda kind, scheme: 9 if kind != "scale" else 2 if scheme == STATIC else 0, CONV, True) == (
         "scale",
         2,
     )
-    assert chosen(lambda _, scheme: -1 if scheme == DYNAMIC else 2, is_conv=True) is None
+    assert chosen(lambda _, scheme: -1 if scheme == DYNAMIC else 2, CONV, True) is None
 
 
 def test_a_shared_error_counts_more_but_excuses_no_loss():

@@ -1,0 +1,72 @@
+"""Find the tensors whose rows of zeros, as in a padded batch, must stay exactly zero.
+
+A shift turns such a row into rounding noise, and a norm then blows the noise up to the size of a real row. The samples
+need not hold such a row, so this is read from the graph. An unknown operator counts as a norm that may give zeros.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ortquant_fixes.graph.dataflow import Dataflow, Node, Value
+from ortquant_fixes.graph.types import FLOAT_TYPES
+from ortquant_fixes.passes.layers import BIAS, float_constant
+
+_MOVES = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Slice", "Split", "Gather")
+_BIASED = ("Gemm", "Conv", "LayerNormalization", "BatchNormalization")
+_POSITIVE = ("Softmax", "Sigmoid", "Exp")
+_SMOOTH = ("Neg", "Tanh", "Erf", "Gelu", "LeakyRelu", "ReduceMean", "ReduceSum")
+_FILLED_BY_FIRST_INPUT = (
+    *(*_MOVES, *_SMOOTH, *_BIASED),
+    *("Cast", "Pow", "Sqrt", "Reciprocal", "RMSNormalization", "SimplifiedLayerNormalization"),
+)
+_KEEP_NOISE_SMALL = (
+    *(*_MOVES, *_SMOOTH, *_POSITIVE),
+    *("Add", "Sub", "Sum", "Mul", "MatMul", "Gemm", "Conv", "Relu", "Clip", "Concat", "Where", "Shape"),
+)
+_LEAST_SPREAD = 1e-4
+
+
+def _fills_rows(node: Node, slot: int, filled: set[Value]) -> bool:
+    """A constant must vary along each row: an epsilon fills none, and a LayerNormalization takes an even bias away."""
+    if constant := float_constant(node, slot):
+        rows = np.atleast_1d(constant.read().squeeze())
+        return bool(rows.size and np.ptp(rows, axis=-1).min() > _LEAST_SPREAD)
+    return node.inputs.get(slot) in filled
+
+
+def _has_no_zero_row(node: Node, filled: set[Value]) -> bool:
+    if node.is_op("Add", "Sum"):
+        return any(_fills_rows(node, slot, filled) for slot in node.inputs)
+    if node.is_op("Mul", "MatMul", "Div"):
+        computed = [value for slot, value in node.inputs.items() if not float_constant(node, slot)]
+        return bool(computed) and filled.issuperset(computed)
+    if node.is_op(*_POSITIVE) or (node.is_op(*_BIASED) and _fills_rows(node, BIAS, filled)):
+        return True
+    return node.is_op(*_FILLED_BY_FIRST_INPUT) and _fills_rows(node, 0, filled)
+
+
+def _keeps_noise_small(node: Node) -> bool:
+    if node.is_op("Cast"):
+        return node.attribute("to") in FLOAT_TYPES
+    return node.is_op(*_KEEP_NOISE_SMALL) or (node.is_op("Div") and float_constant(node, 1) is not None)
+
+
+def fragile_values(flow: Dataflow) -> set[Value]:
+    nodes = [node for scope in flow.scopes for node in scope.nodes]
+    filled: set[Value] = set()
+    for node in nodes:
+        if _has_no_zero_row(node, filled):
+            filled.update(node.outputs)
+    fragile: set[Value] = set()
+    pending = [value for node in nodes if not _keeps_noise_small(node) for value in node.inputs.values()]
+    while pending:
+        value = pending.pop()
+        if value in filled or value in fragile:
+            continue
+        fragile.add(value)
+        if (source := value.producer) and not source.is_op("Shape"):
+            pending += source.inputs.values()
+            inner = (result for branch in source.branches for each in branch.nodes for result in each.outputs)
+            pending += (result for result in inner if result.is_output)
+    return fragile
