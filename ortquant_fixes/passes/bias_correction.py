@@ -17,10 +17,9 @@ from onnx import ModelProto
 from ortquant_fixes.errors import OrtQuantError, warn
 from ortquant_fixes.graph.dataflow import Array, Dataflow
 from ortquant_fixes.graph.edit import copy_of
-from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.measure.samples import Samples
 from ortquant_fixes.passes.editing import Editor
-from ortquant_fixes.passes.files import opened
+from ortquant_fixes.passes.files import Opened, opened
 from ortquant_fixes.passes.layers import APPENDED, Layer, find_groups
 from ortquant_fixes.passes.running import Place, Session, each_sample
 from ortquant_fixes.passes.zero_rows import fragile_values
@@ -87,17 +86,12 @@ def _channel_means(session: Session, samples: Samples) -> dict[Place, Array]:
     return {place: mean for place, mean in means.items() if np.isfinite(mean).all()}
 
 
-def bias_corrected(
-    model: ModelProto, samples: Samples, weights: Weights, rounding: WeightRounding
-) -> tuple[ModelProto, int]:
-    """The result, and how many layers were corrected. `model` has its large weights in `weights`, the current store.
-
-    A MatMul without a bias is left alone, as an Add after it would cost time and be rounded itself.
-    """
+def _corrected(files: Opened, rounding: WeightRounding) -> tuple[ModelProto, int]:
+    """A MatMul without a bias is left alone, as an Add after it would cost time and be rounded itself."""
     if not rounding.is_predictable:
         warn("No bias was corrected: before onnxruntime 1.21 that needs per-channel QInt8 weights.")
-        return model, 0
-    flow = Dataflow(copy_of(model))
+        return files.model, 0
+    flow = Dataflow(copy_of(files.model))
     groups, fragile = find_groups(flow), fragile_values(flow)
 
     def is_wanted(layer: Layer) -> bool:
@@ -105,8 +99,8 @@ def bias_corrected(
         return rounding.applies_to(layer) and bias.slot != APPENDED and bias.node.outputs[0] not in fragile
 
     watched = [index for index, group in enumerate(groups) if any(map(is_wanted, group.layers))]
-    means = _channel_means(Session(model, weights, watched), samples) if watched else {}
-    editor, corrected = Editor(flow, weights, "corrected"), 0
+    means = _channel_means(Session(files.model, files.weights, watched), files.samples) if watched else {}
+    editor, corrected = Editor(flow, files.weights, "corrected"), 0
     for (index, position), mean in means.items():
         for layer in filter(is_wanted, groups[index].places[position]):
             editor.edit(layer.bias, "Sub", layer.bias.along_axis(layer.response(rounding.error(layer.filters()), mean)))
@@ -130,7 +124,7 @@ def correct_bias(
     """Write a float model that is only meant to be quantized, with the options given here. Return how many layers
     were corrected."""
     rounding = WeightRounding(per_channel, reduce_range, weight_type, op_types, exclude)
-    with opened(source, output, data) as job:
-        result, corrected = bias_corrected(job.model, job.samples, job.weights, rounding)
-        job.save(result, external_data)
+    with opened(source, output, data) as files:
+        result, corrected = _corrected(files, rounding)
+        files.save(result, external_data)
     return corrected

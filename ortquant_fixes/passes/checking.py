@@ -72,9 +72,9 @@ class Reference:
         """`results` holds the outputs for the same samples, in the same order."""
         with open(self.path, "rb") as file:
             return all(
-                self._is_close(index, np.load(file), excerpt)
-                for excerpts in map(_excerpts, results)
-                for index, excerpt in enumerate(excerpts)
+                self._is_close(index, np.load(file), _excerpt(output))
+                for outputs in results
+                for index, output in enumerate(outputs)
             )
 
     def _is_close(self, index: int, expected: Array, actual: Array) -> bool:
@@ -88,10 +88,6 @@ class Reference:
         # An output that happens to be near 0 on one sample is judged by its usual size.
         energy = max(_energy(expected), self._energies[index] / self._count)
         return bool(np.square(expected[finite] - actual[finite]).sum() <= self.tolerance**2 * energy)
-
-
-def _excerpts(outputs: Sequence[Any]) -> list[Array]:
-    return [_excerpt(output) for output in outputs]
 
 
 def sound_subset(rewrites: list[int], is_sound: Callable[[list[int]], bool], kept: Sequence[int] = ()) -> list[int]:

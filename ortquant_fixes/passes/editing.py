@@ -16,7 +16,7 @@ from ortquant_fixes.graph.weights import LARGE_BYTES, Weights
 from ortquant_fixes.passes.layers import APPENDED, Operand, computing_type, float_constant, widening_cast
 
 
-class Step(NamedTuple):
+class Elementwise(NamedTuple):
     """An elementwise operator and its second input."""
 
     op_type: str
@@ -26,7 +26,7 @@ class Step(NamedTuple):
 _UFUNCS = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
 
 
-def _computed(start: Array, steps: Sequence[Step]) -> Array:
+def _computed(start: Array, steps: Sequence[Elementwise]) -> Array:
     result = start
     for step in steps:
         result = _UFUNCS[step.op_type](result, step.operand, dtype=np.float32, order="C")
@@ -43,7 +43,7 @@ class Editor:
         self.flow, self.weights, self.suffix = flow, weights, suffix
         self.added_nodes = 0
         self._value_names, self._node_names = Names.of_values(flow.model.graph), Names.of_nodes(flow.model.graph)
-        self._edits: dict[Use, list[Step]] = defaultdict(list)
+        self._edits: dict[Use, list[Elementwise]] = defaultdict(list)
         self._before: dict[Node, list[NodeProto]] = defaultdict(list)
         self._after: dict[Node, list[NodeProto]] = defaultdict(list)
         self._casts: dict[Scope, dict[str, NodeProto]] = defaultdict(dict)
@@ -51,7 +51,7 @@ class Editor:
 
     def edit(self, operand: Operand, op_type: str, array: Array) -> None:
         """Edits to one operand apply in the order of the calls. A bias that is absent counts as zeros."""
-        self._edits[Use(operand.node, operand.slot)].append(Step(op_type, array))
+        self._edits[Use(operand.node, operand.slot)].append(Elementwise(op_type, array))
 
     def rename(self, value: Value, uses: Iterable[Use]) -> None:
         """Give a node's result a new name, under which `uses` read it. Its old name is free for `restore`."""
@@ -63,7 +63,7 @@ class Editor:
         for node, slot in uses:
             node.proto.input[slot] = outputs[0]
 
-    def restore(self, value: Value, steps: Sequence[Step], data_type: int) -> None:
+    def restore(self, value: Value, steps: Sequence[Elementwise], data_type: int) -> None:
         """Compute a renamed value under its old name again."""
         assert value.producer
         nodes = self._chain(value.producer.proto.output[0], steps, data_type, value, value.scope)
@@ -72,11 +72,13 @@ class Editor:
         nodes[-1].output[0] = value.name
         self._after[value.producer] += nodes
 
-    def append(self, node: Node, step: Step, data_type: int) -> None:
-        """Put `step` right after a node, whose result becomes that of `step`."""
-        self._append(node, step.op_type, self._tensor(step.operand, data_type))
+    def append(self, node: Node, step: Elementwise, data_type: int) -> None:
+        """Put `step` right after a layer or its bias, whose result becomes that of `step`."""
+        source = self._new_value(node.outputs[0], node.scope)
+        self._after[node].insert(0, self._new_node(source, step, data_type, node.proto.output[0]))
+        node.proto.output[0] = source
 
-    def insert(self, readers: Sequence[Node], steps: Sequence[Step], data_type: int) -> None:
+    def insert(self, readers: Sequence[Node], steps: Sequence[Elementwise], data_type: int) -> None:
         """Put `steps` before the first input of `readers`, which are in one graph and in its order."""
         first = readers[0]
         nodes = self._chain(first.proto.input[0], steps, data_type, first.inputs[0], first.scope)
@@ -85,14 +87,14 @@ class Editor:
             reader.proto.input[0] = nodes[-1].output[0]
 
     def finish(self) -> None:
-        variants: dict[Hashable, tuple[Constant, list[Step], list[Use]]] = {}
+        variants: dict[Hashable, tuple[Constant, list[Elementwise], list[Use]]] = {}
         for use, steps in self._edits.items():
             if constant := float_constant(*use):
                 key = constant, *((step.op_type, step.operand.shape, step.operand.tobytes()) for step in steps)
                 variants.setdefault(key, (constant, steps, []))[2].append(use)
                 self._release(use)
             elif any(step.op_type in ("Add", "Sub") for step in steps):
-                self._add_bias(use, _computed(np.zeros((), np.float32), steps))
+                self._add_bias(*use, _computed(np.zeros((), np.float32), steps))
         # All are computed before any is stored, as several may start from one tensor.
         tensors = [
             self._tensor(_computed(constant.read(), steps), constant.tensor.data_type)
@@ -112,16 +114,19 @@ class Editor:
             scope.graph.value_info.append(helper.make_value_info(name, like.annotation))
         return name
 
-    def _new_node(self, op_type: str, source: str, operand: TensorProto, result: str) -> NodeProto:
+    def _new_node(self, source: str, step: Elementwise, data_type: int, result: str) -> NodeProto:
         self.added_nodes += 1
-        inputs = [source, self._new_initializer(operand, f"{result}_{op_type}_operand")]
-        return helper.make_node(op_type, inputs, [result], self._node_names.fresh(f"{result}_{op_type}"))
+        name = f"{result}_{step.op_type}"
+        operand = self._new_initializer(self._tensor(step.operand, data_type), f"{name}_operand")
+        return helper.make_node(step.op_type, [source, operand], [result], self._node_names.fresh(name))
 
-    def _chain(self, source: str, steps: Sequence[Step], data_type: int, like: Value, scope: Scope) -> list[NodeProto]:
+    def _chain(
+        self, source: str, steps: Sequence[Elementwise], data_type: int, like: Value, scope: Scope
+    ) -> list[NodeProto]:
         nodes = []
         for step in steps:
             result = self._new_value(like, scope)
-            nodes.append(self._new_node(step.op_type, source, self._tensor(step.operand, data_type), result))
+            nodes.append(self._new_node(source, step, data_type, result))
             source = result
         return nodes
 
@@ -163,19 +168,13 @@ class Editor:
             scope.graph.value_info.append(helper.make_tensor_value_info(result, TensorProto.FLOAT, tensor.dims))
         return str(casts[name].output[0])
 
-    def _append(self, node: Node, op_type: str, operand: TensorProto) -> None:
-        source = self._new_value(node.outputs[0], node.scope)
-        self._after[node].insert(0, self._new_node(op_type, source, operand, node.proto.output[0]))
-        node.proto.output[0] = source
-
-    def _add_bias(self, use: Use, bias: Array) -> None:
-        node, result = use.node, use.node.outputs[0]
-        tensor = self._tensor(bias, computing_type(node))
-        if use.slot == APPENDED:
-            self._append(node, "Add", tensor)
+    def _add_bias(self, node: Node, slot: int, bias: Array) -> None:
+        if slot == APPENDED:
+            self.append(node, Elementwise("Add", bias), computing_type(node))
         else:
-            del node.proto.input[use.slot :]  # It may be there as an empty name.
-            node.proto.input.append(self._new_initializer(tensor, f"{result.name}_bias"))
+            del node.proto.input[slot:]  # It may be there as an empty name.
+            tensor = self._tensor(bias, computing_type(node))
+            node.proto.input.append(self._new_initializer(tensor, f"{node.outputs[0].name}_bias"))
 
     def _release(self, use: Use) -> None:
         """Drop a constant that has lost its last reader, and the nodes that led to it."""

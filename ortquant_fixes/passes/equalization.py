@@ -152,7 +152,7 @@ def equalize(
 
     `source` is a path or a ModelProto, best after `quant_pre_process`. `data` is what `quantize_to_target` takes.
     """
-    with opened(source, output, data) as job:
-        result, report = equalized(job.model, job.samples, job.weights)
-        job.save(result, external_data)
+    with opened(source, output, data) as files:
+        result, report = equalized(files.model, files.samples, files.weights)
+        files.save(result, external_data)
     return report

@@ -21,7 +21,7 @@ from ortquant_fixes.storage.overwrites import refuse_overwrites
 
 
 @dataclass(frozen=True)
-class Job:
+class Opened:
     """`model` has its large weights on disk."""
 
     model: ModelProto
@@ -35,12 +35,12 @@ class Job:
 
 
 @contextmanager
-def opened(source: ModelSource, output: str | os.PathLike[str], data: Any) -> Iterator[Job]:
+def opened(source: ModelSource, output: str | os.PathLike[str], data: Any) -> Iterator[Opened]:
     path = None if isinstance(source, ModelProto) else Path(source)
     refuse_overwrites([path] if path else [], [data], output=Path(output))
     with scratch() as weights:
         model = weights.set_aside(load(source, weights))
         inputs = Inputs(model)
-        yield Job(model, read_samples(data, inputs, weights.folder), weights, path, Path(output))
+        yield Opened(model, read_samples(data, inputs, weights.folder), weights, path, Path(output))
     for notice in inputs.notices:
         warn(notice)

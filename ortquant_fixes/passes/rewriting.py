@@ -15,7 +15,7 @@ from onnx import ModelProto
 from ortquant_fixes.graph.dataflow import Array, Dataflow, Value
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.weights import Weights
-from ortquant_fixes.passes.editing import Editor, Step
+from ortquant_fixes.passes.editing import Editor, Elementwise
 from ortquant_fixes.passes.folding import Fold, find_fold
 from ortquant_fixes.passes.layers import (
     WEIGHT,
@@ -70,10 +70,10 @@ def _fold(editor: Editor, fold: Fold, transform: Transform, data_type: int) -> T
     """Return what is left for nodes to do."""
     shift, scale, undoing = transform.shift, transform.scale, []
     if scale is not None:
-        undoing.append(Step("Div", 1 / scale))
+        undoing.append(Elementwise("Div", 1 / scale))
     if shift is not None and fold.shifted:
         editor.edit(fold.shifted, "Sub", fold.shifted.along_axis(shift))
-        undoing.append(Step("Sub", -shift))
+        undoing.append(Elementwise("Sub", -shift))
         shift = None
     if scale is not None:
         for op_type, operands in (("Div", fold.divided), ("Mul", fold.multiplied)):
@@ -86,7 +86,7 @@ def _fold(editor: Editor, fold: Fold, transform: Transform, data_type: int) -> T
             editor.rename(value, uses)
         if fold.restored:
             value, axis = fold.restored
-            steps = [Step(op_type, vector.reshape(-1, *[1] * (-1 - axis))) for op_type, vector in undoing]
+            steps = [Elementwise(op_type, vector.reshape(-1, *[1] * (-1 - axis))) for op_type, vector in undoing]
             editor.restore(value, steps, data_type)
     return Transform(shift)
 
@@ -101,7 +101,7 @@ def _level_outputs(editor: Editor, layer: Layer, scale: Array | None) -> None:
             editor.edit(operand, "Mul", operand.along_axis(shrink))
         if bias.node is not layer.node:
             editor.rename(layer.node.outputs[0], layer.node.outputs[0].uses)
-        editor.append(bias.node, Step("Div", shrink), computing_type(layer.node))
+        editor.append(bias.node, Elementwise("Div", shrink), computing_type(layer.node))
 
 
 def _add_nodes(editor: Editor, activation: Activation, transform: Transform) -> None:
@@ -109,7 +109,7 @@ def _add_nodes(editor: Editor, activation: Activation, transform: Transform) -> 
     for layers in activation.readers_by_graph():
         readers = [layer.node for layer in layers]
         place = Operand(readers[0], 0, activation.axis)
-        if steps := [Step(op_type, place.along_axis(vector)) for op_type, vector in pairs if vector is not None]:
+        if steps := [Elementwise(op_type, place.along_axis(vector)) for op_type, vector in pairs if vector is not None]:
             editor.insert(readers, steps, computing_type(readers[0]))
 
 
