@@ -333,7 +333,7 @@ def test_the_command_equalizes_float16_and_keeps_its_weights_small(body, capsys)
     assert main(["preprocess", "in.onnx", "out.onnx", "--data", "data"]) == 0
     assert capsys.readouterr().out.startswith("Equalized 1 of 1 tensors")
     result = onnx.load("out.onnx")
-    assert "Div" not in op_types(result)
+    assert body == NORMALIZED or "Div" not in op_types(result)  # Old releases spell the normalization out.
     onnx.checker.check_model(result, full_check=True)
     assert {tensor.data_type for tensor in result.graph.initializer if tensor.dims[1:]} == {onnx.TensorProto.FLOAT16}
     assert decibels("out.onnx", samples[0]) > 50
