@@ -60,7 +60,7 @@ def _quantize(source, prepared, result, feeds, options):
         quantization.quantize_static(source, result, Reader(), **options)
 
 
-def _give_sessions_one_thread(onnxruntime):
+def give_sessions_one_thread(onnxruntime):
     """Idle threads of a session spin, which would count as processor time."""
     construct = onnxruntime.InferenceSession.__init__
 
@@ -85,7 +85,7 @@ def _work(folder, side):
     tool = importlib.import_module({"ours": "ortquant_fixes.apply", "nncf": "nncf"}.get(side, "onnxruntime"))
     clock = time.perf_counter
     if os.environ.get(CPU_TIME_VARIABLE):
-        _give_sessions_one_thread(onnxruntime)
+        give_sessions_one_thread(onnxruntime)
         clock = time.process_time
     start = clock()
     if side == "floor":

@@ -29,6 +29,16 @@ def feeds(folder, start=0, stop=None):
             yield dict(stored)
 
 
+class Reader:
+    """A calibration data reader of the first samples in a folder."""
+
+    def __init__(self, folder, count):
+        self.pending = feeds(folder, stop=count)
+
+    def get_next(self):
+        return next(self.pending, None)
+
+
 def session(model):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4

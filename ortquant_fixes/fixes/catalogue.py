@@ -18,7 +18,9 @@ from ortquant_fixes.fixes.files import callers_objects, input_folder, preprocess
 from ortquant_fixes.fixes.hosts import shape_view
 from ortquant_fixes.fixes.preprocessing import (
     foldable_if,
+    folded_pad,
     local_functions,
+    lost_sign,
     model_inputs,
     preprocess_stages,
     repeated_node_names,
@@ -28,13 +30,12 @@ from ortquant_fixes.fixes.preprocessing import (
 )
 from ortquant_fixes.fixes.quantizer.biases import bias_copies, bias_saturation, empty_bias, session_bias, vanishing_bias
 from ortquant_fixes.fixes.quantizer.checks import (
-    channel_weight_type,
     float_weights,
     last_check,
-    lstm_weight_type,
     misspelt_options,
     nothing_quantized,
-    unequal_concat,
+    ruined_results,
+    slow_convolutions,
     unsupported_types,
 )
 from ortquant_fixes.fixes.quantizer.form import (
@@ -46,15 +47,19 @@ from ortquant_fixes.fixes.quantizer.form import (
     untyped_tensors,
 )
 from ortquant_fixes.fixes.quantizer.operators import (
+    channel_weight_type,
     conv_integer,
     exact_operands,
     gemm_bias_shape,
     gemm_factors,
     gemm_to_matmul,
     listed_gemms,
+    lstm_weight_type,
     one_class_softmax,
+    short_windows,
     skipped_softmax,
     softmax_axis,
+    sure_softmax,
     unsupported_nodes,
 )
 from ortquant_fixes.fixes.quantizer.optimizer import (
@@ -72,8 +77,12 @@ from ortquant_fixes.fixes.quantizer.ranges import (
     clamped_outputs,
     converted_outputs,
     dropped_clamps,
+    masked_scores,
     pad_values,
+    small_probabilities,
+    unequal_concat,
     unscalable_ranges,
+    zero_inputs,
 )
 from ortquant_fixes.fixes.quantizer.small_floats import (
     contrib_operators,
@@ -87,6 +96,7 @@ from ortquant_fixes.fixes.quantizer.small_floats import (
 )
 from ortquant_fixes.fixes.quantizer.subgraphs import (
     dropped_tensors,
+    skipped_subgraphs,
     static_branches,
     subgraph_domains,
     subgraph_order,
@@ -98,6 +108,7 @@ from ortquant_fixes.fixes.quantizer.weights import (
     constant_weights,
     sparse_weights,
     tied_weights,
+    wiped_channels,
 )
 from ortquant_fixes.fixes.shapes import (
     constant_attributes,
@@ -152,9 +163,12 @@ CATALOGUE = (
     empty_bias.FIX,
     local_functions.FIX,
     foldable_if.FIX,
+    lost_sign.FIX,
+    folded_pad.FIX,
     model_inputs.FIX,
     shadowed_names.FIX,
     verification.FIX,
+    skipped_subgraphs.FIX,
     constant_weights.FIX,
     untyped_tensors.FIX,
     old_opsets.FIX,
@@ -170,8 +184,15 @@ CATALOGUE = (
     contrib_operators.FIX,
     unsupported_nodes.FIX,
     subgraph_weights.FIX,
+    wiped_channels.FIX,
     one_class_softmax.FIX,
+    sure_softmax.FIX,
+    short_windows.FIX,
     unscalable_ranges.FIX,
+    masked_scores.FIX,
+    small_probabilities.FIX,
+    zero_inputs.FIX,
+    unequal_concat.FIX,
     float16_operators.FIX,
     float16_ranges.FIX,
     restricted_scales.FIX,
@@ -186,6 +207,8 @@ CATALOGUE = (
     bias_copies.FIX,
     block_weights.FIX,
     conv_integer.FIX,
+    channel_weight_type.FIX,
+    lstm_weight_type.FIX,
     dropped_clamps.FIX,
     clamped_outputs.FIX,
     pad_values.FIX,
@@ -205,9 +228,7 @@ CATALOGUE = (
     unread_pairs.FIX,
     ir_version.FIX,
     float_weights.FIX,
-    unequal_concat.FIX,
-    lstm_weight_type.FIX,
-    channel_weight_type.FIX,
+    slow_convolutions.FIX,
     # Around `quantize_model`: what follows the marks may rely on names being unique.
     passed_inputs.FIX,
     name_clashes.FIX,
@@ -222,6 +243,8 @@ CATALOGUE = (
     histogram_samples.FIX,
     histogram_bins.FIX,
     calibration_table.FIX,
+    # The last of the checks, as it may put another result in place of the one that they have seen.
+    ruined_results.FIX,
     # Speed
     shape_lookups.FIX,
     repeated_layers.FIX,

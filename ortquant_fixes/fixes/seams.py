@@ -28,6 +28,8 @@ QUANTIZER = Code(
 MODEL_HOLDERS = QUANTIZER.only("QDQQuantizer", "ONNXQuantizer", "ONNXModel", "quantize_model", "save_model_to_file")
 # With these, someone else may write nodes that we do not know, or that only another runtime does.
 NODE_WRITERS = (MODEL_HOLDERS, _OPERATOR_CLASSES, QUANTIZER.only("CreateOpQuantizer", "CreateQDQQuantizer"))
+# Whoever takes these over decides what the ranges are.
+RANGE_GIVERS = CALIBRATION.only("compute_data", "merge_range", "compute_collection_result")
 EVERYTHING = (SHAPES, PREPROCESSING, CALIBRATION, QUANTIZER)
 
 

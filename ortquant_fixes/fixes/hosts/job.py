@@ -11,7 +11,7 @@ import inspect
 import os
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from onnx import ModelProto
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts import range_reuse
 from ortquant_fixes.fixes.hosts.context import bound
+from ortquant_fixes.fixes.hosts.kept_samples import KeptSamples
 from ortquant_fixes.fixes.hosts.opening import annotated, is_path, mark_as_reloaded, open_model, source_path
 from ortquant_fixes.fixes.hosts.request import Mode, NameList, Request, mode_of, static_op_types
 from ortquant_fixes.graph import walk, weights
@@ -38,6 +39,16 @@ _SUBGRAPH_PRODUCER = "onnx-quantizer"  # How upstream marks the model that it wr
 
 
 @dataclass(frozen=True)
+class Retry:
+    """What is to be different when a job's model is quantized again, from the same ranges."""
+
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # Of the quantizer's constructor.
+    # For each node that must stay float, by its first output, the reason. An empty one is not told.
+    left_float: Mapping[str, str] = field(default_factory=dict)
+    finish: Callable[[ModelProto], None] | None = None  # Edits the quantized model.
+
+
+@dataclass(frozen=True)
 class Job:
     """One call of `quantize_static` or `quantize_dynamic`."""
 
@@ -49,8 +60,8 @@ class Job:
     light_path: Path | None
     # Whether calibration sees all samples in one call, and its histograms are never shown to anyone.
     ranges_only: bool
-    # Set while the model is quantized again: for each node that must stay float then, by its key, the reason.
-    left_float: Mapping[str, str] | None = None
+    samples: KeptSamples = field(default_factory=KeptSamples)
+    retry: Retry | None = None  # Set while the model is quantized again.
 
 
 RUNNING_JOB: ContextVar[Job | None] = ContextVar("ortquant_fixes.job", default=None)
@@ -62,7 +73,7 @@ def job_of(calibrator: Any) -> Job | None:
     return job
 
 
-def _rewritten(model: ModelProto, request: Request) -> ModelProto:
+def rewritten(model: ModelProto, request: Request) -> ModelProto:
     """Take an `annotated` model, which may be edited, and return one."""
     for rewrite in steps(REWRITE):
         if rewrite(model, request):
@@ -96,7 +107,8 @@ def _quantize(proceed: Any, *args: Any, **kwargs: Any) -> Any:
     call = bind(proceed, *args, **kwargs)
     arguments, source = call.arguments, call.arguments["model_input"]
     extra = arguments["extra_options"] or {}
-    request, is_static = Request.of_entry_point(arguments), "calibration_data_reader" in arguments
+    is_static = "calibration_data_reader" in arguments
+    request = Request.of_entry_point(arguments, passed={*list(arguments)[: len(args)], *kwargs})
     with weights.scratch() as store:
         model = open_model(source, store)
         run_steps(ON_LOAD, model, label(source), is_static and arguments["calibration_data_reader"] is not None)
@@ -108,8 +120,8 @@ def _quantize(proceed: Any, *args: Any, **kwargs: Any) -> Any:
         as_given = model.SerializeToString()
         if opset := _opset_that_upstream_wants(model, arguments):
             mark_as_reloaded(model := annotated(upgraded(model, opset)))
-        model = _rewritten(model, request)
-        arguments.update(request.extended_lists())
+        model = rewritten(model, request)
+        arguments.update(request.changed_arguments())
 
         light_path = None
         if any(may_stay(request) for may_stay in steps(WEIGHTS_STAY_ON_DISK)):
@@ -126,7 +138,7 @@ def _rewrite_in_place(model: ModelProto, request: Request) -> None:
     with weights.scratch() as store:
         light = store.set_aside(model)
         as_given = light.SerializeToString()
-        result = _rewritten(light, request)
+        result = rewritten(light, request)
         if result.SerializeToString() != as_given:
             store.bring_all_in(result)
             model.CopyFrom(result)
@@ -145,7 +157,7 @@ def _construct_quantizer(proceed: Any, *args: Any, **kwargs: Any) -> None:
             model = arguments["model"] = module.save_and_reload_model_with_shape_infer(copy_of(model))
         request = Request.of(mode_of(arguments.get("mode")), arguments)
         _rewrite_in_place(model, request)
-        arguments.update(request.extended_lists())
+        arguments.update(request.changed_arguments())
     proceed(*call.args, **call.kwargs)
 
 

@@ -18,9 +18,11 @@ from ortquant_fixes.graph import walk, weights
 from ortquant_fixes.graph.constants import constant_tensor
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.names import Names, rename_values, separate_scopes
+from ortquant_fixes.graph.qdq import keep_unfused
 from ortquant_fixes.graph.snapshot import Snapshot, snapshot
-from ortquant_fixes.graph.types import FLOAT_TYPES
+from ortquant_fixes.graph.types import FLOAT_TYPES, Dim, dims_of
 from ortquant_fixes.patching.selection import current
+from ortquant_fixes.runtime.running import Runner
 
 
 def retyped(entry: Any, dtype: Any) -> Any:
@@ -59,6 +61,8 @@ class Plan:
         self.float_nodes: set[str] = set()
         self.per_tensor_slots: set[tuple[str, int]] = set()
         self.state: dict[str, Any] = {}  # What a fix keeps between its steps, under its own name.
+        self.load_error: str | None = None  # Of the result, in a default session.
+        self.runner: Runner | None = None  # That session, if it was opened for running.
         self._notes: dict[str, dict[str, None]] = {}
         self._names: Names | None = None
         self._copied: set[str] = set()
@@ -158,6 +162,30 @@ class Plan:
         tensor = constant_tensor(self._constants[name]) if name in self._constants else self.initializers.get(name)
         return None if tensor is None else weights.to_array(tensor)
 
+    def extremes(self, name: str) -> tuple[float, float] | None:
+        """The lowest and the highest value that calibration saw."""
+        if not hasattr(entry := self.ranges.get(name), "lowest"):
+            return None
+        return float(np.min(entry.lowest)), float(np.max(entry.highest))  # type: ignore[union-attr]
+
+    def dims(self, name: str) -> list[Dim] | None:
+        return dims_of(self.quantizer.value_infos[name].type) if name in self.quantizer.value_infos else None
+
+    def softmax_dims(self, node: NodeProto) -> list[Dim] | None:
+        """The sizes over which a Softmax runs. Before opset 13 it takes all axes from `axis` on as one."""
+        if not (dims := self.dims(node.input[0])):
+            return None
+        return dims[walk.attribute(node, "axis", 1) :] if self.opset < 13 else [dims[walk.attribute(node, "axis", -1)]]
+
+    def avoid_kernel(self, nodes: list[NodeProto], reason: str) -> None:
+        """Keep nodes from the CPU's integer kernel, into which a session would fuse them between Q/DQ nodes."""
+        if nodes and not self.request.is_for_another_runtime:
+            for node in nodes:
+                self.keep_float(node, reason)
+            if self.mode is Mode.QDQ:
+                keep_unfused(self.graph, {node.output[0]: 0 for node in nodes})
+                self.refresh()
+
     def add_variant(
         self, source: str, name: str, values: NDArray[Any] | None = None, scope: GraphProto | None = None
     ) -> str:
@@ -178,19 +206,20 @@ class Plan:
 
     def keep_float(self, node: NodeProto, reason: str, tensor: str = "") -> None:
         self.float_nodes.add(self.key(node))
-        self.note_float(node, reason, tensor)
+        if reason:
+            self.note_float(node, reason, tensor)
 
     def note_float(self, node: NodeProto, reason: str, tensor: str = "") -> None:
         self.note(f"Left in float, as {reason}", walk.describe(node) + (f" (tensor {tensor!r})" if tensor else ""))
 
     def replace_model(self, model: ModelProto) -> None:
         self.model.CopyFrom(model)
-        self.graph = self.model.graph
+        self.graph, self.runner, self.load_error = self.model.graph, None, None
 
     def adopt(self, other: Plan) -> None:
         """Take the model and the notes of another run in place of this one's."""
         self.replace_model(other.model)
-        self._notes = other._notes
+        self._notes, self.float_nodes = other._notes, other.float_nodes
 
     def snapshot(self) -> Snapshot:
         """The model and the decisions so far."""

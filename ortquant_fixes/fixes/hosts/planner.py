@@ -7,7 +7,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
@@ -17,8 +17,9 @@ from onnx import ModelProto, NodeProto
 from ortquant_fixes.errors import collecting, warn
 from ortquant_fixes.fixes import seams
 from ortquant_fixes.fixes.hosts.context import bound
-from ortquant_fixes.fixes.hosts.job import RUNNING_JOB, Job
+from ortquant_fixes.fixes.hosts.job import RUNNING_JOB, Job, Retry, rewritten
 from ortquant_fixes.fixes.hosts.plan import Plan, copy_of_ranges
+from ortquant_fixes.fixes.hosts.request import Request
 from ortquant_fixes.graph import walk, weights
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.snapshot import differences, observe_model
@@ -45,13 +46,18 @@ def root_plan(quantizer: Any) -> Plan | None:
     return plan if plan and plan.graph is quantizer.model.model.graph else None
 
 
+def running_retry() -> Retry | None:
+    job = RUNNING_JOB.get()
+    return job.retry if job else None
+
+
 def _make_plan(proceed: Any, quantizer: Any, *args: Any, **kwargs: Any) -> Any:
     if plan_of(quantizer) or (saving.has_unloaded_data(quantizer.model.model) and not weights.current()):
         return proceed(quantizer, *args, **kwargs)
     plan = quantizer._ortquant_plan = Plan(quantizer)
-    if (job := RUNNING_JOB.get()) and job.left_float:
-        for node in [node for node in plan.wanted if plan.key(node) in job.left_float]:
-            plan.keep_float(node, job.left_float[plan.key(node)])
+    if retry := running_retry():
+        for node in [node for node in plan.wanted if plan.key(node) in retry.left_float]:
+            plan.keep_float(node, retry.left_float[plan.key(node)])
     run_steps(PLAN, plan)
     plan.restore_shared_names()
     return proceed(quantizer, *args, **kwargs)
@@ -77,6 +83,8 @@ def _quantize_model(proceed: Any, quantizer: Any, *args: Any, **kwargs: Any) -> 
     with bound(_PLAN_IN_FORCE, plan):
         result = proceed(quantizer, *args, **kwargs)
     run_steps(FINISH, plan)
+    if (retry := running_retry()) and retry.finish:
+        retry.finish(plan.model)
     run_steps(CHECK, plan)
     if summary := plan.summary():
         warn(summary)
@@ -85,14 +93,18 @@ def _quantize_model(proceed: Any, quantizer: Any, *args: Any, **kwargs: Any) -> 
     return result
 
 
-def quantize_again(plan: Plan, job: Job, left_float: Mapping[str, str]) -> Plan:
-    """Run another quantizer of the same settings and ranges on the job's model. `left_float` is as in `Job`."""
-    given = vars(plan.quantizer)
+def quantize_again(plan: Plan, job: Job, retry: Retry) -> Plan:
+    """Run another quantizer on the job's model. Its warnings are in the notes of its plan, and are not told."""
+    given = vars(plan.quantizer) | dict(retry.arguments)
     settings, lists = ([given[name] for name in names if name in given] for names in (_SETTINGS, _LISTS))
-    with bound(RUNNING_JOB, replace(job, left_float=left_float)), collecting():
-        quantizer = type(plan.quantizer)(copy_of(job.model), *settings, copy_of_ranges(plan.given_ranges), *lists)
-        other: Plan = quantizer._ortquant_plan
-        quantizer.quantize_model()
+    with collecting():
+        model = copy_of(job.model)
+        if retry.arguments:  # Scales per channel, for one, may need a later opset.
+            model = rewritten(model, replace(Request.of(plan.mode, given), is_whole_job=True))
+        with bound(RUNNING_JOB, replace(job, model=model, retry=retry)):
+            quantizer = type(plan.quantizer)(copy_of(model), *settings, copy_of_ranges(plan.given_ranges), *lists)
+            other: Plan = quantizer._ortquant_plan
+            quantizer.quantize_model()
     return other
 
 

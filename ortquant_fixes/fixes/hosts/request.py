@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -38,6 +39,7 @@ _MORE_FOLLOWERS = {
     Mode.QDQ: ("AveragePool", "TopK", "GatherElements"),
     Mode.OPERATORS: ("Pad", "ArgMax", "GlobalAveragePool"),
 }
+_FOR_OTHER_RUNTIMES = ("ActivationSymmetric", "DedicatedQDQPair", "AddQDQPairToWeight", "QDQKeepRemovableActivations")
 
 
 def static_op_types() -> set[str]:
@@ -54,6 +56,10 @@ def mode_of(quantization_mode: Any) -> Mode:
     if quantization_mode is None:
         return Mode.QDQ
     return Mode.DYNAMIC if quantization_mode.name == "IntegerOps" else Mode.OPERATORS
+
+
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, Sized) and not value
 
 
 class NameList:
@@ -87,6 +93,9 @@ class Request:
     activation_type: int = TensorProto.UINT8
     # Made to quantize_static or quantize_dynamic, and not by a client that builds the quantizer itself.
     is_whole_job: bool = False
+    passed: Collection[str] = ()  # The arguments of such a job that the caller has not left to their defaults.
+    providers: Sequence[Any] = ()
+    added_options: dict[str, Any] = field(default_factory=dict)  # What a fix has added to `extra`.
 
     @classmethod
     def of(cls, mode: Mode, arguments: Mapping[str, Any]) -> Request:
@@ -102,14 +111,15 @@ class Request:
         return cls(mode, next(lists), next(lists), next(lists), arguments["extra_options"] or {}, *switches, *types)
 
     @classmethod
-    def of_entry_point(cls, arguments: Mapping[str, Any]) -> Request:
+    def of_entry_point(cls, arguments: Mapping[str, Any], passed: Collection[str]) -> Request:
         if "quant_format" not in arguments:
             mode, default = Mode.DYNAMIC, dynamic_op_types()
         else:
             is_operators = arguments["quant_format"] is probing.upstream().QuantFormat.QOperator
             mode, default = Mode.OPERATORS if is_operators else Mode.QDQ, static_op_types()
         request = cls.of(mode, {**arguments, "op_types_to_quantize": arguments["op_types_to_quantize"] or default})
-        request.is_whole_job = True
+        request.is_whole_job, request.providers = True, arguments.get("calibration_providers") or ()
+        request.passed = {name for name in passed if arguments[name] is not None and not _is_empty(arguments[name])}
         return request
 
     @property
@@ -120,6 +130,20 @@ class Request:
     @property
     def enters_subgraphs(self) -> bool:
         return bool(self.extra.get("EnableSubgraph"))
+
+    @property
+    def is_for_another_runtime(self) -> bool:
+        """Whether the call looks like one for TensorRT, QNN or the like, which the CPU's faults do not concern."""
+        providers = {each if isinstance(each, str) else each[0] for each in self.providers} - {"CPUExecutionProvider"}
+        # Upstream's configs for such runtimes always have this key.
+        has_marks = "TensorQuantOverrides" in self.extra or any(map(self.extra.get, _FOR_OTHER_RUNTIMES))
+        return self.mode is Mode.QDQ and (has_marks or bool(providers))
+
+    @property
+    def activation_steps(self) -> int | None:
+        """How many steps span the range of a statically quantized activation. None unless they are even."""
+        bits = re.fullmatch(r"U?INT(\d+)", TensorProto.DataType.Name(self.activation_type))
+        return 2 ** int(bits[1]) - 1 if bits and self.mode is not Mode.DYNAMIC else None
 
     @property
     def writes_contrib_operators(self) -> bool:
@@ -138,10 +162,15 @@ class Request:
         """Whether the node is quantized only after the node before it is, and so gains nothing on its own."""
         return node.op_type in _FOLLOWERS or node.op_type in _MORE_FOLLOWERS.get(self.mode, ())
 
-    def extended_lists(self) -> dict[str, list[str]]:
-        """The arguments to which `alias` has added names."""
+    def add_option(self, name: str, value: Any) -> None:
+        self.added_options[name] = value
+        self.extra = self.extra | self.added_options  # The old table is the caller's.
+
+    def changed_arguments(self) -> dict[str, Any]:
+        """The arguments to which `alias` or `add_option` has added something."""
         lists = {"nodes_to_quantize": self.included, "nodes_to_exclude": self.excluded}
-        return {key: [*names.spelt, *names.added] for key, names in lists.items() if names.added and names.spelt}
+        changed = {key: [*names.spelt, *names.added] for key, names in lists.items() if names.added and names.spelt}
+        return {**changed, "extra_options": self.extra} if self.added_options else changed
 
     def lists(self, name: str) -> bool:
         return name in self.included or name in self.excluded

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -159,3 +160,20 @@ def has_own_output_scale(plan: Plan, node: NodeProto) -> bool:
     if plan.mode is Mode.QDQ and node.op_type in plan.quantizer.op_types_to_exclude_output_quantization:
         return False
     return node.op_type not in (_QDQ_MOVERS if plan.mode is Mode.QDQ else {*_MOVERS, "Pad", "Relu", "Clip"})
+
+
+def scaled_tensors(plan: Plan, node: NodeProto) -> list[str]:
+    """Those of a node's tensors that need a scale of their own."""
+    found = roles(plan, node)
+    names = [node.input[index] for index, role in found.items() if role.form is not Form.FOLLOWS]
+    if found and has_own_output_scale(plan, node):
+        names += filter(plan.is_float, node.output[:])
+    return names
+
+
+def keep_tensors_float(plan: Plan, names: Iterable[str], reason: str) -> None:
+    """A tensor stays float only if every node that would give it a scale does. The user's overrides stand."""
+    if chosen := set(names).difference(plan.overrides):
+        for node in list(plan.wanted):
+            if culprit := next(filter(chosen.__contains__, scaled_tensors(plan, node)), None):
+                plan.keep_float(node, reason, culprit)

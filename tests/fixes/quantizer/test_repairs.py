@@ -142,7 +142,7 @@ def test_the_type_that_an_error_names_stays_float_first_and_heavy_ones_last(fail
 def test_a_computed_exponent_stays_exact(quantize):
     body = "e = Add(one, one)  h = Mul(x, e)  k = Mul(h, one)  y = Pow(k, e)"
     source = model(body, one=np.float32([1, 1, 1.5, 2]))
-    with warns("as it computes a scale, bound or exponent that must be exact: Add node that gives 'e'"):
+    with warns("as it computes a scale, bound, exponent or index that must be exact: Add node that gives 'e'"):
         result = quantize(source)
     assert_close(source, result)
     assert {"QuantizeLinear", "Add"} <= set(op_types(result))

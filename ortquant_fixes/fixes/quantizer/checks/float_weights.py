@@ -4,31 +4,20 @@ from __future__ import annotations
 
 from collections import Counter
 
-from onnx import GraphProto, NodeProto
+from onnx import NodeProto
 
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import CHECK, PLAN
 from ortquant_fixes.fixes.hosts.request import Mode, dynamic_op_types, static_op_types
 from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.types import FLOAT_TYPES
-from ortquant_fixes.graph.weights import LARGE_BYTES, byte_size
+from ortquant_fixes.graph.weight_sizes import weight_sizes
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
-def _sizes(graph: GraphProto) -> dict[str, int]:
-    """The bytes of each float weight. Vectors, such as biases, stay float or grow in any case."""
-    tensors = {tensor.name: tensor for scope in walk.graphs(graph) for tensor in scope.initializer}
-    for node in walk.nodes(graph):
-        if walk.is_op(node, "Constant") and node.attribute[0].name == "value":
-            tensors[node.output[0]] = node.attribute[0].t
-    found = {name: byte_size(t) for name, t in tensors.items() if t.data_type in FLOAT_TYPES and len(t.dims) > 1}
-    return {name: size for name, size in found.items() if size >= LARGE_BYTES}
-
-
 def _measure(plan: Plan) -> None:
-    plan.state[FIX.name] = sum(_sizes(plan.graph).values())
+    plan.state[FIX.name] = sum(weight_sizes(plan.graph).values())
 
 
 def _advice(plan: Plan, node: NodeProto, is_nested: bool) -> str | None:
@@ -47,13 +36,13 @@ def _advice(plan: Plan, node: NodeProto, is_nested: bool) -> str | None:
         return f"{op} reads them and is not quantized; try quant_pre_process, or convert the model to float16"
     if not request.wants(node):
         return None
-    if is_nested and not request.enters_subgraphs:
-        return "they are used in subgraphs, so pass extra_options={'EnableSubgraph': True}"
+    if is_nested and "EnableSubgraph" not in request.extra:
+        return "they are used in subgraphs, which only quantize_dynamic can reach here"
     return None if is_nested else f"{op} does not take them as they are; quant_pre_process may fold it"
 
 
 def _check(plan: Plan) -> None:
-    left, total = _sizes(plan.graph), plan.state[FIX.name]
+    left, total = weight_sizes(plan.graph), plan.state[FIX.name]
     if sum(left.values()) <= total / 2:
         return
     # A weight that a QuantizeLinear reads is quantized when the model loads.
@@ -83,7 +72,7 @@ def _probe() -> bool:
 FIX = Fix(
     name="float-weights",
     kind=Kind.DIAGNOSIS,
-    fault="Most weights stay float without a word: those of a GRU, or in subgraphs without `EnableSubgraph`.",
+    fault="Most weights stay float without a word: those of a GRU, or of an operator that this mode skips.",
     releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(

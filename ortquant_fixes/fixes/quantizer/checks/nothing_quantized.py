@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from onnx import TensorProto
+
 from ortquant_fixes.errors import listing
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.plan import Plan
@@ -16,7 +18,10 @@ _QUANTIZED_OP = re.compile(r"[qQ]uantize|Integer|^Q[A-Z]")
 
 
 def _quantized_nodes(plan: Plan) -> int:
-    return sum(bool(_QUANTIZED_OP.search(node.op_type)) for node in walk.nodes(plan.graph))
+    """A weight that is stored as int8 for a float layer counts too."""
+    stored = (tensor for scope in walk.graphs(plan.graph) for tensor in scope.initializer)
+    nodes = sum(bool(_QUANTIZED_OP.search(node.op_type)) for node in walk.nodes(plan.graph))
+    return nodes + sum(tensor.data_type == TensorProto.INT8 for tensor in stored)
 
 
 def _count_before(plan: Plan) -> None:

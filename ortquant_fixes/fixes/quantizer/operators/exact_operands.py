@@ -1,7 +1,8 @@
 """An operand that must be exact is not rounded just because another node reads it too.
 
 Such operands are the scales of a Resize, the bounds of a Range and the exponent of a Pow. A rounded scale or bound
-gives another shape, and a rounded exponent gives NaN for a negative base.
+gives another shape, and a rounded exponent gives NaN for a negative base. The same goes for floats that are cast to
+sizes or indexes.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import numpy as np
-from onnx import NodeProto
+from onnx import NodeProto, TensorProto
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.plan import Plan
@@ -17,19 +18,65 @@ from ortquant_fixes.fixes.hosts.planner import FINISH, PLAN
 from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.fixes.hosts.roles import Form, roles
 from ortquant_fixes.fixes.hosts.shared_weights import shared_initializers
-from ortquant_fixes.graph import dataflow, walk
+from ortquant_fixes.graph import dataflow, reach, walk
 from ortquant_fixes.graph.qdq import Pairs
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 _EXACT_SLOTS = {"Resize": (1, 2), "Upsample": (1,), "Range": (0, 1, 2), "OneHot": (1,), "Pow": (1,)}
+_ARITHMETIC = reach.MOVERS | {
+    "Add",
+    "Sub",
+    "Mul",
+    "Div",
+    "Floor",
+    "Ceil",
+    "Round",
+    "Clip",
+    "Min",
+    "Max",
+    "Concat",
+    "Neg",
+}
+# The operators that take sizes or indexes, with the position of the first such input.
+_FIRST_INDEX_SLOTS = dict.fromkeys(("ConstantOfShape", "Range", "OneHot"), 0) | dict.fromkeys(
+    [
+        "Gather",
+        "GatherElements",
+        "GatherND",
+        "ScatterElements",
+        "ScatterND",
+        "Reshape",
+        "Resize",
+        "Slice",
+        "Split",
+        "Expand",
+        "Tile",
+        "Pad",
+        "TopK",
+    ],
+    1,
+)
 
 
-def _exact_reads(plan: Plan) -> Iterator[tuple[NodeProto, int]]:
+def _index_casts(plan: Plan) -> set[str]:
+    """The results of the Casts that turn floats into sizes or indexes."""
+    casts = (node for node in plan.all_nodes if walk.is_op(node, "Cast") and plan.is_float(node.input[0]))
+    integers = {
+        node.output[0] for node in casts if walk.attribute(node, "to") in (TensorProto.INT32, TensorProto.INT64)
+    }
+    takers = (node for node in plan.all_nodes if integers and node.op_type in _FIRST_INDEX_SLOTS)
+    indexes = (
+        name for node in takers for name in node.input[_FIRST_INDEX_SLOTS[node.op_type] :] if not plan.is_float(name)
+    )
+    return integers & reach.upstream(plan.all_nodes, indexes, _ARITHMETIC | {"Gather", "Where", "Mod"})
+
+
+def _exact_reads(plan: Plan, casts: set[str]) -> Iterator[tuple[NodeProto, int]]:
     """Each node and input position that must be exact, unless the user asked to quantize that very node."""
     wanted = {plan.key(node) for node in plan.wanted}
     for node in plan.all_nodes:
-        for slot in _EXACT_SLOTS.get(node.op_type, ()):
+        for slot in (0,) if plan.key(node) in casts else _EXACT_SLOTS.get(node.op_type, ()):
             if plan.is_float(walk.operand(node, slot)) and not (plan.key(node) in wanted and slot in roles(plan, node)):
                 yield node, slot
 
@@ -44,19 +91,22 @@ def _independent_of_values(plan: Plan) -> set[str]:
     return found
 
 
-def _keep_producers_float(plan: Plan, reads: list[tuple[NodeProto, int]]) -> set[str]:
-    """Keep the nodes float that compute these operands from constants, and return the tensors that they give.
+def _keep_producers_float(plan: Plan, reads: list[tuple[NodeProto, int]], casts: set[str]) -> set[str]:
+    """Keep the nodes float that compute these operands from constants, or indexes by arithmetic.
 
-    Those nodes need exact inputs in turn, so their reads are added to `reads`.
+    Return the tensors to read unrounded. Those nodes need exact inputs in turn, so their reads are added to `reads`.
     """
     producers = dataflow.producers(plan.all_nodes)
     fixed, wanted = _independent_of_values(plan), {plan.key(node) for node in plan.wanted}
+    to_indexes = reach.upstream(plan.all_nodes, casts, _ARITHMETIC) - plan.initializers.keys()
     computed, visited = set(), set()
     for node, slot in reads:
         name = node.input[slot]
-        if name not in producers or name not in fixed:
+        is_fixed, is_index = name in producers and name in fixed, name in to_indexes
+        if is_fixed or is_index:
+            computed.add(name)
+        if not is_fixed and not (is_index and name in producers and producers[name].op_type in _ARITHMETIC):
             continue
-        computed.add(name)
         producer = producers[name]
         key = plan.key(producer)
         if key in visited:
@@ -64,7 +114,7 @@ def _keep_producers_float(plan: Plan, reads: list[tuple[NodeProto, int]]) -> set
         visited.add(key)
         would_round = key in wanted and any(role.form is not Form.FOLLOWS for role in roles(plan, producer).values())
         if would_round:
-            plan.note_float(producer, "it computes a scale, bound or exponent that must be exact")
+            plan.note_float(producer, "it computes a scale, bound, exponent or index that must be exact")
         plan.float_nodes.add(key)
         reads += [(producer, index) for index, source in enumerate(producer.input) if plan.is_float(source)]
     return computed
@@ -82,10 +132,12 @@ def _copy_quantized_constants(plan: Plan, reads: list[tuple[NodeProto, int]]) ->
 
 
 def _protect(plan: Plan) -> None:
-    reads = list(_exact_reads(plan))
+    casts = _index_casts(plan)
+    reads = list(_exact_reads(plan, casts))
     plan.state[FIX.name] = set()
     if reads:
-        plan.state[FIX.name] = _keep_producers_float(plan, reads)
+        plan.state[FIX.name] = _keep_producers_float(plan, reads, casts)
+        plan.float_nodes |= casts
         _copy_quantized_constants(plan, reads)
 
 
@@ -111,7 +163,7 @@ def _probe() -> bool:
 FIX = Fix(
     name="exact-operands",
     kind=Kind.CORRECTNESS,
-    fault="An exponent, or the scales of a Resize, are rounded because another node reads them too.",
+    fault="An exponent, the scales of a Resize, or sizes and indexes that are computed in float are rounded.",
     releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(

@@ -1,37 +1,31 @@
-"""A Softmax over an axis of length 1 stays float. It always gives 1, and the integer kernel gives 0."""
+"""A Softmax stays float if its axis can have the length 1. It then gives 1, and the integer kernel gives 0."""
 
 from __future__ import annotations
 
-from onnx import NodeProto, TensorProto
+from onnx import NodeProto
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.fixes.hosts.request import Mode
-from ortquant_fixes.fixes.quantizer.operators.skipped_softmax import ALLOW_MISSING_RANGES
 from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.types import dims_of
+from ortquant_fixes.graph.qdq import EIGHT_BITS
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 
 
-def _has_one_class(plan: Plan, node: NodeProto) -> bool:
-    annotation = plan.quantizer.value_infos.get(node.input[0])
-    dims = dims_of(annotation.type) if annotation else None
-    if not dims:
+def _may_have_one_class(plan: Plan, node: NodeProto) -> bool:
+    """A size that shape inference could not work out is not open for that. There, the samples decide."""
+    dims = plan.softmax_dims(node) or [None]
+    if any(isinstance(size, int) and size != 1 for size in dims):
         return False
-    if plan.opset < 13:  # It takes all axes from `axis` on as one.
-        return all(size == 1 for size in dims[walk.attribute(node, "axis", 1) :])
-    return bool(dims[walk.attribute(node, "axis", -1)] == 1)
+    is_unknown = any(size is None or str(size).startswith("unk__") for size in dims)
+    return not is_unknown or (plan.extremes(node.output[0]) or (0, 0))[1] >= 1
 
 
 def _keep_float(plan: Plan) -> None:
-    if plan.mode is Mode.DYNAMIC or plan.request.activation_type not in (TensorProto.INT8, TensorProto.UINT8):
-        return
-    for node in list(plan.wanted):
-        if walk.is_op(node, "Softmax") and _has_one_class(plan, node):
-            plan.keep_float(node, "the integer Softmax gives 0 over an axis of length 1")
-            # Without a range, no other node can have the output quantized, which would make the session fuse it again.
-            plan.own_ranges().pop(node.output[0], None)
+    if plan.mode is not Mode.DYNAMIC and plan.request.activation_type in EIGHT_BITS:
+        softmaxes = [node for node in plan.wanted if walk.is_op(node, "Softmax") and _may_have_one_class(plan, node)]
+        plan.avoid_kernel(softmaxes, "the integer Softmax gives 0 over an axis of length 1")
 
 
 def _probe() -> bool:
@@ -45,5 +39,5 @@ FIX = Fix(
     fault="A quantized Softmax over an axis of length 1 gives 0 instead of 1.",
     releases=">=1.18,<1.32",
     probe=_probe,
-    cure=(Step(PLAN, _keep_float), ALLOW_MISSING_RANGES),
+    cure=(Step(PLAN, _keep_float),),
 )

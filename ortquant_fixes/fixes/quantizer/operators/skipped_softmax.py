@@ -26,9 +26,6 @@ def _with_placeholder_ranges(proceed: Any, quantizer: Any) -> None:
             del plan.ranges[name]
 
 
-ALLOW_MISSING_RANGES = Patch(seams.ADJUST_RANGES, _with_placeholder_ranges, "<1.20")
-
-
 def _probe() -> bool:
     text = "g (float[2, 4] x) => (float[2, 4] y) { h = MatMul(x, w)  y = Softmax(h) }"
     source = probing.model(text, w=(4, 4))
@@ -41,5 +38,5 @@ FIX = Fix(
     fault="Static quantization crashes on a Softmax that `op_types_to_quantize` leaves out.",
     releases=">=1.18,<1.20",
     probe=_probe,
-    cure=(PLANNER, ALLOW_MISSING_RANGES),
+    cure=(PLANNER, Patch(seams.ADJUST_RANGES, _with_placeholder_ranges)),
 )

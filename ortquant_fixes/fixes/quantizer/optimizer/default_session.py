@@ -8,13 +8,14 @@ quantized again with the nodes of some types left in float: as few types as it t
 from __future__ import annotations
 
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 from onnx import ModelProto, TensorProto
 
 from ortquant_fixes.errors import OrtQuantError, one_line
 from ortquant_fixes.fixes import probing, seams
-from ortquant_fixes.fixes.hosts.job import JOB, RUNNING_JOB, Job
+from ortquant_fixes.fixes.hosts.job import JOB, RUNNING_JOB, Job, Retry
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import CHECK, MAKE_LOADABLE, quantize_again
 from ortquant_fixes.graph import walk
@@ -24,6 +25,7 @@ from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.patching.selection import steps
 from ortquant_fixes.runtime import sessions
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.runtime.soundness import open_runner
 
 _REASON = "a default session of this onnxruntime would not load it quantized"
 
@@ -44,8 +46,8 @@ def _error_after_repairs(model: ModelProto, job: Job, error: str | None) -> str 
 def _with_float_types(plan: Plan, job: Job, op_types: Collection[str]) -> Plan | None:
     """None if that result does not load either."""
     nodes = (node for node in walk.nodes(job.model.graph) if node.op_type in op_types)
-    other = quantize_again(plan, job, dict.fromkeys(map(plan.key, nodes), _REASON))
-    return None if _error_after_repairs(other.model, job, _load_error(other.model, job)) else other
+    other = quantize_again(plan, job, Retry(left_float=dict.fromkeys(map(plan.key, nodes), _REASON)))
+    return None if other.load_error else other
 
 
 def _with_fewest_float_types(plan: Plan, job: Job, error: str) -> Plan | None:
@@ -68,9 +70,18 @@ def _has_eight_bits(plan: Plan) -> bool:
     return {plan.request.weight_type, plan.request.activation_type} <= {TensorProto.INT8, TensorProto.UINT8}
 
 
+def _first_error(plan: Plan, job: Job) -> str | None:
+    """With samples the result will be run next, so it gets a full session, which is kept."""
+    if job.samples.spread():
+        with suppress(OrtQuantError):
+            plan.runner = open_runner(plan.model, job.weights, "the result", sessions.ALL)
+            return None
+    return _load_error(plan.model, job)
+
+
 def _lasting_error(plan: Plan, job: Job) -> str | None:
     """Why the result does not load, though the float model does. If a repair helps, it is made instead."""
-    error = _load_error(plan.model, job)
+    error = plan.load_error = _first_error(plan, job)
     if error is None or _load_error(job.model, job):
         return None
     if "NOT_IMPLEMENTED" in error and not _has_eight_bits(plan) and _load_error(plan.model, job, sessions.NONE):
@@ -84,9 +95,7 @@ def _lasting_error(plan: Plan, job: Job) -> str | None:
 
 def _check(plan: Plan) -> None:
     job = RUNNING_JOB.get()
-    if job is None or job.left_float is not None:
-        return
-    if (error := _lasting_error(plan, job)) is None:
+    if job is None or (error := _lasting_error(plan, job)) is None or job.retry:
         return
     if (best := _with_fewest_float_types(plan, job, error)) is None:
         raise OrtQuantError(

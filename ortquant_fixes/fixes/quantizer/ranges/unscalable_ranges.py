@@ -15,7 +15,7 @@ from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN, VETO
 from ortquant_fixes.fixes.hosts.request import Mode
-from ortquant_fixes.fixes.hosts.roles import Form, has_own_output_scale, roles
+from ortquant_fixes.fixes.hosts.roles import scaled_tensors
 from ortquant_fixes.graph import weights
 from ortquant_fixes.graph.ranges import is_scalable
 from ortquant_fixes.patching.fix import Fix, Kind, Step
@@ -25,15 +25,6 @@ from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 _NOT_FINITE = "a tensor is infinite, NaN or near its type's limit, as a mask is"
 _NOT_CALIBRATED = "a tensor has no calibrated range"
 _SCALE_LOOKUPS = seams.QUANTIZER.only("_get_quantization_params", "_make_tensor_scale_zp_initializers")
-
-
-def _scaled_tensors(plan: Plan, node: NodeProto) -> list[str]:
-    """Those of a node's tensors that need a scale of their own."""
-    found = roles(plan, node)
-    names = [node.input[index] for index, role in found.items() if role.form is not Form.FOLLOWS]
-    if found and has_own_output_scale(plan, node):
-        names += filter(plan.is_float, node.output[:])
-    return names
 
 
 def _keep_float(plan: Plan) -> None:
@@ -61,7 +52,7 @@ def _keep_float(plan: Plan) -> None:
     }
     uncalibrated = plan.state[FIX.name] = {}
     for node in list(plan.wanted):
-        names = _scaled_tensors(plan, node)
+        names = scaled_tensors(plan, node)
         if culprit := next(filter(is_unscalable, names), None):
             plan.keep_float(node, _NOT_FINITE, culprit)
         elif plan.mode is not Mode.DYNAMIC and (missing := [name for name in names if name not in given]):
