@@ -20,7 +20,7 @@ from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.opsets import fit_ir_version, upgraded
 from ortquant_fixes.runtime import sessions
 from ortquant_fixes.runtime.progress import progress
-from ortquant_fixes.runtime.soundness import Yardstick
+from ortquant_fixes.runtime.soundness import Trial, Yardstick
 
 _MOST_RUNS = 192
 _FIRST_OPSET = 11  # With Round.
@@ -104,12 +104,12 @@ def layer_noises(
     """
     with weights.using(yardstick.weights):
         board = _Switchboard(model, layers)
-    runner, renamed = yardstick.open(board.model, sessions.NONE)
+    trial = Trial(yardstick, board.model, sessions.NONE)
     keys, size = list(layers), math.ceil(len(layers) / _MOST_RUNS)
     groups = [keys[start : start + size] for start in range(0, len(keys), size)]
     count, noises = min(count, _MOST_RUNS // len(groups)), dict[str, float]()
     for group in progress(groups, "Ranking the layers"):
         switches: dict[str, Any] = {name: np.array(key in group) for key, name in board.switches.items()}
-        noise = yardstick.clarity(runner, renamed, count, switches).noise
+        noise = yardstick.clarity(trial.noises(0, count, switches)).noise
         noises.update(dict.fromkeys(group, noise / len(group)))
     return noises

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +31,6 @@ RUINED_DB = 12.0  # The error is a quarter of the signal.
 GOOD_DB = 18.0  # It is half of that.
 _MASK = -1e4  # Logits this low, and a hundred times as large as all others, are switched off on purpose.
 _MOST_VALUES = 2**20  # Of one output for one sample. A larger one is thinned out, to bound the memory.
-Outputs = Mapping[str, Any]
 
 
 class Clarity(NamedTuple):
@@ -67,27 +67,32 @@ def _telling_places(values: NDArray[Any], part: NDArray[np.bool_] | None) -> NDA
     return slice(None, None, step) if keep.all() else np.flatnonzero(keep)[::step]
 
 
+class Sample(NamedTuple):
+    feed: Feed
+    outputs: dict[str, Any]  # The float model's, as far as they are known already.
+
+
 class Yardstick:
-    """The float model's results on some feeds. It runs without optimizations, which have faults of their own."""
+    """The float model's results on some samples. It runs without optimizations, which have faults of their own."""
 
-    def __init__(self, model: ModelProto, weights: Weights, feeds: Sequence[Feed]) -> None:
-        self.weights, self.feeds = weights, feeds
-        outputs, self._deciding = telling_tensors(model.graph)
-        self._names = list(dict.fromkeys([*outputs, *self._deciding.values()]))
+    def __init__(self, model: ModelProto, weights: Weights, samples: Sequence[Sample]) -> None:
+        self.weights, self.samples = weights, samples
+        outputs, self.deciding = telling_tensors(model.graph)
+        self._names = list(dict.fromkeys([*outputs, *self.deciding.values()]))
         self._parts = joined_parts(model.graph, outputs)
-        model, self._maps = with_part_maps(model, self._parts)
-        fit_ir_version(model)
-        expose(model.graph, self._names)
-        self._runner = open_runner(model, weights, "the float model", sessions.NONE)
+        self._model, self._maps = with_part_maps(model, self._parts)
+        fit_ir_version(self._model)
+        expose(self._model.graph, self._names)
         self._expected: list[dict[str, _Expected]] = []
-        self._ignored: set[str] = set()
+        self._random: set[str] = set()
 
-    @property
-    def needs_inner_tensors(self) -> bool:
-        return bool(self._deciding)
+    @cached_property
+    def _runner(self) -> Runner:
+        return open_runner(self._model, self.weights, "the float model", sessions.NONE)
 
-    def _split(self, results: Outputs) -> Iterator[tuple[str, _Expected]]:
-        numbers = part_numbers(self._parts)
+    def _split(self, sample: Sample) -> Iterator[tuple[str, _Expected]]:
+        needed, numbers = [*self._names, *self._maps.values()], part_numbers(self._parts)
+        results = sample.outputs if sample.outputs.keys() >= set(needed) else self._runner.run(sample.feed, needed)
         for name in self._names:
             values = np.ravel(results[name])
             parts = {f"{name!r}": None} | {
@@ -98,11 +103,8 @@ class Yardstick:
                 places = _telling_places(values, part)
                 yield key, _Expected(name, np.shape(results[name]), places, values[places].astype(np.float32))
 
-    def _run_float(self, index: int) -> dict[str, _Expected]:
-        return dict(self._split(self._runner.run(self.feeds[index], [*self._names, *self._maps.values()])))
-
     def expected(self, count: int) -> list[dict[str, _Expected]]:
-        self._expected += map(self._run_float, range(len(self._expected), min(count, len(self.feeds))))
+        self._expected += (dict(self._split(sample)) for sample in self.samples[len(self._expected) : count])
         return self._expected[:count]
 
     def fewest_values(self) -> int:
@@ -110,40 +112,49 @@ class Yardstick:
         return min((each.values.size for each in self.expected(1)[0].values() if each.values.size), default=1)
 
     def ignore_random_outputs(self) -> None:
-        first, again = self.expected(1)[0], self._run_float(0)
-        for key, each in first.items():
-            if each.values.shape != again[key].values.shape or not np.allclose(each.values, again[key].values, 1e-3):
-                self._ignored.add(key)
+        """Those are the ones that differ between runs. Two are new, as seeded ones begin alike in each session."""
+        first, second = (dict(self._split(Sample(self.samples[0].feed, {}))) for _ in range(2))
+        self._random = {key for key in first if not np.array_equal(first[key].values, second[key].values)}
 
-    def open(self, model: ModelProto, level: Any) -> tuple[Runner, dict[str, str]]:
-        """A session of a changed model, and the names under which it returns the inner tensors that are judged."""
-        model, renamed = copy_of(model), {}
-        producers = dataflow.producers(model.graph.node)
-        for (output, slot), name in self._deciding.items():
-            if output in producers and (operand := walk.operand(producers[output], slot)):
-                renamed[name] = operand
-        expose(model.graph, renamed.values())
-        return open_runner(model, self.weights, "the result", level), renamed
-
-    def clarity(
-        self, runner: Runner, renamed: Mapping[str, str], count: int, more_inputs: Feed | None = None
-    ) -> Clarity:
-        """Of a changed model as `open` gives it, on the first `count` feeds."""
-        expected, noises = self.expected(count), dict[str, float]()
-        for wanted, feed in zip(expected, self.feeds, strict=False):
-            results = runner.run({**feed, **(more_inputs or {})})
-            for key, each in wanted.items():
-                actual = results.get(renamed.get(each.output, each.output))
-                # In the QOperator format an inner tensor may exist only as integers.
-                if key not in self._ignored and actual is not None and actual.dtype.kind == "f":
-                    noises[key] = noises.get(key, 0) + _noise(each, actual)
-        values = {key: [wanted[key].values for wanted in expected] for key in noises}
+    def clarity(self, noises: Sequence[Mapping[str, float]]) -> Clarity:
+        """From the energy of the noise in each output and part, for each of the first samples."""
+        expected = self.expected(len(noises))
+        values = {key: [each[key].values for each in expected] for key in noises[0] if key not in self._random}
         # An output that is the same for all samples tells no input from another. Unless all are: then the samples are.
-        varying = [key for key in noises if not all(np.array_equal(each, values[key][0]) for each in values[key])]
-        found = [
-            Clarity(decibels(signal, noises[key]), key) for key in varying or noises if (signal := _signal(values[key]))
-        ]
+        varying = [key for key, arrays in values.items() if not all(np.array_equal(a, arrays[0]) for a in arrays)]
+        signals = {key: _signal(values[key]) for key in varying or values}
+        found = (
+            Clarity(decibels(signals[key], sum(each[key] for each in noises)), key) for key in signals if signals[key]
+        )
         return min(found, default=Clarity(math.inf, "nothing"))
+
+
+class Trial:
+    """A changed model in a session. A `runner` of it, if there is one, saves opening another."""
+
+    def __init__(self, yardstick: Yardstick, model: ModelProto, level: Any, runner: Runner | None = None) -> None:
+        self.yardstick, self._renamed = yardstick, dict[str, str]()
+        if yardstick.deciding:
+            model, runner = copy_of(model), None
+            producers = dataflow.producers(model.graph.node)
+            for (output, slot), name in yardstick.deciding.items():
+                if output in producers and (operand := walk.operand(producers[output], slot)):
+                    self._renamed[name] = operand
+            expose(model.graph, self._renamed.values())
+        self._runner = runner or open_runner(model, yardstick.weights, "the result", level)
+
+    def noises(self, start: int, stop: int, more_inputs: Feed | None = None) -> list[dict[str, float]]:
+        """For `Yardstick.clarity`, on these samples."""
+        found = []
+        for expected, sample in zip(
+            self.yardstick.expected(stop)[start:], self.yardstick.samples[start:], strict=False
+        ):
+            results = self._runner.run({**sample.feed, **(more_inputs or {})})
+            actual = {key: results.get(self._renamed.get(each.output, each.output)) for key, each in expected.items()}
+            # In the QOperator format an inner tensor may exist only as integers.
+            floats = {key: array for key, array in actual.items() if array is not None and array.dtype.kind == "f"}
+            found.append({key: _noise(expected[key], array) for key, array in floats.items()})
+        return found
 
 
 def _noise(expected: _Expected, actual: NDArray[Any]) -> float:

@@ -121,10 +121,10 @@ def _collect(proceed: Any, calibrator: Any, data_reader: Any) -> None:
     reader = _WatchedReader(data_reader, earlier_samples, kept_by(calibrator))
     try:
         proceed(calibrator, reader)
-    except (OrtQuantError, OSError, MemoryError):
+    except (OSError, MemoryError):
         raise
     except Exception as error:
-        if reader.in_use is not None:
+        if reader.in_use is not None and not isinstance(error, OrtQuantError):
             problem = _problem(calibrator.model, reader.in_use, error)
             raise explained(
                 error, f"Calibration sample {reader.count - 1} {problem}. Mend the reader's samples."

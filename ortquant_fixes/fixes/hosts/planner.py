@@ -55,9 +55,9 @@ def _make_plan(proceed: Any, quantizer: Any, *args: Any, **kwargs: Any) -> Any:
     if plan_of(quantizer) or (saving.has_unloaded_data(quantizer.model.model) and not weights.current()):
         return proceed(quantizer, *args, **kwargs)
     plan = quantizer._ortquant_plan = Plan(quantizer)
-    if retry := running_retry():
-        for node in [node for node in plan.wanted if plan.key(node) in retry.left_float]:
-            plan.keep_float(node, retry.left_float[plan.key(node)])
+    left_float = retry.left_float if (retry := running_retry()) else {}
+    for node in (node for node in plan.all_nodes if left_float and plan.key(node) in left_float):
+        plan.keep_float(node, left_float[plan.key(node)])
     run_steps(PLAN, plan)
     plan.restore_shared_names()
     return proceed(quantizer, *args, **kwargs)

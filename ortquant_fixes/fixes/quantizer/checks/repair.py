@@ -82,6 +82,7 @@ class Repairs:
         chosen |= {self._last_tensor(key) for key in chosen if self._rounds_result(self.layers[key])}
         left_float = {key: "" for key in map(self.plan.key, self.nodes) if key not in chosen}
         arguments, changes = dict(self.arguments), [*self.changes, "only the layers with weights quantized"]
+        arguments["op_types_to_quantize"] = sorted({n.op_type for n in self.nodes if self.plan.key(n) in chosen})
         if self.plan.mode is Mode.QDQ:
             arguments["extra_options"] = {"OpTypesToExcludeOutputQuantization": _FLOAT_RESULTS, **self.request.extra}
         if left_out:

@@ -22,7 +22,7 @@ from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
 from ortquant_fixes.runtime import sessions
 from ortquant_fixes.runtime.layer_noise import layer_noises
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
-from ortquant_fixes.runtime.soundness import GOOD_DB, RUINED_DB, Clarity, Yardstick
+from ortquant_fixes.runtime.soundness import GOOD_DB, RUINED_DB, Clarity, Trial, Yardstick
 
 _FIRST_LOOK, _FULL_LOOK = 3, 8  # Samples. The first look settles it for a result that is well clear of the line.
 _CLEAR_DB = 2.0
@@ -43,22 +43,19 @@ class _Judge:
         self.level = sessions.NONE if job.request.is_for_another_runtime else sessions.ALL
         needed = math.ceil(_ENOUGH_VALUES / self.yardstick.fewest_values())
         self.first_look, self.full_look = max(_FIRST_LOOK, needed), max(_FULL_LOOK, needed)
-        self.yardstick.expected(self.first_look)
 
-    def clarity(self, plan: Plan, may_glance: bool = False) -> Clarity:
-        runner, plan.runner = plan.runner, None
-        renamed: dict[str, str] = {}
+    def clarity(self, plan: Plan, is_first: bool = False) -> Clarity:
+        runner, plan.runner = plan.runner if self.level == sessions.ALL else None, None
         try:
-            if runner is None or self.level != sessions.ALL or self.yardstick.needs_inner_tensors:
-                runner, renamed = self.yardstick.open(plan.model, self.level)
-            if may_glance:
-                found = self.yardstick.clarity(runner, renamed, self.first_look)
-                if found.db >= RUINED_DB + _CLEAR_DB:
-                    return found
-                self.yardstick.ignore_random_outputs()
-            return self.yardstick.clarity(runner, renamed, self.full_look)
+            trial = Trial(self.yardstick, plan.model, self.level, runner)
+            noises = trial.noises(0, self.first_look)
+            if not is_first or self.yardstick.clarity(noises).db < RUINED_DB + _CLEAR_DB:
+                noises += trial.noises(self.first_look, self.full_look)
         except OrtQuantError as error:
             return Clarity(-math.inf, str(error).removesuffix(" Check the data."))
+        if is_first and self.yardstick.clarity(noises).db < RUINED_DB:
+            self.yardstick.ignore_random_outputs()
+        return self.yardstick.clarity(noises)
 
 
 def _keep_samples(proceed: Any, calibrator: Any, *args: Any, **kwargs: Any) -> None:
@@ -73,9 +70,9 @@ def _find_ruin(plan: Plan) -> tuple[Job, _Judge, Clarity] | None:
         return None
     try:
         judge = _Judge(job)
+        clarity = judge.clarity(plan, is_first=True)
     except OrtQuantError:  # The float model needs another execution provider.
         return None
-    clarity = judge.clarity(plan, may_glance=True)
     return (job, judge, clarity) if clarity.db < RUINED_DB else None
 
 
@@ -125,7 +122,8 @@ def _repair(plan: Plan) -> None:
         other = quantize_again(plan, job, candidate.retry)
         best = _Outcome(judge.clarity(other), other, ["every layer left in float, as none bears quantization"])
     if best.clarity.db < RUINED_DB:
-        _report(plan, clarity, repairs)
+        is_ruled_out = repairs.withheld or not repairs.may_leave_nodes_float
+        _report(plan, clarity, repairs, "as your arguments rule out a repair" if is_ruled_out else "as no repair helps")
         return
     plan.adopt(best.plan)
     plan.note(
@@ -134,7 +132,7 @@ def _repair(plan: Plan) -> None:
     )
 
 
-def _report(plan: Plan, clarity: Clarity, repairs: Repairs, why: str = "as your arguments rule out a repair") -> None:
+def _report(plan: Plan, clarity: Clarity, repairs: Repairs, why: str) -> None:
     cures = [*repairs.withheld, *repairs.changes, "only Conv, Gemm and MatMul, with the most harmful ones excluded"]
     plan.note(
         f"{_describe(clarity)}, and is written as it is, {why}",

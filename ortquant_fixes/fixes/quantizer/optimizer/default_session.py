@@ -18,7 +18,6 @@ from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.job import JOB, RUNNING_JOB, Job, Retry
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import CHECK, MAKE_LOADABLE, quantize_again
-from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.qdq import HEAVY
 from ortquant_fixes.patching.fix import Fix, Kind, Step
@@ -45,7 +44,7 @@ def _error_after_repairs(model: ModelProto, job: Job, error: str | None) -> str 
 
 def _with_float_types(plan: Plan, job: Job, op_types: Collection[str]) -> Plan | None:
     """None if that result does not load either."""
-    nodes = (node for node in walk.nodes(job.model.graph) if node.op_type in op_types)
+    nodes = (node for node in job.request.wanted_nodes(job.model) if node.op_type in op_types)
     other = quantize_again(plan, job, Retry(left_float=dict.fromkeys(map(plan.key, nodes), _REASON)))
     return None if other.load_error else other
 

@@ -10,6 +10,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes.hosts.job import RUNNING_JOB
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.fixes.hosts.request import Mode
@@ -37,7 +38,7 @@ def _store_per_channel(plan: Plan) -> None:
     if culprit is None:
         return
     cause = f"One scale would wipe out most channels of the {walk.describe(culprit)}"
-    if "per_channel" in plan.request.passed and not plan.request.per_channel:
+    if (job := RUNNING_JOB.get()) and "per_channel" in job.request.passed and not plan.request.per_channel:
         plan.note(cause, "the result is likely ruined. Leave out per_channel=False")
         return
     plan.note(cause, "Conv nodes get int8 weights per channel, and compute in float")

@@ -1,0 +1,41 @@
+"""Preprocessing keeps the float results where a release's optimizer would change them."""
+
+import numpy as np
+import pytest
+from support import assert_close, assert_parity
+
+from ortquant_fixes.fixes import probing
+
+PADS = np.int64([0, 0, 1, 1, 0, 0, 1, 1])
+
+
+def pooled(first, pool="MaxPool", value=""):
+    text = f"""g (float[1, 4, 4, 4] x) => (float[1, 4, 3, 3] y) <float low = {{-9}}> {{
+        n = {first}(x)  p = Pad(n, pads{value})  y = {pool}<kernel_shape = [2, 2], strides = [2, 2]>(p) }}"""
+    return probing.model(text, pads=PADS)
+
+
+@pytest.mark.parametrize("pool", ["MaxPool", "AveragePool"])
+def test_a_pad_before_a_pool_keeps_its_zeros(pool):
+    assert_close(source := pooled("Neg", pool), probing.preprocessed(source), 1e-6, optimize=True)
+
+
+@pytest.mark.parametrize("source", [pooled("Relu"), pooled("Neg", value=", low")], ids=["positive", "not zero"])
+def test_a_pad_that_the_optimizer_gets_right_keeps_its_bytes(source):
+    assert_parity(lambda: probing.preprocessed(source))
+
+
+def dequantized(dtype, then):
+    text = f"""g (float[2, 4] x) => (float[2, 4] y) <float scale = {{0.1}}, int64[2] square = {{4, 4}}> {{
+        f = DequantizeLinear(stored, scale)  w = {then}  y = MatMul(x, w) }}"""
+    return probing.model(text, stored=np.arange(-8, 8).astype(dtype).reshape(4, 4))
+
+
+@pytest.mark.parametrize("then", ["Reshape(f, square)", "Transpose(f)"])
+def test_signed_integers_without_a_zero_point_keep_their_sign(then):
+    assert_close(source := dequantized("i1", then), probing.preprocessed(source), 1e-6)
+
+
+@pytest.mark.parametrize("source", [dequantized("u1", "Reshape(f, square)"), dequantized("i1", "Neg(f)")])
+def test_other_integers_without_a_zero_point_keep_their_bytes(source):
+    assert_parity(lambda: probing.preprocessed(source))
