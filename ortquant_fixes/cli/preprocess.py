@@ -60,13 +60,9 @@ def _preprocess_and_equalize(source: str, output: Path, data: str, options: dict
     from ortquant_fixes.storage.data_files import require_inside
     from ortquant_fixes.storage.loading import load
 
-    external, location = None, options["external_data_location"]
-    if options["save_as_external_data"]:
-        external = saving.External(
-            location, options["all_tensors_to_one_file"], options["external_data_size_threshold"]
-        )
-        if location and external.one_file:
-            require_inside(location, output)
+    external = saving.External.of(options)
+    if external and external.location and external.one_file:
+        require_inside(external.location, output)
     with scratch() as unused:
         inputs = Inputs(outline(load(source, unused)))
     with scratch() as weights:

@@ -8,7 +8,7 @@ from onnx import GraphProto, TensorProto, helper
 
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.constants import constant_names
-from ortquant_fixes.graph.edit import copy_of, remove_where
+from ortquant_fixes.graph.edit import copy_of, remove_named, remove_where
 from ortquant_fixes.graph.names import Names, rename_by_scope
 from ortquant_fixes.graph.order import sort_nodes
 
@@ -46,7 +46,7 @@ def hoist_branch_constants(graph: GraphProto) -> None:
             node.name = node_names.fresh(node.name or node.op_type)
             graph.node.append(node)
         remove_where(branch.node, lambda node, moved=moved: not moved.isdisjoint(node.output))  # type: ignore[misc]
-        remove_where(branch.value_info, lambda value, moved=moved: value.name in moved)  # type: ignore[misc]
+        remove_named(branch.value_info, moved)
         for output in branch.output:
             if output.name in moved:
                 # A branch must compute its outputs itself. The optimizer would fold an Identity into a constant of the

@@ -9,7 +9,7 @@ from onnx import GraphProto, NodeProto, SparseTensorProto, TensorProto, helper, 
 
 from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.edit import copy_of, remove_where
+from ortquant_fixes.graph.edit import copy_of, remove_named
 from ortquant_fixes.graph.weights import is_external
 
 _ELEMENT_TYPES = {"float": np.float32, "int": np.int64, "string": object}
@@ -45,10 +45,9 @@ def densify_initializers(graph: GraphProto) -> bool:
     changed = False
     for scope in walk.graphs(graph):
         if scope.sparse_initializer:
-            names = {sparse.values.name for sparse in scope.sparse_initializer}
+            remove_named(scope.value_info, {sparse.values.name for sparse in scope.sparse_initializer})
             scope.initializer.extend(map(densify, scope.sparse_initializer))
             scope.ClearField("sparse_initializer")
-            remove_where(scope.value_info, lambda value, names=names: value.name in names)  # type: ignore[misc]
             changed = True
     return changed
 

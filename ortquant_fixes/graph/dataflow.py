@@ -101,16 +101,18 @@ class Constant:
 
 
 def _constant(value: Value) -> Constant | None:
-    if value.tensor is not None:
-        return Constant(value, value.tensor, tuple(range(len(value.tensor.dims))))
-    node = value.producer
-    if node is None or not node.is_op("Identity", "Transpose"):
-        return None
-    source = node.constant(0)
-    if source is None or node.is_op("Identity"):
-        return source
-    order = node.attribute("perm", reversed(range(len(source.axes))))
-    return Constant(source.stored, source.tensor, tuple(source.axes[axis] for axis in order))
+    transposes = []
+    while value.tensor is None:
+        node = value.producer
+        if node is None or not node.is_op("Identity", "Transpose") or 0 not in node.inputs:
+            return None
+        if node.is_op("Transpose"):
+            transposes.append(node)
+        value = node.inputs[0]
+    axes = tuple(range(len(value.tensor.dims)))
+    for node in reversed(transposes):
+        axes = tuple(axes[axis] for axis in node.attribute("perm", reversed(range(len(axes)))))
+    return Constant(value, value.tensor, axes)
 
 
 class Dataflow:

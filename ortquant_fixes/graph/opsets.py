@@ -10,10 +10,10 @@ from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, num
 from ortquant_fixes.errors import OrtQuantError, one_line
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.constants import constant_tensor, densify_constants, densify_initializers
-from ortquant_fixes.graph.edit import copy_of, remove_where, set_attribute, set_nodes
+from ortquant_fixes.graph.edit import copy_of, remove_named, remove_where, replace_nodes, set_attribute, set_nodes
 from ortquant_fixes.graph.functions import inline_functions
 from ortquant_fixes.graph.names import Names
-from ortquant_fixes.graph.unconverted import HIDDEN_DOMAIN, Unconverted
+from ortquant_fixes.graph.unconverted import HIDDEN_DOMAIN, Unconverted, hidden
 from ortquant_fixes.graph.weights import is_external
 
 
@@ -25,18 +25,16 @@ def fit_ir_version(model: ModelProto) -> bool:
     model.ir_version = 4
     for scope in scopes:
         # From IR 4 on, being listed would make them overridable, and so no longer constant.
-        constants = {tensor.name for tensor in scope.initializer}
-        remove_where(scope.input, lambda value, constants=constants: value.name in constants)  # type: ignore[misc]
+        remove_named(scope.input, {tensor.name for tensor in scope.initializer})
     return True
 
 
 def restore_references(before: ModelProto, after: ModelProto) -> None:
     """Give external initializers their location back: the converter of onnx 1.17 and older drops it."""
-    external = {t.name: t for scope in walk.graphs(before.graph) for t in scope.initializer if is_external(t)}
-    for scope in walk.graphs(after.graph):
-        for tensor in scope.initializer:
-            if tensor.name in external:
-                tensor.CopyFrom(external[tensor.name])
+    external = {tensor.name: tensor for tensor in walk.initializers(before.graph) if is_external(tensor)}
+    for tensor in walk.initializers(after.graph):
+        if tensor.name in external:
+            tensor.CopyFrom(external[tensor.name])
 
 
 def upgraded(model: ModelProto, version: int) -> ModelProto:
@@ -87,14 +85,10 @@ def _shield_captured_softmaxes(model: ModelProto) -> None:
 
 def _with_nested_scans(model: ModelProto) -> ModelProto:
     """Scan-8 has a batch axis, which the converter would cut out of the model's inputs. Return the model at opset 9."""
-    if not any(walk.is_op(node, "Scan") for node in walk.nodes(model.graph)):
+    without_scans = hidden(model, lambda node: walk.is_op(node, "Scan"))
+    if without_scans is model:
         return model
-    hidden = copy_of(model)
-    hidden.opset_import.append(helper.make_opsetid(HIDDEN_DOMAIN, 1))
-    for node in walk.nodes(hidden.graph):
-        if walk.is_op(node, "Scan"):
-            node.domain = HIDDEN_DOMAIN
-    result = onnx.version_converter.convert_version(hidden, 9)
+    result = onnx.version_converter.convert_version(without_scans, 9)
     restore_references(model, result)
     remove_where(result.opset_import, lambda entry: entry.domain == HIDDEN_DOMAIN)
     names = Names.of_values(result.graph)
@@ -120,27 +114,23 @@ def _keep_resize_sampling(model: ModelProto, may_shrink: bool) -> None:
     A nearest Resize-10 rounds up along an axis that shrinks, and down along one that grows. Later ones round all axes
     alike, so a node that may do both becomes two.
     """
-    names, scopes = Names.of_values(model.graph), list(walk.graphs(model.graph))
-    given = Counter(name for scope in scopes for name in walk.defined_names(scope))
-    constants = {tensor.name: tensor for scope in scopes for tensor in scope.initializer}
+    names = Names.of_values(model.graph)
+    given = Counter(name for scope in walk.graphs(model.graph) for name in walk.defined_names(scope))
+    constants = {tensor.name: tensor for tensor in walk.initializers(model.graph)}
     makers = {node.output[0]: node for node in walk.nodes(model.graph) if walk.is_op(node, "Constant")}
-    for scope in reversed(scopes):
-        nodes = []
-        for node in scope.node:
-            nodes.append(node)
-            if not walk.is_op(node, "Resize"):
-                continue
-            name = walk.operand(node, 2)
-            known = constant_tensor(makers[name]) if name in makers else constants.get(name)
-            scales = numpy_helper.to_array(known) if known is not None and given[name] == 1 else None
-            is_nearest = walk.attribute(node, "mode", b"nearest") == b"nearest"
-            shrinks = may_shrink and (scales is None or bool((scales < 1).any()))
-            set_attribute(node, "coordinate_transformation_mode", "asymmetric")
-            set_attribute(node, "nearest_mode", "ceil" if shrinks else "floor")
-            if is_nearest and shrinks and (scales is None or (scales > 1).any()):
-                nodes[-1:] = _shrink_then_grow(node, names)
-        if len(nodes) > len(scope.node):
-            set_nodes(scope, nodes)
+
+    def sampling_as_before(node: NodeProto) -> list[NodeProto]:
+        name = walk.operand(node, 2)
+        known = constant_tensor(makers[name]) if name in makers else constants.get(name)
+        scales = numpy_helper.to_array(known) if known is not None and given[name] == 1 else None
+        is_nearest = walk.attribute(node, "mode", b"nearest") == b"nearest"
+        shrinks = may_shrink and (scales is None or bool((scales < 1).any()))
+        grows = scales is None or (scales > 1).any()
+        set_attribute(node, "coordinate_transformation_mode", "asymmetric")
+        set_attribute(node, "nearest_mode", "ceil" if shrinks else "floor")
+        return _shrink_then_grow(node, names) if is_nearest and shrinks and grows else [node]
+
+    replace_nodes(model.graph, lambda node: walk.is_op(node, "Resize"), sampling_as_before)
 
 
 def _shrink_then_grow(node: NodeProto, names: Names) -> list[NodeProto]:
@@ -162,20 +152,17 @@ def _shrink_then_grow(node: NodeProto, names: Names) -> list[NodeProto]:
 def _keep_hardmax_flattening(model: ModelProto) -> None:
     """Before opset 13 Hardmax takes all axes from `axis` on as one. The converter keeps that only for Softmax."""
     names = Names.of_values(model.graph)
-    for scope in reversed(list(walk.graphs(model.graph))):  # Inner ones first, as each edit copies its nodes.
-        if not any(walk.is_op(node, "Hardmax") for node in scope.node):
-            continue
-        nodes = []
-        for node in scope.node:
-            axis = walk.attribute(node, "axis", 1) if walk.is_op(node, "Hardmax") else -1
-            if axis == -1:
-                nodes.append(node)
-                continue
-            shape, flat, picked = (names.fresh(f"{node.output[0]}_{part}") for part in ("shape", "flat", "picked"))
-            nodes += [
-                helper.make_node("Shape", node.input, [shape]),
-                helper.make_node("Flatten", node.input, [flat], axis=axis),
-                helper.make_node("Hardmax", [flat], [picked], node.name, axis=-1),
-                helper.make_node("Reshape", [picked, shape], node.output),
-            ]
-        set_nodes(scope, nodes)
+
+    def flattening(node: NodeProto) -> list[NodeProto]:
+        shape, flat, picked = (names.fresh(f"{node.output[0]}_{part}") for part in ("shape", "flat", "picked"))
+        return [
+            helper.make_node("Shape", node.input, [shape]),
+            helper.make_node("Flatten", node.input, [flat], axis=walk.attribute(node, "axis", 1)),
+            helper.make_node("Hardmax", [flat], [picked], node.name, axis=-1),
+            helper.make_node("Reshape", [picked, shape], node.output),
+        ]
+
+    def spans_axes(node: NodeProto) -> bool:
+        return walk.is_op(node, "Hardmax") and walk.attribute(node, "axis", 1) != -1
+
+    replace_nodes(model.graph, spans_axes, flattening)

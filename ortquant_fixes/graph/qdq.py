@@ -1,20 +1,33 @@
-"""Read the QuantizeLinear and DequantizeLinear nodes of a quantized graph, and keep nodes from fusing with them."""
+"""Read off a quantized graph, ours or not, what it quantizes and how, and keep nodes from fusing with Q/DQ pairs."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
-from onnx import GraphProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.edit import set_nodes
+from ortquant_fixes.graph.constants import constant_tensor
+from ortquant_fixes.graph.edit import replace_nodes
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.weights import to_array
 
 # The operators that do the bulk of a network's work.
 HEAVY = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "Attention"})
+INTEGER = {
+    "ConvInteger",
+    "MatMulInteger",
+    "QLinearConv",
+    "QLinearMatMul",
+    "QGemm",
+    "QAttention",
+    "DynamicQuantizeLSTM",
+    "DynamicQuantizeMatMul",
+    "MatMulIntegerToFloat",
+    "MatMulNBits",
+}
 EIGHT_BITS = (TensorProto.INT8, TensorProto.UINT8)
 
 
@@ -23,7 +36,7 @@ class Pairs:
 
     def __init__(self, graph: GraphProto) -> None:
         nodes = list(walk.nodes(graph))
-        self.constants = {tensor.name: tensor for scope in walk.graphs(graph) for tensor in scope.initializer}
+        self.constants = {tensor.name: tensor for tensor in walk.initializers(graph)}
         for node in nodes:
             if walk.is_op(node, "Constant") and node.attribute[0].name == "value":
                 self.constants[node.output[0]] = node.attribute[0].t
@@ -62,18 +75,72 @@ class Pairs:
         return node.output[0] in self.quantized or node.output[0] in self._clamped
 
 
+class Encoding(NamedTuple):
+    """How one tensor is held as integers."""
+
+    holder: str
+    scale: NDArray[Any]
+    zero_point: NDArray[Any]
+
+
+def constants(graph: GraphProto) -> dict[str, Any]:
+    made = {node.output[0]: constant_tensor(node) for node in graph.node if walk.is_op(node, "Constant")}
+    return made | {tensor.name: tensor for tensor in graph.initializer}
+
+
+def activation_encodings(graph: GraphProto) -> dict[str, Encoding]:
+    """By the name that each activation has in the float model."""
+    known, encodings = constants(graph), {}
+    outputs = {value.name for value in graph.output}
+    leaving = {
+        n.input[0]: n.output[0] for n in graph.node if n.op_type == "DequantizeLinear" and n.output[0] in outputs
+    }
+    for node in graph.node:
+        # The QOperator format has no QuantizeLinear between its operators, only names.
+        named = [(o.removesuffix("_quantized"), o) for o in node.output if o.endswith("_quantized")]
+        found = [(name, holder, f"{name}_scale", f"{name}_zero_point") for name, holder in named]
+        if node.op_type == "QuantizeLinear" and node.input[0] not in known:
+            found.append(
+                (leaving.get(node.output[0], node.input[0]), node.output[0], node.input[1], walk.operand(node, 2))
+            )
+        for name, holder, scale, zero_point in found:
+            if scale in known and zero_point in known and not any(d > 1 for d in known[scale].dims):
+                encodings[name] = Encoding(holder, to_array(known[scale]), numpy_helper.to_array(known[zero_point]))
+    return encodings
+
+
+def scales(graph: GraphProto) -> dict[str, NDArray[Any]]:
+    known = constants(graph)
+    names = [node.input[1] for node in graph.node if node.op_type in ("QuantizeLinear", "DequantizeLinear")]
+    names += [
+        name for node in graph.node if node.op_type.startswith("Q") for name in node.input if name.endswith("_scale")
+    ]
+    return {name: to_array(known[name]) for name in dict.fromkeys(names) if name in known}
+
+
+def heavy_nodes(graph: GraphProto) -> tuple[list[NodeProto], list[NodeProto]]:
+    """The nodes that do the bulk of the work: those that are quantized, and those that are float."""
+    dequantizers, in_integers, in_float = Pairs(graph).dequantizers, [], []
+    for node in walk.nodes(graph):
+        if node.op_type in INTEGER or (node.op_type in HEAVY and all(name in dequantizers for name in node.input[:2])):
+            in_integers.append(node)
+        elif node.op_type in HEAVY:
+            in_float.append(node)
+    return in_integers, in_float
+
+
 def keep_unfused(graph: GraphProto, slots: Mapping[str, int]) -> None:
     """Hide from the optimizer what gives one input of some nodes. `slots` has that input, by the node's first output.
 
     A Max with one input goes before it. That changes no value, and unlike an Identity it is not optimized away.
     """
-    names = Names.of_values(graph) if slots else Names(())
-    for scope in reversed(list(walk.graphs(graph))) if slots else ():
-        nodes = []
-        for node in scope.node:
-            if (slot := slots.get(node.output[0])) is not None:
-                nodes.append(helper.make_node("Max", [node.input[slot]], [names.fresh(node.input[slot])]))
-                node.input[slot] = nodes[-1].output[0]
-            nodes.append(node)
-        if len(nodes) > len(scope.node):
-            set_nodes(scope, nodes)
+    if not slots:
+        return
+    names = Names.of_values(graph)
+
+    def behind_a_max(node: NodeProto) -> list[NodeProto]:
+        slot = slots[node.output[0]]
+        source, node.input[slot] = node.input[slot], names.fresh(node.input[slot])
+        return [helper.make_node("Max", [source], [node.input[slot]]), node]
+
+    replace_nodes(graph, lambda node: node.output[0] in slots, behind_a_max)

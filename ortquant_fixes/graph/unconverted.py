@@ -10,7 +10,12 @@ from numpy.typing import DTypeLike
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.edit import copy_of, remove_where, set_nodes
+from ortquant_fixes.graph.edit import (
+    NodeTest,
+    copy_of,
+    remove_where,
+    replace_nodes,
+)
 from ortquant_fixes.graph.names import Names
 
 HIDDEN_DOMAIN = "ortquant.hidden"
@@ -25,20 +30,25 @@ def _has_schema(node: NodeProto, opset: int) -> bool:
     return True
 
 
+def hidden(model: ModelProto, is_chosen: NodeTest) -> ModelProto:
+    """A copy with the chosen nodes in a domain that the converter skips, or the model itself if there are none."""
+    if any(map(is_chosen, walk.nodes(model.graph))):
+        model = copy_of(model)
+        model.opset_import.append(helper.make_opsetid(HIDDEN_DOMAIN, 1))
+        for node in list(filter(is_chosen, walk.nodes(model.graph))):
+            node.domain = HIDDEN_DOMAIN
+    return model
+
+
 class Unconverted:
-    """`model` is what the converter should get: the given one, or a copy with these nodes in a domain of their own."""
+    """`model` is what the converter should get."""
 
     def __init__(self, model: ModelProto, start: int, version: int) -> None:
-        self.model, self.start, self.version = model, start, version
+        self.start, self.version = start, version
         self.types: dict[str, int] = {}
         if start < 11 <= version and any(walk.is_op(node, "Clip", "Pad") for node in walk.nodes(model.graph)):
-            for scope in walk.graphs(onnx.shape_inference.infer_shapes(model).graph):
-                self.types.update({name: v.type.tensor_type.elem_type for name, v in walk.value_infos(scope).items()})
-        if any(map(self._is_ours, walk.nodes(model.graph))):
-            self.model = copy_of(model)
-            self.model.opset_import.append(helper.make_opsetid(HIDDEN_DOMAIN, 1))
-            for node in list(filter(self._is_ours, walk.nodes(self.model.graph))):
-                node.domain = HIDDEN_DOMAIN
+            self.types = walk.element_types(onnx.shape_inference.infer_shapes(model).graph)
+        self.model = hidden(model, self._is_ours)
 
     def _is_ours(self, node: NodeProto) -> bool:
         if walk.is_op(node, "Clip", "Pad"):  # The converter makes their bounds and values float32.
@@ -52,18 +62,14 @@ class Unconverted:
     def restore(self, converted: ModelProto) -> None:
         """Edit the converter's result."""
         remove_where(converted.opset_import, lambda entry: entry.domain == HIDDEN_DOMAIN)
-        names = Names.of_values(converted.graph)
-        for scope in reversed(list(walk.graphs(converted.graph))):
-            if any(node.domain == HIDDEN_DOMAIN for node in scope.node):
-                set_nodes(scope, (new for node in scope.node for new in self._upgraded(node, names)))
+        self.names = Names.of_values(converted.graph)
+        replace_nodes(converted.graph, lambda node: node.domain == HIDDEN_DOMAIN, self._upgraded)
 
-    def _upgraded(self, node: NodeProto, names: Names) -> list[NodeProto]:
-        if node.domain != HIDDEN_DOMAIN:
-            return [node]
+    def _upgraded(self, node: NodeProto) -> list[NodeProto]:
         node.ClearField("domain")
         if node.op_type in ("Clip", "Pad"):
-            return _with_attributes_as_inputs(node, self.types[node.output[0]], names)
-        return _with_values_per_channel(node, names) if node.op_type == "GroupNormalization" else [node]
+            return _with_attributes_as_inputs(node, self.types[node.output[0]], self.names)
+        return _with_values_per_channel(node, self.names) if node.op_type == "GroupNormalization" else [node]
 
 
 def _constant(values: object, dtype: DTypeLike, name: str) -> NodeProto:

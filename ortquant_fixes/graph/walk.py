@@ -75,6 +75,11 @@ def nodes(body: GraphProto | FunctionProto) -> Iterator[NodeProto]:
                 yield from nodes(subgraph)
 
 
+def initializers(graph: GraphProto) -> Iterator[TensorProto]:
+    """Those of the graph, and of each graph nested in it."""
+    return (tensor for scope in graphs(graph) for tensor in scope.initializer)
+
+
 def branches(graph: GraphProto) -> Iterator[GraphProto]:
     """The If branches of a graph, and theirs. Unlike what lies inside a loop, each runs at most once per sample."""
     for node in graph.node:
@@ -169,6 +174,12 @@ def observed_names(graph: GraphProto) -> set[str]:
 
 def value_infos(graph: GraphProto) -> dict[str, ValueInfoProto]:
     return {value.name: value for group in (graph.value_info, graph.output, graph.input) for value in group}
+
+
+def element_types(graph: GraphProto) -> dict[str, int]:
+    """Of the tensors at any depth whose annotation has one."""
+    values = (value for scope in graphs(graph) for value in value_infos(scope).values())
+    return {value.name: value.type.tensor_type.elem_type for value in values if value.type.tensor_type.elem_type}
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:

@@ -212,20 +212,16 @@ class Weights:
             if is_external(tensor):
                 self.bring_in(tensor)
 
-    def gather(self) -> None:
-        """Copy the user's data files here: onnxruntime reads external data only from a model's own folder."""
-        for location, source in self._sources.items():
-            if not (self.folder / location).exists():
-                shutil.copyfile(source, self.folder / location)
-
     def write(self, model: ModelProto) -> Path:
         path = self.new_path()
         path.write_bytes(model.SerializeToString())
         return path
 
     def stage(self, model: ModelProto) -> Path:
-        """Write a model where onnxruntime finds its weights."""
-        self.gather()
+        """Write a model where onnxruntime finds its weights. It looks only in the model's folder, so they go there."""
+        for location, source in self._sources.items():
+            if not (self.folder / location).exists():
+                shutil.copyfile(source, self.folder / location)
         return self.write(model)
 
 

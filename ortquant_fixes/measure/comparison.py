@@ -12,7 +12,7 @@ from typing import Any
 from onnx import ModelProto
 
 from ortquant_fixes.errors import OrtQuantError, listing
-from ortquant_fixes.graph import quantized_tensors, walk
+from ortquant_fixes.graph import qdq, walk
 from ortquant_fixes.graph.weights import Weights, scratch
 from ortquant_fixes.measure import verdict
 from ortquant_fixes.measure.conforming import Inputs
@@ -40,15 +40,15 @@ def _unfused(quantized: Loaded, weights: Weights) -> list[str]:
         return []
     nodes = list(walk.nodes(run_optimizer(quantized.path, weights, external=True, level=sessions.EXTENDED).graph))
     dequantized = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
-    heavy = (node for node in nodes if node.op_type.removeprefix("Fused") in quantized_tensors.HEAVY)
+    heavy = (node for node in nodes if node.op_type.removeprefix("Fused") in qdq.HEAVY)
     return [node.name or node.output[0] for node in heavy if dequantized.issuperset(node.input[:2])]
 
 
 def describe(original: Loaded, quantized: Loaded, hardware: Hardware, weights: Weights) -> Comparison:
     """What can be said without samples."""
-    in_integers, in_float = quantized_tensors.heavy_nodes(quantized.model.graph)
+    in_integers, in_float = qdq.heavy_nodes(quantized.model.graph)
     facts = Comparison(original.size, quantized.size, len(in_integers), len(in_float), profile=hardware.name)
-    for name, scale in quantized_tensors.scales(quantized.model.graph).items():
+    for name, scale in qdq.scales(quantized.model.graph).items():
         if (absurd := scale[~((scale > 0) & (scale.astype(float) < _ABSURD_SCALE))]).size:
             facts.absurd_scales[name] = f"{absurd.flat[0]:.3g}"
     facts.broken_rules = hardware.check(quantized.model, binding=True)

@@ -12,7 +12,7 @@ from onnx import ModelProto, NodeProto, TensorProto
 
 from ortquant_fixes.errors import OrtQuantError, listing
 from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.quantized_tensors import INTEGER, constants
+from ortquant_fixes.graph.qdq import INTEGER, constants
 from ortquant_fixes.graph.types import dims_of
 from ortquant_fixes.graph.weights import to_array
 from ortquant_fixes.runtime import sessions

@@ -26,7 +26,7 @@ from ortquant_fixes.graph.edit import copy_of, set_nodes
 from ortquant_fixes.graph.exposing import expose
 from ortquant_fixes.graph.inlining import inline_branches
 from ortquant_fixes.graph.names import Names
-from ortquant_fixes.graph.quantized_tensors import HEAVY, activation_encodings
+from ortquant_fixes.graph.qdq import HEAVY, activation_encodings
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.runtime import sessions
 from ortquant_fixes.runtime.output_error import MOST_DECIBELS, Pair, decibels

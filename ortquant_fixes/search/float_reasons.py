@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from onnx import GraphProto, NodeProto
 
 from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.quantized_tensors import heavy_nodes
+from ortquant_fixes.graph.qdq import heavy_nodes
 from ortquant_fixes.search.recipes import Precision, Recipe
 
 

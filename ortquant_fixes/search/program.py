@@ -19,7 +19,7 @@ from onnxruntime.quantization import CalibrationMethod, QuantFormat, QuantType, 
 
 from ortquant_fixes.fixes.api import NUM_BINS_OPTION
 from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.quantized_tensors import HEAVY
+from ortquant_fixes.graph.qdq import HEAVY
 from ortquant_fixes.passes.bias_correction import correct_bias
 from ortquant_fixes.passes.equalization import equalize
 from ortquant_fixes.runtime.progress import progress

@@ -13,7 +13,7 @@ from onnx import ModelProto, TensorProto
 
 from ortquant_fixes.errors import OrtQuantError, one_line
 from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.quantized_tensors import heavy_nodes
+from ortquant_fixes.graph.qdq import heavy_nodes
 from ortquant_fixes.measure.comparison import TIMING_SECONDS, TRACING_SECONDS
 from ortquant_fixes.measure.judging import Evaluation, Judge
 from ortquant_fixes.measure.running import Loaded, Speed, model_bytes, time_against

@@ -6,6 +6,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Collection
+from contextlib import suppress
 from itertools import count
 from pathlib import Path, PureWindowsPath
 
@@ -36,11 +37,9 @@ def is_plain_name(name: str) -> bool:
 
 
 def _parse(path: Path) -> ModelProto:
-    try:
+    with suppress(Exception):  # Whatever is not a model refers to no data.
         if path.is_file() and path.stat().st_size <= _MOST_PARSED_BYTES:
             return onnx.load(path, load_external_data=False)
-    except Exception:  # Whatever is not a model refers to no data.
-        return ModelProto()
     return ModelProto()
 
 

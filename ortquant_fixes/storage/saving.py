@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import functools
+import os
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import onnx
 from onnx import ModelProto, TensorProto, external_data_helper
@@ -35,6 +38,14 @@ class External:
     one_file: bool = True
     threshold: int = 1024
     attributes: bool = False
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> External | None:
+        """What the options of `quant_pre_process` ask for."""
+        if not options["save_as_external_data"]:
+            return None
+        location = options["external_data_location"] and os.fspath(options["external_data_location"])
+        return cls(location, options["all_tensors_to_one_file"], options["external_data_size_threshold"])
 
 
 @functools.cache

@@ -9,8 +9,9 @@ from onnx import helper, numpy_helper
 from support import dense, refuses
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.graph import order, verify, weights
-from ortquant_fixes.graph.edit import set_nodes
+from ortquant_fixes.graph import order, verify, walk, weights
+from ortquant_fixes.graph.dataflow import Dataflow
+from ortquant_fixes.graph.edit import replace_nodes, set_nodes
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.storage import limits
 from ortquant_fixes.storage.streaming import InlineModel
@@ -34,6 +35,21 @@ def test_any_order_gets_sorted_with_what_subgraphs_read(permutation):
     set_nodes(model.graph, [model.graph.node[index] for index in permutation])
     assert order.sort_nodes(model.graph) == (permutation != [0, 1, 2, 3])
     onnx.checker.check_model(model)
+
+
+def test_nodes_are_replaced_in_a_graph_and_in_its_subgraphs():
+    text = """g (bool c, float[2] x) => (float[2] y) { h = Neg(x)  y = If(c) <
+        then_branch = a () => (float[2] u) { u = Neg(h) }, else_branch = b () => (float[2] v) { v = Abs(h) }> }"""
+    graph = probing.model(text).graph
+    replace_nodes(graph, lambda node: node.op_type == "Neg", lambda node: [helper.make_node("Size", [], []), node])
+    assert [node.op_type for node in walk.nodes(graph)] == ["Size", "Neg", "If", "Size", "Neg", "Abs"]
+
+
+def test_a_constant_is_found_behind_a_chain_of_any_length():
+    chain = " ".join(f"w{i + 1} = Identity(w{i})" for i in range(2000))
+    turns = "a = Transpose<perm = [1, 0, 2]>(w2000)  b = Transpose(a)"
+    model = probing.model(f"g (float[1] x) => (float[1] y) {{ {chain} {turns}  y = Add(x, b) }}", w0=(2, 3, 4))
+    assert Dataflow(model).main.nodes[-1].constant(1).shape == (4, 2, 3)
 
 
 def test_a_cycle_is_named():

@@ -11,7 +11,7 @@ from support import dense, needs_quantizer, refuses
 
 import ortquant_fixes
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.graph import quantized_tensors
+from ortquant_fixes.graph import qdq
 from ortquant_fixes.measure import hardware, running
 from ortquant_fixes.runtime import sessions
 from ortquant_fixes.runtime.running import Runner
@@ -74,18 +74,18 @@ def test_encodings_are_found_under_the_float_models_names():
         **{name: np.float32([2]) for name in ("one", "h_scale", "big_scale", "other_scale")},
         h_zero_point=np.uint8([7]),
     )
-    found = quantized_tensors.activation_encodings(source.graph)
+    found = qdq.activation_encodings(source.graph)
     assert {name: (each.holder, each.scale.item(), each.zero_point.item()) for name, each in found.items()} == {
         "x": ("a", 0.25, 3),
         "h": ("h_quantized", 2, 7),
         "y": ("e", 2, 0),
     }
-    assert quantized_tensors.scales(source.graph).keys() == {"k", "s", "rows", "one", "h_scale", "big_scale"}
+    assert qdq.scales(source.graph).keys() == {"k", "s", "rows", "one", "h_scale", "big_scale"}
 
 
 def test_a_node_is_quantized_if_both_its_operands_are():
     source = model("a = DequantizeLinear(int8, s)  b = Gemm(a, a, x)  c = MatMul(a, x)  d = Add(a, a)  y = QGemm(x)")
-    found = [[node.output[0] for node in nodes] for nodes in quantized_tensors.heavy_nodes(source.graph)]
+    found = [[node.output[0] for node in nodes] for nodes in qdq.heavy_nodes(source.graph)]
     assert found == [["b", "y"], ["c"]]
 
 

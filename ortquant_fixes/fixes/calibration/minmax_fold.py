@@ -18,6 +18,7 @@ from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.calibration.folds import Mean, Range, Widest
 from ortquant_fixes.fixes.hosts.calibration import MINMAX_SHORTCUT, Extremes, Feed, feeds, reduced_extremes
+from ortquant_fixes.fixes.hosts.context import swapped
 from ortquant_fixes.graph import walk
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
 from ortquant_fixes.patching.selection import steps
@@ -61,12 +62,8 @@ def _merged(calibrator: Any, old: Any, new: Any) -> tuple[Any, Any]:
 
 def _collect_without_limit(proceed: Any, calibrator: Any, *args: Any, **kwargs: Any) -> None:
     """The fallback: upstream's code, without the limit. It keeps only two numbers per tensor and sample."""
-    limit = calibrator.max_intermediate_outputs
-    calibrator.max_intermediate_outputs = None
-    try:
+    with swapped(calibrator, max_intermediate_outputs=None):
         proceed(calibrator, *args, **kwargs)
-    finally:
-        calibrator.max_intermediate_outputs = limit
 
 
 def _collect(proceed: Any, calibrator: Any, data_reader: Any) -> None:

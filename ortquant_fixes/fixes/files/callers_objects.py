@@ -11,7 +11,7 @@ from typing import Any
 from onnx import ModelProto
 
 from ortquant_fixes.fixes import probing, seams
-from ortquant_fixes.fixes.hosts.opening import annotated, mark_as_reloaded
+from ortquant_fixes.fixes.hosts.opening import reloaded
 from ortquant_fixes.graph import weights
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
@@ -30,8 +30,7 @@ def _hand_over_copies(proceed: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _reload(_proceed: Any, model: ModelProto) -> ModelProto:
     with weights.scratch() as store:
-        result = annotated(store.set_aside(model))
-        mark_as_reloaded(result)
+        result = reloaded(store.set_aside(model))
         store.bring_all_in(result)
     return result
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -40,14 +39,10 @@ def _write(model: ModelProto, output_path: Any, store: Weights, is_external: boo
     saving.save(model, Path(os.fsdecode(output_path)), store, external, job.source if job else None)
 
 
-@contextmanager
-def _store() -> Iterator[Weights]:
+def _store() -> AbstractContextManager[Weights]:
     """The running job's weights if there is one, as they know the input files, which must not be replaced."""
-    if job := RUNNING_JOB.get():
-        yield job.weights
-    else:
-        with weights.current_or_scratch() as store:
-            yield store
+    job = RUNNING_JOB.get()
+    return nullcontext(job.weights) if job else weights.current_or_scratch()
 
 
 def _save(proceed: Any, wrapper: Any, output_path: Any, use_external_data_format: bool = False) -> Any:

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import ModelProto
 
-from ortquant_fixes.errors import explained, one_line
 from ortquant_fixes.fixes import seams
 from ortquant_fixes.patching.fix import Host, Patch, Stage
 from ortquant_fixes.patching.selection import steps
 from ortquant_fixes.runtime import sessions
+from ortquant_fixes.runtime.running import explaining_load_errors
 
 Feed = Mapping[str, Any]
+_LABEL = "the model for calibration"
 
 
 class Extremes(NamedTuple):
@@ -59,18 +58,6 @@ def reduced_extremes(session: Any, names: Sequence[str], feed: Feed) -> Extremes
     )
 
 
-@contextmanager
-def _explaining_load_errors(model: ModelProto) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, MemoryError):
-        raise
-    except Exception as error:  # onnxruntime's errors share no base class.
-        node = sessions.unregistered_node(model, error)
-        reason = f"onnxruntime cannot load it: {one_line(error)}" if node is None else sessions.library_advice(node)
-        raise explained(error, f"The model cannot be calibrated. {reason}") from error
-
-
 def _options() -> Any | None:
     """The session options that the active fixes ask for, or None if upstream's own will do."""
     settings = sessions.bare_options()
@@ -80,7 +67,7 @@ def _options() -> Any | None:
 
 def open_session(calibrator: Any, path: Any) -> Any:
     """A calibration session for the model at `path`, on the calibrator's execution providers."""
-    with _explaining_load_errors(calibrator.model):
+    with explaining_load_errors(_LABEL, calibrator.model):
         return sessions.open_session(path, _options() or sessions.bare_options(), calibrator.execution_providers)
 
 
@@ -88,7 +75,7 @@ def _create_session(proceed: Any, calibrator: Any) -> None:
     if _options():
         calibrator.infer_session = open_session(calibrator, calibrator.augmented_model_path)
     else:
-        with _explaining_load_errors(calibrator.model):
+        with explaining_load_errors(_LABEL, calibrator.model):
             proceed(calibrator)
 
 

@@ -43,3 +43,9 @@ def mark_as_reloaded(model: ModelProto) -> None:
     for tensor, is_initializer in walk.tensors(model):
         if is_initializer and reaches_threshold(tensor, 1024):
             set_explicit_location(tensor, True)
+
+
+def reloaded(model: ModelProto) -> ModelProto:
+    """What upstream gets by saving a model and loading it again."""
+    mark_as_reloaded(result := annotated(model))
+    return result

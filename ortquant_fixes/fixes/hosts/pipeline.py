@@ -98,12 +98,7 @@ def _preprocess(proceed: Any, *args: Any, **kwargs: Any) -> Any:
         return proceed(*args, **kwargs)  # Upstream keeps the references to data that the caller did not load.
     if not isinstance(source, ModelProto):
         source = os.fsdecode(source) if is_path(source) else onnx.load(source)
-    external = None
-    if options["save_as_external_data"]:
-        location = options["external_data_location"] and os.fspath(options["external_data_location"])
-        external = saving.External(
-            location, options["all_tensors_to_one_file"], options["external_data_size_threshold"]
-        )
+    external = saving.External.of(options)
     with weights.scratch() as store:
         model = open_model(source, store)
         if is_path(output):
@@ -135,8 +130,8 @@ PIPELINE = Host(
         ),
     ),
 )
-# Edits the model.
-BEFORE = Stage[Callable[[ModelProto, Run], None]]("pipeline: before", PIPELINE, observer=observe_model)
+# Edits the model. Its result is ignored.
+BEFORE = Stage[Callable[[ModelProto, Run], object]]("pipeline: before", PIPELINE, observer=observe_model)
 # Takes the place of upstream's function. It may edit the model that it gets.
 TRANSFORM = Stage[Callable[[ModelProto, Run], ModelProto]]("pipeline: transform", PIPELINE)
 # Returns whether shape inference may get the model without its large weights.

@@ -271,6 +271,14 @@ def infer(
     return model
 
 
+def infer_what_is_known(inference_class: Any, model: ModelProto) -> ModelProto:
+    """Like `infer`, but a tensor without a type is no error."""
+    try:
+        return infer(inference_class, model)
+    except IncompleteInferenceError as error:
+        return error.model
+
+
 def _infer_shapes(
     proceed: Any,
     in_mp: ModelProto,

@@ -15,7 +15,7 @@ from onnx import ModelProto, helper
 
 from ortquant_fixes.errors import OrtQuantError, one_line
 from ortquant_fixes.fixes import probing, seams
-from ortquant_fixes.fixes.hosts.opening import annotated, mark_as_reloaded
+from ortquant_fixes.fixes.hosts.opening import reloaded
 from ortquant_fixes.fixes.hosts.pipeline import PIPELINE, RESCUE, TRANSFORM, WEIGHTS_STAY_ON_DISK, Run
 from ortquant_fixes.fixes.hosts.shape_loop import IncompleteInferenceError
 from ortquant_fixes.graph import walk
@@ -41,12 +41,10 @@ def _upgrade_as_release_does(model: ModelProto, run: Run) -> ModelProto:
     if (walk.default_opset(model) or 11) > newest_upgraded:
         return model
     try:
-        model = annotated(upgraded(copy_of(model), 11))
+        return reloaded(upgraded(copy_of(model), 11))
     except OrtQuantError as error:
         run.notes.append(f"{error} It keeps its opset.")
         return model
-    mark_as_reloaded(model)
-    return model
 
 
 def _infer_symbolically(model: ModelProto, run: Run) -> ModelProto:

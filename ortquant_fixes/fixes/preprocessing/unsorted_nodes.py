@@ -12,12 +12,8 @@ from ortquant_fixes.graph.order import sort_nodes
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 
 
-def _sort(model: ModelProto, _request: Request) -> bool:
+def _sort(model: ModelProto, _context: Run | Request) -> bool:
     return sort_nodes(model.graph)
-
-
-def _sort_for_preprocessing(model: ModelProto, _run: Run) -> None:
-    sort_nodes(model.graph)
 
 
 def _probe() -> bool:
@@ -32,7 +28,7 @@ FIX = Fix(
     releases=">=1.16",
     probe=_probe,
     cure=(
-        Step(BEFORE, _sort_for_preprocessing),
+        Step(BEFORE, _sort),
         Step(REWRITE, _sort),
     ),
 )

@@ -29,10 +29,7 @@ def _by_inlining(view: View, node: NodeProto) -> Opinion:
         return {}
     model = oracles.lone_model(view, node)
     inline_functions(model)
-    try:
-        model = shape_loop.infer(shape_loop.subgraph_class(view.inference), model)
-    except shape_loop.IncompleteInferenceError as error:
-        model = error.model
+    model = shape_loop.infer_what_is_known(shape_loop.subgraph_class(view.inference), model)
     outer = {size for name in walk.reads(node) for size in view.dims(name) or ()}
     for dim in (dim for value in model.graph.output for dim in value.type.tensor_type.shape.dim):
         if dim.dim_param and dim.dim_param not in outer:  # Every call would give the same label.

@@ -11,6 +11,7 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes.hosts.context import swapped
 from ortquant_fixes.fixes.speed import channel_math
 from ortquant_fixes.graph.weights import to_array
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
@@ -37,11 +38,8 @@ def _initializer_parameters(proceed: Any, quantizer: Any) -> Any:
         # QDQ makes every per-channel weight symmetric.
         if found := channel_math.parameters(to_array(weight), info.axis, element_type, True, quantizer.reduce_range):
             done[name] = params_class(zero_point=found[0], scale=found[1], quant_type=element_type, axis=info.axis)
-    quantizer.tensors_to_quantize = {name: info for name, info in all_tensors.items() if name not in done}
-    try:
+    with swapped(quantizer, tensors_to_quantize={name: info for name, info in all_tensors.items() if name not in done}):
         return proceed(quantizer) | done
-    finally:
-        quantizer.tensors_to_quantize = all_tensors
 
 
 def _quantize_initializer(

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,9 @@ from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts import calibration
 from ortquant_fixes.fixes.hosts.calibration import MINMAX_SHORTCUT, Extremes, Feed
 from ortquant_fixes.fixes.hosts.job import job_of
-from ortquant_fixes.fixes.speed.joined_outputs import session_for
 from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.edit import copy_of
+from ortquant_fixes.graph.exposing import expose, expose_in_sequences
 from ortquant_fixes.graph.types import Dim, dims_of
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
@@ -28,6 +29,23 @@ from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 # The most values, over all calibrated tensors, that one sample may bring into memory: 32 MiB of float32.
 _MOST_ELEMENTS = 2**23
+# For each value that it computes, onnxruntime scans all outputs. So more than these are packed into sequences.
+_FEW_OUTPUTS = 2048
+_SEQUENCE_OPSET = 11  # The first with SequenceConstruct.
+
+
+class _JoinedSession:
+    """Runs like a session whose outputs are the tensors in the sequences."""
+
+    def __init__(self, session: Any, sequences: dict[str, list[str]]) -> None:
+        self.session = session
+        self.sequences = sequences  # For each sequence output, the names of its tensors.
+
+    def run(self, outputs: Sequence[str], feed: Any) -> list[Any]:
+        found: dict[str, Any] = {}
+        for names, values in zip(self.sequences.values(), self.session.run(list(self.sequences), feed), strict=True):
+            found.update(zip(names, values, strict=True))
+        return [found[name] for name in outputs]
 
 
 class _DirectMinMax:
@@ -57,11 +75,15 @@ class _DirectMinMax:
         return calibration.reduced_extremes(self.session, self.augmented_outputs, feed)
 
     def _open_session(self, calibrator: Any, outputs: Iterable[ValueInfoProto]) -> Any:
-        def open_session(model: ModelProto) -> Any:
-            return calibration.open_session(calibrator, self.weights.stage(model))
-
+        """A session whose `run` can return these tensors. The calibrator's model is not edited."""
         wanted = {value.name: value.type.tensor_type.elem_type for value in outputs}
-        return session_for(calibrator.model, calibrator.num_model_outputs, wanted, open_session)
+        model = copy_of(calibrator.model)
+        del model.graph.output[calibrator.num_model_outputs :]
+        if len(wanted) <= _FEW_OUTPUTS or (walk.default_opset(model) or 0) < _SEQUENCE_OPSET:
+            expose(model.graph, wanted)
+            return calibration.open_session(calibrator, self.weights.stage(model))
+        sequences = expose_in_sequences(model.graph, wanted)
+        return _JoinedSession(calibration.open_session(calibrator, self.weights.stage(model)), sequences)
 
     def _activation_size(self, feed: Feed) -> float:
         """How many values the calibrated tensors will have for this sample. Infinite if the shapes do not tell."""

@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from ortquant_fixes.fixes import probing, seams
-from ortquant_fixes.fixes.hosts.context import bound
+from ortquant_fixes.fixes.hosts.context import bound, swapped
 from ortquant_fixes.fixes.speed.indexed_model import IndexedModel, Indexes
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
@@ -31,21 +31,16 @@ def _with_indexes(proceed: Any, quantizer: Any) -> Any:
     onnx_model = quantizer.model
     if isinstance(onnx_model, IndexedModel):
         return proceed(quantizer)
-    own_class: Any = type(onnx_model)
     onnx_model.indexes = Indexes(onnx_model.graph(), getattr(quantizer, "new_nodes", []))
-    onnx_model.__class__ = _indexed_subclass(own_class)
     # Upstream asks for each node whether it is in these lists, so for this call they become sets.
-    attributes = vars(quantizer)
-    name_lists = {key: attributes[key] for key in _NAME_LISTS if type(attributes[key]) is list}
-    attributes.update({key: frozenset(names) for key, names in name_lists.items()})
-    try:
-        with bound(_IN_USE, (onnx_model.indexes, *_IN_USE.get())):
+    name_sets = {key: frozenset(names) for key in _NAME_LISTS if type(names := vars(quantizer)[key]) is list}
+    indexed_class, in_use = _indexed_subclass(onnx_model.__class__), (onnx_model.indexes, *_IN_USE.get())
+    with swapped(onnx_model, __class__=indexed_class), swapped(quantizer, **name_sets), bound(_IN_USE, in_use):
+        try:
             return proceed(quantizer)
-    finally:
-        attributes.update(name_lists)
-        onnx_model.apply_removals()
-        onnx_model.__class__ = own_class
-        del onnx_model.indexes
+        finally:
+            onnx_model.apply_removals()
+            del onnx_model.indexes
 
 
 def _find_by_name(proceed: Any, item_name: str, item_list: Sequence[Any]) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from onnx import GraphProto, NodeProto, TensorProto
@@ -49,14 +49,6 @@ class Indexes:
             for name in node.output[:]:
                 self.producers.setdefault(name, []).append(node)
         self.nodes_indexed = len(self.graph.node)
-
-    def apply_removals(self, unread: Iterable[TensorProto] = ()) -> None:
-        """Delete the initializers that are marked as removed, and the `unread` ones, in one pass."""
-        self.removed.update({id(tensor): tensor for tensor in unread})
-        if self.removed:
-            remove_where(self.graph.initializer, lambda tensor: id(tensor) in self.removed)
-            self.removed.clear()
-            self.initializers = NameIndex(self.graph.initializer)
 
 
 class IndexedModel:
@@ -140,8 +132,12 @@ class IndexedModel:
         return graph, read - {"", *self.indexes.inputs, *(tensor.name for tensor in graph.initializer)}
 
     def apply_removals(self, unread: Sequence[TensorProto] = ()) -> None:
-        """Like upstream, also remove the graph inputs that stood for the removed initializers."""
+        """Delete the marked and the `unread` initializers in one pass and, like upstream, the inputs for them."""
         indexes = self.indexes
         indexes.inputs.difference_update(tensor.name for tensor in unread)
         remove_where(self.model.graph.input, lambda value: value.name not in indexes.inputs)
-        indexes.apply_removals(unread)
+        indexes.removed.update({id(tensor): tensor for tensor in unread})
+        if indexes.removed:
+            remove_where(indexes.graph.initializer, lambda tensor: id(tensor) in indexes.removed)
+            indexes.removed.clear()
+            indexes.initializers = NameIndex(indexes.graph.initializer)

@@ -13,7 +13,7 @@ from onnx import ModelProto, TensorProto
 
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.job import RUNNING_JOB, WEIGHTS_STAY_ON_DISK, Job
-from ortquant_fixes.fixes.hosts.opening import annotated, mark_as_reloaded
+from ortquant_fixes.fixes.hosts.opening import reloaded
 from ortquant_fixes.fixes.hosts.request import Request
 from ortquant_fixes.graph import weights
 from ortquant_fixes.graph.edit import copy_of
@@ -41,11 +41,7 @@ def _load(proceed: Any, model_path: Path) -> Any:
 def _reload(proceed: Any, model: ModelProto) -> Any:
     """Upstream saves a model and loads it again only to infer its shapes."""
     job = _light_job()
-    if job is None:
-        return proceed(model)
-    result = annotated(job.weights.set_aside(model))
-    mark_as_reloaded(result)
-    return result
+    return reloaded(job.weights.set_aside(model)) if job else proceed(model)
 
 
 def _weight_values(proceed: Any, initializer: TensorProto) -> Any:

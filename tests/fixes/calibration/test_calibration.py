@@ -17,7 +17,7 @@ from support import assert_close, assert_parity, dense, needs_quantizer, refuses
 import ortquant_fixes
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.calibration.folds import Extremes, Mean
-from ortquant_fixes.fixes.speed import joined_outputs
+from ortquant_fixes.fixes.speed import direct_minmax
 from ortquant_fixes.runtime.release import release_is
 
 pytestmark = needs_quantizer
@@ -79,7 +79,7 @@ def test_minmax_gives_upstreams_bytes(seed, dtype, first_node, few_outputs, aver
     source = probing.model(text, 19, 9, w=random.standard_normal((4, 4)).astype(dtype), keep=np.array([True, True]))
     feeds = [{"x": draw(random, 2 + index % 7)["x"].astype(dtype)} for index in range(count)]
     extra = {"CalibMovingAverage": average, "CalibTensorRangeSymmetric": symmetric}
-    with mock.patch.object(joined_outputs, "_FEW_OUTPUTS", few_outputs):
+    with mock.patch.object(direct_minmax, "_FEW_OUTPUTS", few_outputs):
         assert_parity(lambda: probing.static(source, feeds, extra_options=extra))
 
 

@@ -7,6 +7,8 @@ Some releases then also multiply it by a Gemm's `alpha`. The optimizer leaves an
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 from onnx import GraphProto, NodeProto, helper
 
@@ -16,7 +18,7 @@ from ortquant_fixes.fixes.hosts.planner import FINISH
 from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.fixes.quantizer.biases.int32_biases import INT32_MAX
 from ortquant_fixes.graph import walk, weights
-from ortquant_fixes.graph.edit import remove_where, set_nodes
+from ortquant_fixes.graph.edit import remove_named, remove_where, replace_own_nodes
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.qdq import Pairs
 from ortquant_fixes.patching.fix import Fix, Kind, Step
@@ -75,12 +77,10 @@ def _separate_biases(plan: Plan) -> None:
     biases = {node.output[0]: node.input[2] for node in graph.node if _loses_its_bias(node, pairs)}
     if not biases:
         return
-    names, nodes = Names.of_values(graph), []
-    for node in graph.node:
-        nodes += _with_separate_bias(graph, node, pairs, names) if node.output[0] in biases else [node]
-    set_nodes(graph, nodes)
+    separated = partial(_with_separate_bias, graph, pairs=pairs, names=Names.of_values(graph))
+    replace_own_nodes(graph, lambda node: node.output[0] in biases, separated)
     unread = set(biases.values()) - walk.read_names(graph) - {value.name for value in graph.input}
-    remove_where(graph.initializer, lambda tensor: tensor.name in unread)
+    remove_named(graph.initializer, unread)
     remove_where(graph.node, lambda node: node.output[0] in unread)
 
 

@@ -20,7 +20,7 @@ _FIRST_IR_VERSION = {"FLOAT8E4M3FN": 9, "INT4": 10, "UINT4": 10}
 
 def _fit(plan: Plan) -> None:
     fit_ir_version(plan.model)
-    types = {tensor.data_type for scope in walk.graphs(plan.graph) for tensor in scope.initializer}
+    types = {tensor.data_type for tensor in walk.initializers(plan.graph)}
     needed = max((_FIRST_IR_VERSION.get(TensorProto.DataType.Name(each), 0) for each in types), default=0)
     if needed <= plan.model.ir_version:
         return

@@ -22,8 +22,7 @@ _DENSE = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 def _quantizes_float16(model: ModelProto, request: Request) -> bool:
-    infos = {name: value for scope in walk.graphs(model.graph) for name, value in walk.value_infos(scope).items()}
-    float16 = {name for name, value in infos.items() if value.type.tensor_type.elem_type == TensorProto.FLOAT16}
+    float16 = {name for name, kind in walk.element_types(model.graph).items() if kind == TensorProto.FLOAT16}
     is_forced = request.extra.get("ForceQuantizeNoInputCheck") or request.extra.get("TensorQuantOverrides")
     nodes = (node for node in request.wanted_nodes(model) if is_forced or not request.only_follows(node))
     return any(name in float16 for node in nodes for name in (*node.input[:], *node.output[:]))
@@ -33,7 +32,7 @@ def _has_scales_per_axis(model: ModelProto, request: Request) -> bool:
     overrides = request.extra.get("TensorQuantOverrides") or {}
     if any("axis" in entry for entries in overrides.values() for entry in entries):
         return True
-    matrices = {t.name for scope in walk.graphs(model.graph) for t in scope.initializer if len(t.dims) > 1}
+    matrices = {tensor.name for tensor in walk.initializers(model.graph) if len(tensor.dims) > 1}
     dense = (node for node in request.wanted_nodes(model) if node.op_type in _DENSE)
     return request.per_channel and any(not matrices.isdisjoint(node.input[:2]) for node in dense)
 

@@ -7,9 +7,9 @@ from onnx import ModelProto, helper
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.job import REWRITE
 from ortquant_fixes.fixes.hosts.request import Mode, Request
-from ortquant_fixes.fixes.hosts.shape_loop import IncompleteInferenceError, infer
+from ortquant_fixes.fixes.hosts.shape_loop import infer_what_is_known
 from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.edit import remove_where
+from ortquant_fixes.graph.edit import remove_named
 from ortquant_fixes.graph.types import FLOAT_TYPES, is_typed
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
@@ -34,25 +34,17 @@ def _needed(model: ModelProto, request: Request) -> set[str]:
 def _add_types(model: ModelProto, request: Request) -> bool:
     scopes = list(walk.graphs(model.graph))
     typed = {name for scope in scopes for name, value in walk.value_infos(scope).items() if is_typed(value.type)}
-    typed.update(tensor.name for scope in scopes for tensor in scope.initializer)
+    typed.update(tensor.name for tensor in walk.initializers(model.graph))
     missing = _needed(model, request) - typed - {""}
     if not missing:
         return False
-    try:
-        inferred = infer(probing.upstream("tools.symbolic_shape_infer").SymbolicShapeInference, model)
-    except IncompleteInferenceError as error:
-        inferred = error.model
-    found = {
-        name: value.type.tensor_type.elem_type
-        for scope in walk.graphs(inferred.graph)
-        for name, value in walk.value_infos(scope).items()
-        if name not in typed and value.type.tensor_type.elem_type
-    }
+    inferred = infer_what_is_known(probing.upstream("tools.symbolic_shape_infer").SymbolicShapeInference, model)
+    found = {name: kind for name, kind in walk.element_types(inferred.graph).items() if name not in typed}
     if not any(found.get(name) in FLOAT_TYPES for name in missing):
         return False
     for scope in scopes:
         made = [name for node in scope.node for name in node.output[:] if name in found]
-        remove_where(scope.value_info, lambda value: value.name in found)
+        remove_named(scope.value_info, found)
         scope.value_info.extend(helper.make_tensor_value_info(name, found[name], None) for name in made)
     return True
 

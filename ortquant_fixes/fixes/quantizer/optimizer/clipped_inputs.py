@@ -8,7 +8,7 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.planner import MAKE_LOADABLE
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.clips import as_max_and_min
-from ortquant_fixes.graph.edit import set_nodes
+from ortquant_fixes.graph.edit import replace_own_nodes
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 
@@ -16,16 +16,11 @@ from ortquant_fixes.patching.fix import Fix, Kind, Step
 def _to_max_and_min(model: ModelProto) -> bool:
     graph, names = model.graph, Names.of_values(model.graph)
     computed = {name for node in graph.node for name in node.output}
-    nodes, changed = [], False
-    for node in graph.node:
-        if walk.is_op(node, "Clip") and node.input[0] not in computed and any(node.input[1:]):
-            nodes += as_max_and_min(node, node.input[1:], names)
-            changed = True
-        else:
-            nodes.append(node)
-    if changed:
-        set_nodes(graph, nodes)
-    return changed
+    return replace_own_nodes(
+        graph,
+        lambda node: walk.is_op(node, "Clip") and node.input[0] not in computed and any(node.input[1:]),
+        lambda node: as_max_and_min(node, node.input[1:], names),
+    )
 
 
 def _probe() -> bool:

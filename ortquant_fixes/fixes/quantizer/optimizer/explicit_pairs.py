@@ -53,6 +53,6 @@ def _write_in(scope: GraphProto, scalar_types: dict[str, int], names: Names, is_
 def write_pairs(model: ModelProto, is_needed: Choice) -> bool:
     """Return whether any was written."""
     names, scopes = Names.of_values(model.graph), list(walk.graphs(model.graph))
-    scalars = {tensor.name: tensor.data_type for scope in scopes for tensor in scope.initializer if not tensor.dims}
+    scalars = {tensor.name: tensor.data_type for tensor in walk.initializers(model.graph) if not tensor.dims}
     changes = [_write_in(scope, scalars, names, is_needed) for scope in reversed(scopes)]
     return any(changes)

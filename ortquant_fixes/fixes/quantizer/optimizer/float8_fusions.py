@@ -7,19 +7,18 @@ away. It comes second because it also hides the quantization from providers that
 
 from __future__ import annotations
 
-from onnx import ModelProto, TensorProto, helper
+from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.planner import MAKE_LOADABLE
 from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.edit import set_nodes
+from ortquant_fixes.graph.edit import replace_nodes
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 
 
 def _float8_constants(model: ModelProto) -> set[str]:
-    tensors = (tensor for scope in walk.graphs(model.graph) for tensor in scope.initializer)
-    return {tensor.name for tensor in tensors if tensor.data_type == TensorProto.FLOAT8E4M3FN}
+    return {tensor.name for tensor in walk.initializers(model.graph) if tensor.data_type == TensorProto.FLOAT8E4M3FN}
 
 
 def _add_second_readers(model: ModelProto) -> bool:
@@ -34,18 +33,16 @@ def _add_second_readers(model: ModelProto) -> bool:
 
 def _separate(model: ModelProto) -> bool:
     names, float8 = Names.of_values(model.graph), _float8_constants(model)
-    if not float8:
-        return False
-    for scope in reversed(list(walk.graphs(model.graph))):
-        nodes = []
-        for node in scope.node:
-            nodes.append(node)
-            if node.op_type == "DequantizeLinear" and not float8.isdisjoint(node.input):
-                name = node.output[0]
-                node.output[0] = names.fresh(name)
-                nodes.append(helper.make_node("Max", node.output, [name]))
-        set_nodes(scope, nodes)
-    return True
+
+    def reads_float8(node: NodeProto) -> bool:
+        return node.op_type == "DequantizeLinear" and not float8.isdisjoint(node.input)
+
+    def with_a_max(node: NodeProto) -> list[NodeProto]:
+        result, node.output[0] = node.output[0], names.fresh(node.output[0])
+        return [node, helper.make_node("Max", node.output, [result])]
+
+    replace_nodes(model.graph, reads_float8, with_a_max)
+    return bool(float8)
 
 
 def _probe() -> bool:

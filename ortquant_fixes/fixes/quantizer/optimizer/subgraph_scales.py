@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container
+from functools import partial
 
 from onnx import GraphProto, ModelProto, TensorProto
 
@@ -13,7 +14,7 @@ from ortquant_fixes.graph.names import Names
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 
 
-def _copy_inward(model: ModelProto, is_needed: Callable[[GraphProto], Container[str]]) -> bool:
+def _copy_inward(is_needed: Callable[[GraphProto], Container[str]], model: ModelProto) -> bool:
     """`is_needed` gets a subgraph, and returns the names that it must hold itself."""
     names, changed = Names.of_values(model.graph), False
 
@@ -48,14 +49,6 @@ def _weights_of_float_matmuls(scope: GraphProto) -> set[str]:
     return {integers[node.input[1]] for node in products if node.input[1] in integers}
 
 
-def _copy_scales(model: ModelProto) -> bool:
-    return _copy_inward(model, _scales)
-
-
-def _copy_weights(model: ModelProto) -> bool:
-    return _copy_inward(model, _weights_of_float_matmuls)
-
-
 def _probe() -> bool:
     branch = """() => (float[2, 64] {0}) {{
         e = Gather(table, ids)  h = MatMul(e, w)  t = Transpose(table)  {0} = MatMul(h, t) }}"""
@@ -72,7 +65,10 @@ FIX = Fix(
     fault="A decoder whose branches share a tied embedding does not load in a default session.",
     releases=">=1.25",
     probe=_probe,
-    cure=(Step(MAKE_LOADABLE, _copy_scales), Step(MAKE_LOADABLE, _copy_weights)),
+    cure=(
+        Step(MAKE_LOADABLE, partial(_copy_inward, _scales)),
+        Step(MAKE_LOADABLE, partial(_copy_inward, _weights_of_float_matmuls)),
+    ),
     needs=("default-session",),
     report="microsoft/onnxruntime#28306",
 )

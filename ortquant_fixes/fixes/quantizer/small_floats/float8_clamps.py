@@ -30,9 +30,9 @@ def _as_max_and_min(plan: Plan, node: NodeProto, names: Names, element_type: int
 def _rewrite(plan: Plan) -> None:
     if plan.request.activation_type != TensorProto.FLOAT8E4M3FN:
         return
-    names, scopes = Names.of_values(plan.graph), list(walk.graphs(plan.graph))
-    types = {tensor.name: tensor.data_type for scope in scopes for tensor in scope.initializer}
-    for scope in reversed(scopes):
+    names = Names.of_values(plan.graph)
+    types = {tensor.name: tensor.data_type for tensor in walk.initializers(plan.graph)}
+    for scope in reversed(list(walk.graphs(plan.graph))):
         # By the name of each quantized tensor, the type of its scale, which is its own.
         quantized = {
             node.input[0]: types[node.input[1]]

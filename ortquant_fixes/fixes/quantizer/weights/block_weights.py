@@ -10,6 +10,7 @@ from typing import Any
 from onnx import TensorProto
 
 from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes.hosts.context import swapped
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN, root_plan
 from ortquant_fixes.fixes.hosts.roles import has_bias, roles
@@ -24,22 +25,19 @@ def _takes_blocks(quantizer: Any, name: str) -> bool:
 
 
 def _parameters(proceed: Any, quantizer: Any) -> Any:
-    everything, size = quantizer.tensors_to_quantize, quantizer.block_size
-    if not size:
+    if not quantizer.block_size:
         return proceed(quantizer)
-    others = {name: info for name, info in everything.items() if not _takes_blocks(quantizer, name)}
+    matrices = {name: info for name, info in quantizer.tensors_to_quantize.items() if _takes_blocks(quantizer, name)}
+    others = {name: info for name, info in quantizer.tensors_to_quantize.items() if name not in matrices}
     if plan := root_plan(quantizer):
         for name, info in others.items():
             if info.tensor_type.name == "WEIGHT" and quantizer.model.get_initializer(name) is not None:
                 log_change(FIX, [f"weight {plan.plain(name)!r}"])
                 plan.note("Quantized without blocks, which only integer matrices take", f"weight {name!r}")
-    try:
-        quantizer.tensors_to_quantize = {name: info for name, info in everything.items() if name not in others}
+    with swapped(quantizer, tensors_to_quantize=matrices):
         blocked = proceed(quantizer)
-        quantizer.tensors_to_quantize, quantizer.block_size = others, 0
+    with swapped(quantizer, tensors_to_quantize=others, block_size=0):
         return blocked | proceed(quantizer)
-    finally:
-        quantizer.tensors_to_quantize, quantizer.block_size = everything, size
 
 
 def _find_biases(plan: Plan) -> None:
