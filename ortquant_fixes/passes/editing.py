@@ -10,7 +10,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from ortquant_fixes.graph.dataflow import OVERRIDABLE_IR_VERSION, Array, Constant, Dataflow, Node, Scope, Use, Value
-from ortquant_fixes.graph.edit import remove_where, set_nodes
+from ortquant_fixes.graph.edit import remove_named, set_nodes
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.weights import LARGE_BYTES, Weights
 from ortquant_fixes.passes.layers import APPENDED, Operand, computing_type, float_constant, widening_cast
@@ -180,15 +180,17 @@ class Editor:
         """Drop a constant that has lost its last reader, and the nodes that led to it."""
         value = use.node.inputs[use.slot]
         value.uses.remove(use)
-        if not value.uses and not value.is_output:
+        while not value.uses and not value.is_output:
             self._gone[value.scope].add(value.name)
-            if value.producer and value.producer.inputs:
-                self._release(Use(value.producer, 0))
+            if not value.producer or not value.producer.inputs:
+                break
+            use, value = Use(value.producer, 0), value.producer.inputs[0]
+            value.uses.remove(use)
 
     def _rebuild(self, scope: Scope) -> None:
         graph, gone = scope.graph, self._gone[scope]
         for field in (graph.initializer, graph.input, graph.value_info):
-            remove_where(field, lambda item: item.name in gone)
+            remove_named(field, gone)
         nodes = list(self._casts[scope].values())
         for node in scope.nodes:
             if gone.isdisjoint(node.proto.output[:]):

@@ -292,7 +292,7 @@ def test_a_sample_that_fails_is_named_and_nothing_is_written():
 
 def test_an_unknown_operator_gets_advice():
     save("t = local.Mystery(x)  y = MatMul(t, w)")
-    with refuses("does not load: .*'Mystery'.*--custom-ops-library"):
+    with refuses("cannot load the model: .*'Mystery'.*--custom-ops-library"):
         equalize("in.onnx", "out.onnx", feeds())
 
 

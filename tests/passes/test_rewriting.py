@@ -185,6 +185,12 @@ def test_a_tied_weight_stays_as_it_is_for_its_other_reader(weight):
     assert op_types(result) == ["Div", "MatMul", "Gather", "Add"]
 
 
+def test_a_chain_of_any_length_goes_with_the_weight_behind_it():
+    chain = " ".join(f"w{i + 1} = Identity(w{i})" for i in range(2000))
+    model = build(f"w0 = Identity(w)  {chain}  y = MatMul(x, w2000)")
+    assert op_types(rewrite(model, shift=False)[0]) == ["Div", "MatMul"]
+
+
 def test_a_weight_that_is_read_both_ways_gets_a_copy_for_each():
     model = build("z = Gemm(x, w)  t = Tanh(z)  y = Gemm<transB=1>(t, w)", "float[4, 8] x", "float[4, 8] y")
     assert len(find_groups(Dataflow(model))) == 2
