@@ -20,7 +20,7 @@ def telling_tensors(graph: GraphProto) -> tuple[list[str], dict[Operand, str]]:
 
     Those others are classes, indexes and what is selected by them. A near tie can flip them in a sound model.
     """
-    types = {name: value.type.tensor_type.elem_type for name, value in walk.value_infos(graph).items()}
+    types = {name: value.type.tensor_type.elem_type for name, value in walk.value_infos(graph).items()}  # 0: no tensor.
     nodes, constants = list(graph.node), constant_names(graph)
     selected = (name for node in nodes if node.op_type in _SELECTIONS for name in node.output if name not in constants)
     unsteady = reach.downstream(nodes, selected, reach.AllBut())

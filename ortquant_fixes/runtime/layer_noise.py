@@ -14,7 +14,7 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from ortquant_fixes.graph import walk, weights
-from ortquant_fixes.graph.edit import copy_of, set_nodes
+from ortquant_fixes.graph.edit import copy_of, replace_nodes
 from ortquant_fixes.graph.int8_weights import channel_axis, rounded_weight
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.opsets import fit_ir_version, upgraded
@@ -50,17 +50,14 @@ class _Switchboard:
         is_old = (walk.default_opset(model) or 0) < _FIRST_OPSET
         self.model = upgraded(copy_of(model), _FIRST_OPSET) if is_old else copy_of(model)
         self.graph, self.switches = self.model.graph, dict[str, str]()
-        self.names, scopes = Names.of_values(self.graph), list(walk.graphs(self.graph))
-        self.stored = {tensor.name: tensor for scope in scopes for tensor in scope.initializer}
-        for scope in reversed(scopes):
-            nodes = [
-                self._switched(node, layers[key]) if (key := node.output[0]) in layers else node for node in scope.node
-            ]
-            set_nodes(scope, nodes)
+        self.names, self.layers = Names.of_values(self.graph), layers
+        self.stored = {tensor.name: tensor for tensor in walk.initializers(self.graph)}
+        replace_nodes(self.graph, lambda node: node.output[0] in layers, self._switched)
         fit_ir_version(self.model)
 
-    def _switched(self, node: NodeProto, rounding: Rounding) -> NodeProto:
+    def _switched(self, node: NodeProto) -> list[NodeProto]:
         key, slot = node.output[0], 0 if node.op_type == "Gather" else 1
+        rounding = self.layers[key]
         plain, imitation, weight = copy_of(node), copy_of(node), self.stored[node.input[slot]]
         plain.output[0], imitation.output[0] = self.names.fresh(key), self.names.fresh(key)
         axis = channel_axis(node, len(weight.dims)) if rounding.per_channel else None
@@ -74,9 +71,8 @@ class _Switchboard:
             nodes += self._round(imitation.output[0], rounding.output, weight.data_type)
         self.switches[key] = self.names.fresh("switch")
         self.graph.input.append(helper.make_tensor_value_info(self.switches[key], TensorProto.BOOL, []))
-        return helper.make_node(
-            "If", [self.switches[key]], [key], then_branch=_branch(nodes), else_branch=_branch([plain])
-        )
+        on, off = _branch(nodes), _branch([plain])
+        return [helper.make_node("If", [self.switches[key]], [key], then_branch=on, else_branch=off)]
 
     def _round(self, name: str, levels: Levels, element_type: int) -> list[NodeProto]:
         step, nodes = (levels.highest - levels.lowest) / levels.steps or 1, []

@@ -15,7 +15,7 @@ from onnx import ModelProto, TypeProto, helper
 from ortquant_fixes.errors import OrtQuantError, explained, listing, one_line
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.calibration import Feed
-from ortquant_fixes.fixes.hosts.kept_samples import KeptSamples, kept_by
+from ortquant_fixes.fixes.hosts.kept_samples import KEEPING
 from ortquant_fixes.graph.types import dims_of
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
@@ -69,8 +69,8 @@ class _WatchedReader:
     `count` is the number of samples given so far, including those of earlier `collect_data` calls.
     """
 
-    def __init__(self, reader: Any, count: int, kept: KeptSamples | None) -> None:
-        self.reader, self.count, self.kept = reader, count, kept
+    def __init__(self, reader: Any, count: int) -> None:
+        self.reader, self.count = reader, count
         self.in_use: Any = None
         self.is_used_up = False
         self.only_nan: dict[str, bool] = {}  # For each float input, whether all of its values so far were NaN.
@@ -87,8 +87,8 @@ class _WatchedReader:
             self.count += 1
             if isinstance(feed, Mapping):
                 self._look_for_nan(feed)
-                if self.kept:
-                    self.kept.offer(feed)
+                if kept := KEEPING.get():
+                    kept.offer(feed)
         return feed
 
     def _look_for_nan(self, feed: Feed) -> None:
@@ -118,7 +118,7 @@ def _collect(proceed: Any, calibrator: Any, data_reader: Any) -> None:
     if not hasattr(data_reader, "get_next"):
         raise OrtQuantError(f"The calibration data reader needs a get_next(); got a {type(data_reader).__name__}.")
     earlier_samples = getattr(calibrator, "_ortquant_samples", 0)
-    reader = _WatchedReader(data_reader, earlier_samples, kept_by(calibrator))
+    reader = _WatchedReader(data_reader, earlier_samples)
     try:
         proceed(calibrator, reader)
     except (OSError, MemoryError):

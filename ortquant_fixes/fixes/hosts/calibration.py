@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ortquant_fixes.fixes import seams
+from ortquant_fixes.fixes.hosts.kept_samples import KEEPING
 from ortquant_fixes.patching.fix import Host, Patch, Stage
 from ortquant_fixes.patching.selection import steps
 from ortquant_fixes.runtime import sessions
@@ -37,8 +38,12 @@ def feeds(reader: Any) -> Iterator[Feed]:
 
 def run(session: Any, outputs: Sequence[str], feed: Feed) -> list[Any]:
     """Like `session.run`, but an empty list of outputs gives none, where onnxruntime would give all."""
-    results = session.run(list(outputs), feed)
-    return list(results) if outputs else []
+    kept = KEEPING.get()
+    names = list(dict.fromkeys([*outputs, *(kept.wanted_outputs if kept else ())]))
+    results = dict(zip(names, session.run(names, feed), strict=False))
+    if kept and kept.wanted_outputs:
+        kept.add_outputs({name: results[name] for name in kept.wanted_outputs})
+    return [results[name] for name in outputs]
 
 
 def reduced_extremes(session: Any, names: Sequence[str], feed: Feed) -> Extremes:

@@ -60,7 +60,7 @@ class Job:
     light_path: Path | None
     # Whether calibration sees all samples in one call, and its histograms are never shown to anyone.
     ranges_only: bool
-    samples: KeptSamples = field(default_factory=KeptSamples)
+    samples: KeptSamples
     retry: Retry | None = None  # Set while the model is quantized again.
 
 
@@ -129,7 +129,8 @@ def _quantize(proceed: Any, *args: Any, **kwargs: Any) -> Any:
         elif model.SerializeToString() != as_given:
             arguments["model_input"] = saving.save_scratch(model, store)
         ranges_only = not extra.get("CalibStridedMinMax") and arguments.get("calibration_cache_path") is None
-        job = Job(store, source_path(source), model, request, light_path, ranges_only)
+        samples = KeptSamples([value.name for value in model.graph.output])
+        job = Job(store, source_path(source), model, request, light_path, ranges_only, samples)
         with bound(RUNNING_JOB, job), weights.using(store if light_path else None):
             return proceed(*call.args, **call.kwargs)
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -12,33 +14,45 @@ from ortquant_fixes.runtime.soundness import Sample
 _FEWEST, _MOST, _MOST_BYTES = 4, 32, 2**24
 
 
+def _copies(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A reader may fill the same arrays again."""
+    return {name: copy.copy(value) if isinstance(value, np.ndarray) else value for name, value in values.items()}
+
+
+def _size(values: Mapping[str, Any]) -> int:
+    return sum(getattr(value, "nbytes", 0) for value in values.values())
+
+
 class KeptSamples:
     """They are spread evenly over all that were offered, as readers often give similar samples in a row."""
 
-    def __init__(self) -> None:
+    def __init__(self, output_names: Sequence[str]) -> None:
+        self._output_names = output_names
         self._kept: list[Sample] = []
         self._offered, self._stride = 0, 1
+        self.wanted_outputs: Sequence[str] = ()  # Of the sample that was offered last.
 
     def offer(self, feed: Mapping[str, Any]) -> None:
-        if self._offered % self._stride == 0:
-            # A reader may fill the same arrays again.
-            self._kept.append(
-                Sample({name: v.copy() if isinstance(v, np.ndarray) else v for name, v in feed.items()}, {})
-            )
-            size = sum(getattr(value, "nbytes", 0) for kept in self._kept for value in kept.feed.values())
-            if len(self._kept) > _MOST or (size > _MOST_BYTES and len(self._kept) >= 2 * _FEWEST):
-                self._kept, self._stride = self._kept[::2], 2 * self._stride
+        size = sum(_size(sample.feed) for sample in self._kept)
+        is_full = len(self._kept) >= _MOST or (size >= _MOST_BYTES and len(self._kept) >= 2 * _FEWEST)
+        if is_full and self._offered % self._stride == 0:
+            self._kept, self._stride = self._kept[::2], 2 * self._stride
+        is_kept = self._offered % self._stride == 0
+        if is_kept:
+            self._kept.append(Sample(_copies(feed), {}))
+        self.wanted_outputs = self._output_names if is_kept else ()
         self._offered += 1
+
+    def add_outputs(self, outputs: Mapping[str, Any]) -> None:
+        """Calibration computes them anyway. Small ones are kept, which saves running the float model again."""
+        if _size(outputs) <= _MOST_BYTES // _MOST:
+            self._kept[-1].outputs.update(_copies(outputs))
+        self.wanted_outputs = ()
 
     def spread(self) -> list[Sample]:
         """In an order in which the first few lie far apart too: 0, 16, 8, 24, 4 and so on."""
         return [self._kept[index] for index in sorted(range(len(self._kept)), key=lambda i: f"{i:08b}"[::-1])]
 
 
-def keep_for(calibrator: Any, samples: KeptSamples) -> None:
-    calibrator._ortquant_kept = samples
-
-
-def kept_by(calibrator: Any) -> KeptSamples | None:
-    """None unless a fix has asked for them."""
-    return getattr(calibrator, "_ortquant_kept", None)
+# Set while a calibrator reads samples that a fix wants kept.
+KEEPING: ContextVar[KeptSamples | None] = ContextVar("ortquant_fixes.kept_samples", default=None)

@@ -182,9 +182,8 @@ class Plan:
         if nodes and not self.request.is_for_another_runtime:
             for node in nodes:
                 self.keep_float(node, reason)
-            if self.mode is Mode.QDQ:
-                keep_unfused(self.graph, {node.output[0]: 0 for node in nodes})
-                self.refresh()
+            keep_unfused(self.graph, {node.output[0]: 0 for node in nodes})
+            self.refresh()
 
     def add_variant(
         self, source: str, name: str, values: NDArray[Any] | None = None, scope: GraphProto | None = None

@@ -32,10 +32,7 @@ def _add_zero_points(model: ModelProto, _request: Request | None = None) -> bool
         return False
     inferred, names = shape_inference.infer_shapes(model).graph, Names.of_values(model.graph)
     constants = Pairs(inferred).constants
-    types = {
-        n: v.type.tensor_type.elem_type for scope in walk.graphs(inferred) for n, v in walk.value_infos(scope).items()
-    }
-    types.update({name: tensor.data_type for name, tensor in constants.items()})
+    types = walk.element_types(inferred) | {name: tensor.data_type for name, tensor in constants.items()}
     for node in bare:
         scale, element_type = constants.get(node.input[1]), types.get(node.input[0])
         if element_type in _SIGNED and scale is not None and math.prod(scale.dims) == 1:

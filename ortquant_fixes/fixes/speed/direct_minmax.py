@@ -35,16 +35,17 @@ _SEQUENCE_OPSET = 11  # The first with SequenceConstruct.
 
 
 class _JoinedSession:
-    """Runs like a session whose outputs are the tensors in the sequences."""
+    """Runs like a session whose outputs include the tensors in the sequences."""
 
     def __init__(self, session: Any, sequences: dict[str, list[str]]) -> None:
         self.session = session
         self.sequences = sequences  # For each sequence output, the names of its tensors.
 
     def run(self, outputs: Sequence[str], feed: Any) -> list[Any]:
-        found: dict[str, Any] = {}
-        for names, values in zip(self.sequences.values(), self.session.run(list(self.sequences), feed), strict=True):
-            found.update(zip(names, values, strict=True))
+        fetched = [value.name for value in self.session.get_outputs()]
+        found = dict(zip(fetched, self.session.run(fetched, feed), strict=True))
+        for sequence, names in self.sequences.items():
+            found.update(zip(names, found[sequence], strict=True))
         return [found[name] for name in outputs]
 
 

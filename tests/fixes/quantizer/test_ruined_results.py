@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import pytest
 from onnx import TensorProto
-from onnxruntime.quantization import QuantFormat, QuantType, quant_utils
+from onnxruntime.quantization import CalibrationMethod, QuantFormat, QuantType, quant_utils
 from support import assert_close, assert_parity, needs_quantizer, no_warning, op_types, run, warns
 
 import ortquant_fixes
@@ -205,13 +205,21 @@ def test_the_reader_is_read_once_and_may_reuse_its_arrays():
     assert reads == list(range(6))
 
 
+@pytest.mark.parametrize("method", ["MinMax", "Percentile"])
+def test_the_float_model_does_not_run_again_for_a_sound_result(method, monkeypatch):
+    labels, real = set(), Runner.run
+    monkeypatch.setattr(Runner, "run", lambda runner, *more: labels.add(runner.label) or real(runner, *more))
+    probing.static(model("y = MatMul(x, w)"), calibrate_method=CalibrationMethod[method], reduce_range=True)
+    assert labels == {"the result"}
+
+
 def test_the_kept_samples_are_few_and_spread_over_all():
-    kept = KeptSamples()
+    kept = KeptSamples([])
     for number in range(1000):
         kept.offer({"x": np.array(number)})
     numbers = [int(sample.feed["x"]) for sample in kept.spread()]
     assert len(numbers) == 32 and numbers[:4] == [0, 512, 256, 768]
-    large = KeptSamples()
+    large = KeptSamples([])
     for _ in range(40):
         large.offer({"x": np.zeros(2**20, "f")})
-    assert 4 <= len(large.spread()) < 8
+    assert 4 <= len(large.spread()) <= 8

@@ -19,9 +19,8 @@ _QUANTIZED_OP = re.compile(r"[qQ]uantize|Integer|^Q[A-Z]")
 
 def _quantized_nodes(plan: Plan) -> int:
     """A weight that is stored as int8 for a float layer counts too."""
-    stored = (tensor for scope in walk.graphs(plan.graph) for tensor in scope.initializer)
     nodes = sum(bool(_QUANTIZED_OP.search(node.op_type)) for node in walk.nodes(plan.graph))
-    return nodes + sum(tensor.data_type == TensorProto.INT8 for tensor in stored)
+    return nodes + sum(tensor.data_type == TensorProto.INT8 for tensor in walk.initializers(plan.graph))
 
 
 def _count_before(plan: Plan) -> None:

@@ -39,7 +39,7 @@ class Repairs:
         self.ranges = getattr(plan.given_ranges, "data", {})
         self.nodes = list(self.request.wanted_nodes(self.model))
         self.readers = dataflow.readers(walk.nodes(self.model.graph))
-        stored = {t.name: t for scope in walk.graphs(self.model.graph) for t in scope.initializer}
+        stored = {tensor.name: tensor for tensor in walk.initializers(self.model.graph)}
         matrices = {name for name, t in stored.items() if len(t.dims) > 1 and t.data_type in FLOAT_TYPES}
         weighted = (node for node in self.nodes if walk.is_op(node, *_WEIGHT_SLOTS))
         self.layers = {n.output[0]: n for n in weighted if n.input[_WEIGHT_SLOTS[n.op_type]] in matrices}

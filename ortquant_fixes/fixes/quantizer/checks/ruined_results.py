@@ -13,8 +13,9 @@ import numpy as np
 
 from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.fixes import probing, seams
-from ortquant_fixes.fixes.hosts.job import JOB, RUNNING_JOB, Job
-from ortquant_fixes.fixes.hosts.kept_samples import keep_for
+from ortquant_fixes.fixes.hosts.context import bound
+from ortquant_fixes.fixes.hosts.job import JOB, RUNNING_JOB, Job, job_of
+from ortquant_fixes.fixes.hosts.kept_samples import KEEPING
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import CHECK, quantize_again
 from ortquant_fixes.fixes.quantizer.checks.repair import Candidate, Repairs
@@ -58,10 +59,10 @@ class _Judge:
         return self.yardstick.clarity(noises)
 
 
-def _keep_samples(proceed: Any, calibrator: Any, *args: Any, **kwargs: Any) -> None:
-    proceed(calibrator, *args, **kwargs)
-    if job := RUNNING_JOB.get():
-        keep_for(calibrator, job.samples)
+def _keep_samples(proceed: Any, calibrator: Any, *args: Any, **kwargs: Any) -> Any:
+    job = job_of(calibrator)
+    with bound(KEEPING, job.samples if job else None):
+        return proceed(calibrator, *args, **kwargs)
 
 
 def _find_ruin(plan: Plan) -> tuple[Job, _Judge, Clarity] | None:
@@ -154,7 +155,7 @@ def _probe() -> bool:
     return probing.differs(source, probing.static(source), optimize=True)
 
 
-_SAMPLES = JOB, Patch(seams.CALIBRATOR_INIT, _keep_samples)
+_SAMPLES = JOB, Patch(seams.MINMAX_COLLECT, _keep_samples), Patch(seams.HISTOGRAM_COLLECT, _keep_samples)
 FIX = Fix(
     name="ruined-results",
     kind=Kind.CORRECTNESS,

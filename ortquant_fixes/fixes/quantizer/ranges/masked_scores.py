@@ -45,6 +45,8 @@ def _keep_float(plan: Plan) -> None:
         applied = reach.downstream(plan.all_nodes, masks, _APPLYING)
         divided = (node.output[0] for node in plan.all_nodes if node.op_type == "Div" and node.input[0] in applied)
         masked = reach.downstream(plan.all_nodes, {*applied, *divided}, _APPLYING) & before
+        # Without padding in the samples, what the mask is computed from may have been all zeros too.
+        masked |= {name for name in before if masks and plan.extremes(name) == (0, 0)}
         keep_tensors_float(plan, masked, "a mask would leave the scores no levels")
 
 

@@ -15,7 +15,7 @@ from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.graph import walk, weights
-from ortquant_fixes.graph.edit import remove_where, set_nodes
+from ortquant_fixes.graph.edit import remove_named, set_nodes
 from ortquant_fixes.graph.int8_weights import rounded_weight
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
@@ -52,8 +52,8 @@ def _store_per_channel(plan: Plan) -> None:
     for scope in reversed(list(walk.graphs(plan.graph))):
         added = [node for name, nodes in restoring.items() if plan.scope_of[name] is scope for node in nodes]
         unread = restoring.keys() - walk.read_names(scope)
-        remove_where(scope.initializer, lambda tensor, unread=unread: tensor.name in unread)  # type: ignore[misc]
-        remove_where(scope.input, lambda value, unread=unread: value.name in unread)  # type: ignore[misc]
+        remove_named(scope.initializer, unread)
+        remove_named(scope.input, unread)
         set_nodes(scope, [*added, *scope.node])
     plan.refresh()
 
