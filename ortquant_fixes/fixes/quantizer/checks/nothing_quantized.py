@@ -9,7 +9,7 @@ from onnx import TensorProto
 from ortquant_fixes.errors import listing
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.plan import Plan
-from ortquant_fixes.fixes.hosts.planner import CHECK, PLAN
+from ortquant_fixes.fixes.hosts.planner import CHECK, PLAN, running_retry
 from ortquant_fixes.graph import walk
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
@@ -28,7 +28,7 @@ def _count_before(plan: Plan) -> None:
 
 
 def _notice_nothing(plan: Plan) -> None:
-    if _quantized_nodes(plan) == plan.state[FIX.name]:
+    if _quantized_nodes(plan) == plan.state[FIX.name] and not running_retry():
         asked = listing(sorted(map(repr, plan.request.op_types.spelt)))
         present = listing(sorted({repr(node.op_type) for node in plan.graph.node}))
         plan.note("Nothing was quantized", f"the operator types asked for are {asked}, and the model has {present}")

@@ -118,12 +118,12 @@ def _repair(plan: Plan) -> None:
         best = max(best, outcome, key=lambda each: each.clarity.db)
         if best.clarity.db >= GOOD_DB:
             break
-    if best.clarity.db < RUINED_DB and repairs.may_leave_nodes_float:
+    is_ruled_out = repairs.withheld or not repairs.may_leave_nodes_float
+    if best.clarity.db < RUINED_DB and not is_ruled_out:
         candidate = repairs.only_layers(list(repairs.layers))
         other = quantize_again(plan, job, candidate.retry)
         best = _Outcome(judge.clarity(other), other, ["every layer left in float, as none bears quantization"])
     if best.clarity.db < RUINED_DB:
-        is_ruled_out = repairs.withheld or not repairs.may_leave_nodes_float
         _report(plan, clarity, repairs, "as your arguments rule out a repair" if is_ruled_out else "as no repair helps")
         return
     plan.adopt(best.plan)
