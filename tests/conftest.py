@@ -22,3 +22,10 @@ def _installed_in_an_empty_folder(tmp_path, monkeypatch):
     ortquant_fixes.install()
     yield
     ortquant_fixes.uninstall()
+
+
+@pytest.fixture
+def unchecked(_installed_in_an_empty_folder, monkeypatch):
+    """For tests that need a result as the other fixes leave it, even a ruined one."""
+    monkeypatch.setenv("ORTQUANT_FIXES_SKIP", "ruined-results")
+    ortquant_fixes.install()

@@ -162,7 +162,7 @@ def test_the_fixes_that_can_wrap_still_cure_their_faults(monkeypatch):
     lost = [
         fix.name for fix in CATALOGUE if fix.kind is not Kind.SPEED and release_is(fix.releases) and shows_fault(fix)
     ]
-    assert lost == ["preprocess-stages"]
+    assert lost == ["preprocess-stages", "ruined-results"]  # The second only warns of someone else's result.
 
 
 def statuses():

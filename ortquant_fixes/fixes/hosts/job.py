@@ -129,7 +129,7 @@ def _quantize(proceed: Any, *args: Any, **kwargs: Any) -> Any:
         elif model.SerializeToString() != as_given:
             arguments["model_input"] = saving.save_scratch(model, store)
         ranges_only = not extra.get("CalibStridedMinMax") and arguments.get("calibration_cache_path") is None
-        samples = KeptSamples([value.name for value in model.graph.output])
+        samples = KeptSamples([value.name for value in model.graph.output], store)
         job = Job(store, source_path(source), model, request, light_path, ranges_only, samples)
         with bound(RUNNING_JOB, job), weights.using(store if light_path else None):
             return proceed(*call.args, **call.kwargs)

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
+from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.runtime.soundness import Sample
 
-_FEWEST, _MOST, _MOST_BYTES = 4, 32, 2**24
-
-
-def _copies(values: Mapping[str, Any]) -> dict[str, Any]:
-    """A reader may fill the same arrays again."""
-    return {name: copy.copy(value) if isinstance(value, np.ndarray) else value for name, value in values.items()}
+_FEWEST, _MOST = 4, 32
+_MOST_BYTES = 2**27  # Past this, only the fewest are kept.
+_MOST_BYTES_IN_MEMORY = 2**14  # Of one array. Larger ones go to the scratch folder.
 
 
 def _size(values: Mapping[str, Any]) -> int:
@@ -26,11 +23,20 @@ def _size(values: Mapping[str, Any]) -> int:
 class KeptSamples:
     """They are spread evenly over all that were offered, as readers often give similar samples in a row."""
 
-    def __init__(self, output_names: Sequence[str]) -> None:
-        self._output_names = output_names
+    def __init__(self, output_names: Sequence[str], store: Weights) -> None:
+        self._output_names, self._store = output_names, store
         self._kept: list[Sample] = []
         self._offered, self._stride = 0, 1
         self.wanted_outputs: Sequence[str] = ()  # Of the sample that was offered last.
+
+    def _copy(self, value: Any) -> Any:
+        """A reader may fill the same array again."""
+        if not isinstance(value, np.ndarray):
+            return value
+        if value.nbytes <= _MOST_BYTES_IN_MEMORY or value.dtype.hasobject:
+            return value.copy()
+        np.save(path := self._store.new_path(".npy"), value)
+        return np.asarray(np.load(path, mmap_mode="r"))
 
     def offer(self, feed: Mapping[str, Any]) -> None:
         size = sum(_size(sample.feed) for sample in self._kept)
@@ -39,14 +45,14 @@ class KeptSamples:
             self._kept, self._stride = self._kept[::2], 2 * self._stride
         is_kept = self._offered % self._stride == 0
         if is_kept:
-            self._kept.append(Sample(_copies(feed), {}))
+            self._kept.append(Sample({name: self._copy(value) for name, value in feed.items()}, {}))
         self.wanted_outputs = self._output_names if is_kept else ()
         self._offered += 1
 
     def add_outputs(self, outputs: Mapping[str, Any]) -> None:
         """Calibration computes them anyway. Small ones are kept, which saves running the float model again."""
         if _size(outputs) <= _MOST_BYTES // _MOST:
-            self._kept[-1].outputs.update(_copies(outputs))
+            self._kept[-1].outputs.update({name: self._copy(value) for name, value in outputs.items()})
         self.wanted_outputs = ()
 
     def spread(self) -> list[Sample]:

@@ -100,9 +100,12 @@ def quantize_again(plan: Plan, job: Job, retry: Retry) -> Plan:
     with collecting():
         model = copy_of(job.model)
         if retry.arguments:  # Scales per channel, for one, may need a later opset.
-            model = rewritten(model, replace(Request.of(plan.mode, given), is_whole_job=True))
-        with bound(RUNNING_JOB, replace(job, model=model, retry=retry)):
-            quantizer = type(plan.quantizer)(copy_of(model), *settings, copy_of_ranges(plan.given_ranges), *lists)
+            with weights.using(job.weights):
+                model = rewritten(model, replace(Request.of(plan.mode, given), is_whole_job=True))
+        with bound(RUNNING_JOB, replace(job, model=copy_of(model), retry=retry)):
+            if not job.light_path:
+                job.weights.bring_all_in(model)
+            quantizer = type(plan.quantizer)(model, *settings, copy_of_ranges(plan.given_ranges), *lists)
             other: Plan = quantizer._ortquant_plan
             quantizer.quantize_model()
     return other

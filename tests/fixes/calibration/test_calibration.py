@@ -54,6 +54,7 @@ def test_histograms_are_upstreams_batch_by_batch(seed, method, symmetric, count)
 
 @settings(max_examples=10)
 @given(seeds, st.sampled_from([99.999, 99.9, 90, 100]), st.sampled_from([10, 1250, 3001]))
+@pytest.mark.usefixtures("unchecked")
 def test_the_tail_of_a_percentile_gives_upstreams_bytes(seed, percentile, rows):
     feeds = [draw(np.random.default_rng(seed + index), rows) for index in range(4)]
     options = {"calibrate_method": CalibrationMethod.Percentile, "extra_options": {"CalibPercentile": percentile}}
@@ -73,6 +74,7 @@ FIRST_NODES = ["a = Identity(x)", "a = Compress<axis = 0>(x, keep)"]
     st.booleans(),
     st.integers(1, 20) | st.sampled_from([64, 65, 128, 200]),
 )
+@pytest.mark.usefixtures("unchecked")
 def test_minmax_gives_upstreams_bytes(seed, dtype, first_node, few_outputs, average, symmetric, count):
     random, kind = np.random.default_rng(seed), "float" if dtype is np.float32 else "float16"
     text = f"g ({kind}[N, 4] x) => ({kind}[M, 4] y) {{ {first_node}  h = MatMul(a, w)  t = Tanh(h)  y = Add(t, h) }}"
@@ -113,6 +115,7 @@ def test_a_moving_average_holds_a_bounded_number_of_samples():
 @every_method
 @pytest.mark.parametrize("first_node", FIRST_NODES)
 @pytest.mark.skipif("calibration_providers" not in STATIC_ARGUMENTS, reason="the argument came later")
+@pytest.mark.usefixtures("unchecked")
 def test_calibration_runs_on_the_given_providers(method, first_node, monkeypatch):
     source = probing.model(
         f"g (float[N, 4] x) => (float[M, 4] y) {{ {first_node}  y = MatMul(a, w) }}", w=(4, 4), keep=np.array([True])

@@ -74,6 +74,7 @@ def samples(seed, rows, count=3):
 
 @needs_quantizer
 @given(seeds, st.sampled_from([99.999, 99, 97.3, 95, 50, 100]), st.sampled_from([1, 2, 3, 25, 101]), st.booleans())
+@pytest.mark.usefixtures("unchecked")
 def test_the_tails_of_a_percentile_give_upstreams_bytes(seed, percentile, rows, symmetric):
     options = {"CalibPercentile": percentile, "CalibTensorRangeSymmetric": symmetric}
     with mock.patch.object(percentile_tail, "_TAIL_LENGTH", 20):
@@ -83,6 +84,7 @@ def test_the_tails_of_a_percentile_give_upstreams_bytes(seed, percentile, rows, 
 @needs_quantizer
 @settings(max_examples=5)
 @given(seeds)
+@pytest.mark.usefixtures("unchecked")
 def test_entropy_in_one_pass_gives_upstreams_bytes(seed):
     assert_parity(lambda: quantized(samples(seed, 50), CalibrationMethod.Entropy))
 

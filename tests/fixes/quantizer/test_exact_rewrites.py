@@ -108,4 +108,4 @@ def test_the_rewrites_before_quantization_compute_the_same(random, mode):
     source = with_body(body, pick([9, 11, 17]), {"w": (2, 2), "b": pick([(2,), (1, 2), (2, 1), (1,)])}, "2, 2")
     with weights.scratch():
         request = Request(mode, NameList(["Gemm", "MatMul", "Relu"]), per_channel=pick([False, True]))
-        assert_same(source, job._rewritten(copy_of(source), request))
+        assert_same(source, job.rewritten(copy_of(source), request))

@@ -7,18 +7,15 @@ from onnxruntime import quantization
 from onnxruntime.quantization import QuantType
 from support import assert_close, assert_parity, needs_quantizer, op_types, run, static_modes, upstream, warns
 
-import ortquant_fixes
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.runtime.release import release_is
 
-pytestmark = [needs_quantizer, pytest.mark.filterwarnings("ignore::ortquant_fixes.OrtQuantWarning")]
+pytestmark = [
+    needs_quantizer,
+    pytest.mark.usefixtures("unchecked"),
+    pytest.mark.filterwarnings("ignore::ortquant_fixes.OrtQuantWarning"),
+]
 RANDOM = np.random.default_rng(0)
-
-
-@pytest.fixture(autouse=True)
-def _without_the_check(monkeypatch):
-    monkeypatch.setenv("ORTQUANT_FIXES_SKIP", "ruined-results")
-    ortquant_fixes.install()
 
 
 def normal(*shape):
@@ -72,7 +69,7 @@ def test_a_mask(masking, low, quantize):
 
 def test_a_mask_that_no_sample_uses_still_masks():
     source = attention("one = Sign(low)  k = Add(hidden, one)  m = Mul(k, low)  t = Sub(s, m)", -1e4)
-    cured(source, probing.static, [{**padded(0), "hidden": np.ones(8, "f")}], padded(4))
+    cured(source, probing.static, [padded(8)], padded(4) | {"x": normal(8, 8) / 2})
 
 
 def test_a_small_bias_before_a_softmax_is_no_mask():

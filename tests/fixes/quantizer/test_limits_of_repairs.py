@@ -48,7 +48,7 @@ def test_only_the_channel_whose_bias_overflows_gets_a_wider_scale(layer, quantiz
     source = probing.model(text, w=weight, b=np.float32([3, 1]))
     result = quantize(source, per_channel=True, activation_type=QuantType.QUInt8, weight_type=QuantType.QUInt8)
     assert_close(source, result, 0.03)
-    assert values(result, "w_scale")[1] == pytest.approx(5 / 255, rel=0.25)
+    assert values(result, "w_scale")[1] < 3 / 63  # As it would be without the bias, also with 7 bits.
     assert 2**29 < values(result, "b_quantized")[0] <= 2**30 * 1.01
 
 
@@ -70,12 +70,14 @@ def test_the_scales_that_a_bias_depends_on(body, axis):
 def test_a_scale_is_narrowed_only_for_a_tensor_of_zeros(zeros, quantize):
     """The range 0 to 255 has the scale 1 too."""
     weight = np.eye(4, dtype="f") * (zeros != "weight")
-    source = rows("y = Gemm(x, w, b)", w=weight, b=np.float32([1, -2, 3, 4]) / 10**4)
-    feed = {"x": np.eye(4, dtype="f") * 255 * (zeros != "input")}
+    source = rows(
+        "r = Max(x, zero)  y = Gemm(r, w, b)", w=weight, b=np.float32([1, -2, 3, 4]) / 10**4, zero=np.zeros((), "f")
+    )
+    feed = {"x": np.eye(4, dtype="f") * 255 * (-1 if zeros == "input" else 1)}
     results = []
     message = told(lambda: results.append(quantize(source, feeds=[feed])))
     assert ("Only zeros were seen" in message) == (zeros != "neither")
-    assert (values(results[0], "x_scale") == 1) == (zeros != "input")
+    assert (values(results[0], "r_scale") == 1) == (zeros != "input")
     assert_close(source, results[0], 0.02, feed)
 
 
@@ -98,18 +100,17 @@ def test_only_a_clip_of_an_input_with_a_bound_becomes_max_and_min(clip, is_rewri
     assert_close(source, result, 0)
 
 
-@pytest.mark.parametrize(("size", "is_lost"), [(25, False), (40, True)])
-def test_a_concat_is_reported_when_an_input_keeps_under_eight_levels(size, is_lost):
+@pytest.mark.parametrize(("size", "is_lost"), [(50, False), (80, True)])
+def test_a_concat_stays_float_when_an_input_keeps_under_four_levels(size, is_lost):
     source = rows("big = Mul(x, size)  y = Concat<axis = 1>(big, x)", size=np.array(size, "f"))
-    message = told(lambda: probing.static(source, [{"x": np.eye(4, dtype="f")}]))
-    assert ("'x' keeps 7 of the levels of the Concat" in message) == is_lost == ("all but lost" in message)
+    assert ("so unequal" in told(lambda: probing.static(source, [{"x": np.eye(4, dtype="f")}]))) == is_lost
 
 
 @pytest.mark.skipif(release_is("<1.24"), reason="needs 4 bits beside any onnx")
 def test_a_concat_is_not_blamed_for_a_narrow_type():
     source = rows("big = Mul(x, size)  y = Concat<axis = 1>(big, x)", 21, size=np.array(3, "f"))
     types = {"activation_type": QuantType.QUInt4, "weight_type": QuantType.QUInt4}
-    assert "all but lost" not in told(lambda: probing.static(source, [{"x": np.eye(4, dtype="f")}], **types))
+    assert "so unequal" not in told(lambda: probing.static(source, [{"x": np.eye(4, dtype="f")}], **types))
 
 
 @pytest.mark.parametrize(("rows_left", "share"), [(28, None), (36, "53%")])
@@ -186,6 +187,7 @@ def test_float8_refuses_reduce_range():
         probing.float8(rows("y = MatMul(x, w)", 19, w=(4, 4)), reduce_range=True)
 
 
+@pytest.mark.usefixtures("unchecked")
 def test_a_result_without_a_cpu_kernel_is_written_with_a_warning(monkeypatch):
     source = rows("y = MatMul(x, w)", w=(4, 4))
     monkeypatch.setattr(

@@ -61,6 +61,7 @@ def test_which_releases_run_an_odd_matmul_in_integers(mode, types, index, rank, 
 @pytest.mark.parametrize(
     ("release", "is_per_tensor"), [("1.19", False), ("1.20", True), ("1.26", True), ("1.27", False)]
 )
+@pytest.mark.usefixtures("unchecked")
 def test_which_releases_refuse_an_asymmetric_conv_per_channel(release, is_per_tensor, monkeypatch):
     pretend(monkeypatch, channel_axes, release)
     source = probing.model("g (float[1, 2, 3] x) => (float[1, 2, 3] y) { y = Conv(x, w) }", w=(2, 2, 1))

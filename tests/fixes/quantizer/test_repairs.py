@@ -175,10 +175,8 @@ def test_weights_that_stay_float_are_reported_from_a_half_on(body, shape, advice
         probing.dynamic(source)
 
 
-@pytest.mark.parametrize("zeros", ["w", "x"])
-def test_a_bias_beside_zeros_keeps_its_value(zeros):
-    weight = np.eye(4, dtype="f") * (0 if zeros == "w" else 100)
-    source, feed = model("y = Gemm(x, w, b)", w=weight, b=np.float32([0.1, -0.2, 0.3, 0])), {"x": np.zeros((4, 4), "f")}
-    feeds = [feed] if zeros == "x" else [{"x": np.full((4, 4), 100, "f")}]
-    with warns(f"^Only zeros were seen, so other values will be cut off, in: '{zeros}'"):
+def test_a_bias_beside_a_weight_of_zeros_keeps_its_value():
+    source = model("y = Gemm(x, w, b)", w=np.zeros((4, 4), "f"), b=np.float32([0.1, -0.2, 0.3, 0]))
+    feeds, feed = [{"x": np.full((4, 4), 100, "f")}], {"x": np.zeros((4, 4), "f")}
+    with warns("^Only zeros were seen, so other values will be cut off, in: 'w'"):
         assert_close(source, probing.operators(source, feeds=feeds), 0.01, feed)

@@ -131,11 +131,13 @@ def test_which_nodes_a_request_wants():
 
 def test_an_alias_extends_the_list_that_has_the_name():
     asked = request(included=["a"], excluded=("b",))
-    assert asked.extended_lists() == {}
+    assert asked.changed_arguments() == {}
     asked.alias("a", ["a2"])
-    assert asked.extended_lists() == {"nodes_to_quantize": ["a", "a2"]} and asked.lists("a2") and not asked.lists("b2")
+    assert (
+        asked.changed_arguments() == {"nodes_to_quantize": ["a", "a2"]} and asked.lists("a2") and not asked.lists("b2")
+    )
     asked.alias("b", ["b2"])
-    assert asked.extended_lists()["nodes_to_exclude"] == ["b", "b2"]
+    assert asked.changed_arguments()["nodes_to_exclude"] == ["b", "b2"]
 
 
 def test_a_list_may_be_any_container():
@@ -160,11 +162,11 @@ def test_which_requests_write_contrib_operators(extra, expected):
 def test_a_request_from_an_entry_points_arguments():
     lists = {"op_types_to_quantize": None, "nodes_to_quantize": ["a"], "nodes_to_exclude": ["b"], "extra_options": None}
     arguments = {**lists, "per_channel": 0, "reduce_range": 1, "weight_type": QuantType.QInt8}
-    dynamic = Request.of_entry_point(arguments)
+    dynamic = Request.of_entry_point(arguments, ())
     assert (dynamic.mode, dynamic.included.spelt, dynamic.excluded.spelt) == (Mode.DYNAMIC, ["a"], ["b"])
     assert (dynamic.per_channel, dynamic.reduce_range, dynamic.is_whole_job) == (False, True, True)
     assert (dynamic.weight_type, dynamic.activation_type) == (TensorProto.INT8, TensorProto.UINT8)
-    static = Request.of_entry_point({**arguments, "quant_format": QuantFormat.QOperator})
+    static = Request.of_entry_point({**arguments, "quant_format": QuantFormat.QOperator}, ())
     assert static.mode is Mode.OPERATORS and "Add" in static.op_types and "Add" not in dynamic.op_types
 
 

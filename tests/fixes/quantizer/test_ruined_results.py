@@ -10,7 +10,8 @@ from support import assert_close, assert_parity, needs_quantizer, no_warning, op
 
 import ortquant_fixes
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.hosts.kept_samples import KeptSamples
+from ortquant_fixes.fixes.hosts import kept_samples
+from ortquant_fixes.graph import weights
 from ortquant_fixes.runtime import layer_noise
 from ortquant_fixes.runtime.running import Runner
 
@@ -213,13 +214,15 @@ def test_the_float_model_does_not_run_again_for_a_sound_result(method, monkeypat
     assert labels == {"the result"}
 
 
-def test_the_kept_samples_are_few_and_spread_over_all():
-    kept = KeptSamples([])
-    for number in range(1000):
-        kept.offer({"x": np.array(number)})
-    numbers = [int(sample.feed["x"]) for sample in kept.spread()]
+def test_the_kept_samples_are_few_and_spread_over_all(monkeypatch):
+    def kept_numbers(count, size):
+        with weights.scratch() as store:
+            kept = kept_samples.KeptSamples([], store)
+            for number in range(count):
+                kept.offer({"x": np.full(size, number, "i4")})
+            return [int(sample.feed["x"][0]) for sample in kept.spread()]
+
+    numbers = kept_numbers(1000, 1)
     assert len(numbers) == 32 and numbers[:4] == [0, 512, 256, 768]
-    large = KeptSamples([])
-    for _ in range(40):
-        large.offer({"x": np.zeros(2**20, "f")})
-    assert 4 <= len(large.spread()) <= 8
+    monkeypatch.setattr(kept_samples, "_MOST_BYTES", 2**16)
+    assert sorted(kept_numbers(40, 2**14)) == [0, 8, 16, 24, 32]

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ortquant_fixes.errors import OrtQuantError
+from ortquant_fixes.errors import OrtQuantError, one_line
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.context import bound
 from ortquant_fixes.fixes.hosts.job import JOB, RUNNING_JOB, Job, job_of
@@ -77,13 +78,17 @@ def _find_ruin(plan: Plan) -> tuple[Job, _Judge, Clarity] | None:
     return (job, judge, clarity) if clarity.db < RUINED_DB else None
 
 
+def _outcome(plan: Plan, job: Job, judge: _Judge, candidate: Candidate) -> _Outcome:
+    try:
+        other = quantize_again(plan, job, candidate.retry)
+    except (ValueError, AssertionError) as error:  # How upstream refuses a model for some arguments.
+        return _Outcome(Clarity(-math.inf, one_line(error)), plan, [])
+    return _Outcome(judge.clarity(other), other, candidate.changes)
+
+
 def _outcomes(plan: Plan, job: Job, judge: _Judge, repairs: Repairs) -> Iterator[_Outcome]:
     """Ever more careful results. Each still has a quantized layer, if the model has any."""
-
-    def outcome(candidate: Candidate) -> _Outcome:
-        other = quantize_again(plan, job, candidate.retry)
-        return _Outcome(judge.clarity(other), other, candidate.changes)
-
+    outcome = partial(_outcome, plan, job, judge)
     if repairs.arguments:
         yield outcome(repairs.better_scales())
     if not repairs.may_leave_nodes_float:
@@ -91,7 +96,10 @@ def _outcomes(plan: Plan, job: Job, judge: _Judge, repairs: Repairs) -> Iterator
     yield (last := outcome(repairs.only_layers()))
     if len(repairs.layers) < 2:
         return
-    noises = layer_noises(job.model, repairs.roundings(), judge.yardstick, judge.full_look)
+    try:
+        noises = layer_noises(job.model, repairs.roundings(), judge.yardstick, judge.full_look)
+    except OrtQuantError:  # One layer's rounding alone makes the model fail, or the CPU lacks a kernel for it.
+        return
     allowed, left_out = Clarity(GOOD_DB, "").noise, list[str]()
     for _ in range(_MOST_BUDGETS):
         # The noises add up only roughly, so the budget is set by how the last result compared with their sum.
@@ -105,7 +113,11 @@ def _outcomes(plan: Plan, job: Job, judge: _Judge, repairs: Repairs) -> Iterator
 def _describe(clarity: Clarity) -> str:
     if clarity.db == -math.inf:
         return f"The result was ruined ({clarity.where})"
-    figure = f"{clarity.db:.1f} dB" if clarity.db > -100 else "values that are not finite, or another shape"
+    figure = (
+        f"{min(clarity.db, RUINED_DB - 0.1):.1f} dB"
+        if clarity.db > -100
+        else "values that are not finite, or another shape"
+    )
     return f"The result was ruined ({figure} in {clarity.where}; it takes {RUINED_DB:.0f} dB to be of use)"
 
 
@@ -120,9 +132,8 @@ def _repair(plan: Plan) -> None:
             break
     is_ruled_out = repairs.withheld or not repairs.may_leave_nodes_float
     if best.clarity.db < RUINED_DB and not is_ruled_out:
-        candidate = repairs.only_layers(list(repairs.layers))
-        other = quantize_again(plan, job, candidate.retry)
-        best = _Outcome(judge.clarity(other), other, ["every layer left in float, as none bears quantization"])
+        best = _outcome(plan, job, judge, repairs.only_layers(list(repairs.layers)))
+        best = best._replace(changes=["every layer left in float, as none bears quantization"])
     if best.clarity.db < RUINED_DB:
         _report(plan, clarity, repairs, "as your arguments rule out a repair" if is_ruled_out else "as no repair helps")
         return

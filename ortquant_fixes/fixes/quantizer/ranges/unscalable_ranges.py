@@ -76,7 +76,7 @@ def _veto_uncalibrated(plan: Plan, quantizer: Any, node: NodeProto) -> str | Non
 
 
 def _probe() -> bool:
-    text = "g (float[2, 2] x) => (float[2, 2] y) { t = Add(x, mask)  y = Softmax(t) }"
+    text = "g (float[2, 2] x) => (float[2, 2] y) { t = Add(x, mask)  y = Max(t, x) }"
     source = probing.model(text, mask=np.array([[0, -3.4e38], [0, 0]], np.float32))
     return probing.differs(source, probing.static(source))
 
@@ -84,7 +84,7 @@ def _probe() -> bool:
 FIX = Fix(
     name="unscalable-ranges",
     kind=Kind.CORRECTNESS,
-    fault="An attention mask gives an infinite or absurd scale, and the model gives noise.",
+    fault="A mask near the type's limit gives an infinite or absurd scale, and the model gives noise.",
     releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(
