@@ -68,8 +68,9 @@ def test_a_mask(masking, low, quantize):
 
 
 def test_a_mask_that_no_sample_uses_still_masks():
-    source = attention("one = Sign(low)  k = Add(hidden, one)  m = Mul(k, low)  t = Sub(s, m)", -1e4)
-    cured(source, probing.static, [padded(8)], padded(4) | {"x": normal(8, 8) / 2})
+    text = """g (float[8, 8] x, float[8] hidden) => (float[8, 8] y) <float low = {-10000}> {
+        s = MatMul(x, w)  k = Abs(hidden)  m = Mul(k, low)  t = Add(s, m)  y = Softmax(t) }"""
+    cured(probing.model(text, w=normal(8, 8) / 20), probing.static, [padded(0)], padded(4))
 
 
 def test_a_small_bias_before_a_softmax_is_no_mask():

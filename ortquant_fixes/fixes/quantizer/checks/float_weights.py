@@ -37,7 +37,7 @@ def _advice(plan: Plan, node: NodeProto, is_nested: bool) -> str | None:
     if not request.wants(node):
         return None
     if is_nested and "EnableSubgraph" not in request.extra:
-        return "they are used in subgraphs, which only quantize_dynamic can reach here"
+        return "they are used in subgraphs, so pass extra_options={'EnableSubgraph': True}"
     return None if is_nested else f"{op} does not take them as they are; quant_pre_process may fold it"
 
 
