@@ -20,7 +20,7 @@ def _parts(model: ModelProto) -> Iterator[tuple[str, object]]:
         yield "the order of the nodes", is_sorted(scope)
         for node in scope.node:
             attributes = (hash(each.SerializeToString()) for each in node.attribute if not each.HasField("g"))
-            yield walk.describe(node), (node.domain, *node.input, *node.output, *attributes)
+            yield walk.describe(node), (node.domain, node.doc_string, *node.input, *node.output, *attributes)
         for tensor in scope.initializer:
             yield f"initializer {tensor.name!r}", hash(tensor.SerializeToString())
         for name, value in walk.value_infos(scope).items():
