@@ -18,6 +18,7 @@ from ortquant_fixes.graph.edit import copy_of, replace_nodes
 from ortquant_fixes.graph.int8_weights import channel_axis, rounded_weight
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.opsets import fit_ir_version, upgraded
+from ortquant_fixes.graph.qdq import Pairs
 from ortquant_fixes.runtime import sessions
 from ortquant_fixes.runtime.progress import progress
 from ortquant_fixes.runtime.soundness import Trial, Yardstick
@@ -51,7 +52,7 @@ class _Switchboard:
         self.model = upgraded(copy_of(model), _FIRST_OPSET) if is_old else copy_of(model)
         self.graph, self.switches = self.model.graph, dict[str, str]()
         self.names, self.layers = Names.of_values(self.graph), layers
-        self.stored = {tensor.name: tensor for tensor in walk.initializers(self.graph)}
+        self.stored = Pairs(self.graph).constants
         replace_nodes(self.graph, lambda node: node.output[0] in layers, self._switched)
         fit_ir_version(self.model)
 

@@ -61,6 +61,7 @@ class Job:
     # Whether calibration sees all samples in one call, and its histograms are never shown to anyone.
     ranges_only: bool
     samples: KeptSamples
+    unread_reader: Any  # The caller's, where the ranges may come from a cache instead.
     retry: Retry | None = None  # Set while the model is quantized again.
 
 
@@ -128,9 +129,11 @@ def _quantize(proceed: Any, *args: Any, **kwargs: Any) -> Any:
             light_path = arguments["model_input"] = store.stage(model) if is_static else store.write(model)
         elif model.SerializeToString() != as_given:
             arguments["model_input"] = saving.save_scratch(model, store)
-        ranges_only = not extra.get("CalibStridedMinMax") and arguments.get("calibration_cache_path") is None
+        has_cache = arguments.get("calibration_cache_path") is not None
+        ranges_only = not extra.get("CalibStridedMinMax") and not has_cache
+        reader = arguments["calibration_data_reader"] if has_cache else None
         samples = KeptSamples([value.name for value in model.graph.output], store)
-        job = Job(store, source_path(source), model, request, light_path, ranges_only, samples)
+        job = Job(store, source_path(source), model, request, light_path, ranges_only, samples, reader)
         with bound(RUNNING_JOB, job), weights.using(store if light_path else None):
             return proceed(*call.args, **call.kwargs)
 

@@ -7,7 +7,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
@@ -93,21 +93,23 @@ def _quantize_model(proceed: Any, quantizer: Any, *args: Any, **kwargs: Any) -> 
     return result
 
 
+def rewritten_for(arguments: Mapping[str, Any], plan: Plan, job: Job) -> Job:
+    """The job with a model that suits other arguments of the quantizer. Scales per channel may need a later opset."""
+    request = replace(Request.of(plan.mode, vars(plan.quantizer) | dict(arguments)), is_whole_job=True)
+    with collecting(), weights.using(job.weights):
+        return replace(job, model=rewritten(copy_of(job.model), request))
+
+
 def quantize_again(plan: Plan, job: Job, retry: Retry) -> Plan:
     """Run another quantizer on the job's model. Its warnings are in the notes of its plan, and are not told."""
-    given = vars(plan.quantizer) | dict(retry.arguments)
+    given, model = vars(plan.quantizer) | dict(retry.arguments), copy_of(job.model)
     settings, lists = ([given[name] for name in names if name in given] for names in (_SETTINGS, _LISTS))
-    with collecting():
-        model = copy_of(job.model)
-        if retry.arguments:  # Scales per channel, for one, may need a later opset.
-            with weights.using(job.weights):
-                model = rewritten(model, replace(Request.of(plan.mode, given), is_whole_job=True))
-        with bound(RUNNING_JOB, replace(job, model=copy_of(model), retry=retry)):
-            if not job.light_path:
-                job.weights.bring_all_in(model)
-            quantizer = type(plan.quantizer)(model, *settings, copy_of_ranges(plan.given_ranges), *lists)
-            other: Plan = quantizer._ortquant_plan
-            quantizer.quantize_model()
+    if not job.light_path:
+        job.weights.bring_all_in(model)
+    with collecting(), bound(RUNNING_JOB, replace(job, retry=retry)):
+        quantizer = type(plan.quantizer)(model, *settings, copy_of_ranges(plan.given_ranges), *lists)
+        other: Plan = quantizer._ortquant_plan
+        quantizer.quantize_model()
     return other
 
 

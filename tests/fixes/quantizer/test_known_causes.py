@@ -92,7 +92,11 @@ def test_small_probabilities(source, quantize):
     cured(source, quantize, probing.samples(source))
 
 
-@pytest.mark.parametrize("source", [classifier(1000, 4), classifier(10, 0.1, "y = Log(p)")], ids=["sure", "even"])
+@pytest.mark.parametrize(
+    "source",
+    [classifier(1000, 4), classifier(64, 0.02), classifier(10, 0.1, "y = Log(p)")],
+    ids=["sure", "short", "even"],
+)
 def test_probabilities_that_bear_rounding_keep_their_bytes(source):
     assert_parity(lambda: probing.static(source))
 

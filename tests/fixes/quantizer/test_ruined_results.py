@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 import pytest
-from onnx import TensorProto
+from onnx import TensorProto, helper
 from onnxruntime.quantization import CalibrationMethod, QuantFormat, QuantType, quant_utils
 from support import assert_close, assert_parity, needs_quantizer, no_warning, op_types, run, warns
 
@@ -13,6 +13,7 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts import kept_samples
 from ortquant_fixes.graph import weights
 from ortquant_fixes.runtime import layer_noise
+from ortquant_fixes.runtime.release import release_is
 from ortquant_fixes.runtime.running import Runner
 
 pytestmark = needs_quantizer
@@ -65,6 +66,39 @@ def test_only_the_harmful_layer_stays_float_and_the_repair_is_repeatable():
     assert {"w_quantized", "narrow", "v_quantized"} <= {tensor.name for tensor in result.graph.initializer}
     assert_close(model(OUTLIER), result, 0.13, optimize=True)
     assert told(lambda: probing.static(model(OUTLIER)))[0] == result
+
+
+def in_constant_nodes(source):
+    for tensor in source.graph.initializer:
+        source.graph.node.insert(0, helper.make_node("Constant", [], [tensor.name], value=tensor))
+    source.graph.ClearField("initializer")
+
+
+def without_node_names(source):
+    for node in source.graph.node:
+        node.ClearField("name")
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"per_channel": False, "activation_type": QuantType.QInt8}], ids=["", "pinned"]
+)
+@pytest.mark.parametrize("change", [in_constant_nodes, without_node_names])
+def test_layers_are_found_however_the_model_holds_them(change, options):
+    change(source := model(OUTLIER))
+    with warns("1 of those 3 left in float"):
+        assert_close(source, probing.static(source, **options), 0.13, optimize=True)
+
+
+def test_a_layer_that_stays_float_keeps_a_weight_that_it_shares():
+    source = model(f"{OUTLIER}  z = MatMul(x, narrow)", "float[8, 16] y, float[8, 16] z")
+    with warns("2 of those 4 left in float"):
+        assert_close(source, probing.static(source), 0.06, optimize=True)
+
+
+@pytest.mark.skipif(release_is("<1.27"), reason="needs calibration_cache_path")
+def test_a_rerun_from_the_cache_is_repaired_too():
+    first, second = (told(lambda: probing.static(model(OUTLIER), calibration_cache_path="ranges")) for _ in range(2))
+    assert first == second
 
 
 def test_the_ranking_keeps_to_its_number_of_runs(monkeypatch):

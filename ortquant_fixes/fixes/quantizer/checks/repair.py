@@ -14,6 +14,7 @@ from onnx import ModelProto, NodeProto, TensorProto
 from ortquant_fixes.errors import listing
 from ortquant_fixes.fixes.hosts.job import Job, Retry
 from ortquant_fixes.fixes.hosts.plan import Plan
+from ortquant_fixes.fixes.hosts.planner import rewritten_for
 from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.graph import dataflow, walk
 from ortquant_fixes.graph.qdq import EIGHT_BITS, Pairs, keep_unfused
@@ -35,19 +36,21 @@ class Candidate(NamedTuple):
 
 class Repairs:
     def __init__(self, plan: Plan, job: Job) -> None:
-        self.plan, self.model, self.request = plan, job.model, job.request
-        self.ranges = getattr(plan.given_ranges, "data", {})
-        self.nodes = list(self.request.wanted_nodes(self.model))
-        self.readers = dataflow.readers(walk.nodes(self.model.graph))
-        stored = {tensor.name: tensor for tensor in walk.initializers(self.model.graph)}
-        matrices = {name for name, t in stored.items() if len(t.dims) > 1 and t.data_type in FLOAT_TYPES}
-        weighted = (node for node in self.nodes if walk.is_op(node, *_WEIGHT_SLOTS))
-        self.layers = {n.output[0]: n for n in weighted if n.input[_WEIGHT_SLOTS[n.op_type]] in matrices}
-        self.sizes = {key: byte_size(stored[n.input[_WEIGHT_SLOTS[n.op_type]]]) or 1 for key, n in self.layers.items()}
+        self.plan, self.request = plan, job.request
         self.arguments: dict[str, Any] = {}
         self.changes: list[str] = []
         self.withheld: list[str] = []  # What would have been changed, had the caller not passed it.
         self._choose_scales()
+        self.job = rewritten_for(self.arguments, plan, job)
+        self.ranges = getattr(plan.given_ranges, "data", {})
+        self.nodes = list(self.request.wanted_nodes(self.job.model))
+        self.readers = dataflow.readers(walk.nodes(self.job.model.graph))
+        stored = Pairs(self.job.model.graph).constants
+        matrices = {name for name, t in stored.items() if len(t.dims) > 1 and t.data_type in FLOAT_TYPES}
+        weighted = (node for node in self.nodes if walk.is_op(node, *_WEIGHT_SLOTS))
+        self.layers = {n.output[0]: n for n in weighted if n.input[_WEIGHT_SLOTS[n.op_type]] in matrices}
+        self.weight_of = {key: node.input[_WEIGHT_SLOTS[node.op_type]] for key, node in self.layers.items()}
+        self.sizes = {key: byte_size(stored[name]) or 1 for key, name in self.weight_of.items()}
 
     def _choose_scales(self) -> None:
         request = self.request
@@ -78,7 +81,10 @@ class Repairs:
 
     def only_layers(self, left_out: Collection[str] = ()) -> Candidate:
         """`left_out` has the layers that stay float, the most harmful first."""
-        chosen = self.layers.keys() - set(left_out)
+        # Upstream gives the rounded form of a shared weight to all of its readers.
+        float_weights = {self.weight_of[key] for key in left_out}
+        chosen = {key for key, name in self.weight_of.items() if name not in float_weights}
+        left_out = list(dict.fromkeys([*left_out, *(key for key in self.layers if key not in chosen)]))
         chosen |= {self._last_tensor(key) for key in chosen if self._rounds_result(self.layers[key])}
         left_float = {key: "" for key in map(self.plan.key, self.nodes) if key not in chosen}
         arguments, changes = dict(self.arguments), [*self.changes, "only the layers with weights quantized"]

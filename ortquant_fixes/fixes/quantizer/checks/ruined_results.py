@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ortquant_fixes.errors import OrtQuantError, one_line
 from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes.hosts.calibration import feeds
 from ortquant_fixes.fixes.hosts.context import bound
 from ortquant_fixes.fixes.hosts.job import JOB, RUNNING_JOB, Job, job_of
 from ortquant_fixes.fixes.hosts.kept_samples import KEEPING
@@ -28,6 +31,7 @@ from ortquant_fixes.runtime.soundness import GOOD_DB, RUINED_DB, Clarity, Trial,
 
 _FIRST_LOOK, _FULL_LOOK = 3, 8  # Samples. The first look settles it for a result that is well clear of the line.
 _CLEAR_DB = 2.0
+_MOST_READ = 32
 _ENOUGH_VALUES = 1024  # With fewer in an output over those samples, more samples are taken.
 _MOST_BUDGETS, _MARGIN = 4, 0.85
 
@@ -66,9 +70,20 @@ def _keep_samples(proceed: Any, calibrator: Any, *args: Any, **kwargs: Any) -> A
         return proceed(calibrator, *args, **kwargs)
 
 
+def _read_samples_past_the_cache(job: Job) -> None:
+    """Otherwise a rerun would write the ruined model that the first run had repaired."""
+    with suppress(Exception):  # With a cache, upstream does not need the reader to work.
+        for feed in islice(feeds(job.unread_reader), _MOST_READ):
+            job.samples.offer(feed)
+
+
 def _find_ruin(plan: Plan) -> tuple[Job, _Judge, Clarity] | None:
     job = RUNNING_JOB.get()
-    if job is None or job.retry or plan.load_error or not job.samples.spread():
+    if job is None or job.retry or plan.load_error:
+        return None
+    if job.unread_reader is not None and not job.samples.spread():
+        _read_samples_past_the_cache(job)
+    if not job.samples.spread():
         return None
     try:
         judge = _Judge(job)
@@ -78,17 +93,17 @@ def _find_ruin(plan: Plan) -> tuple[Job, _Judge, Clarity] | None:
     return (job, judge, clarity) if clarity.db < RUINED_DB else None
 
 
-def _outcome(plan: Plan, job: Job, judge: _Judge, candidate: Candidate) -> _Outcome:
+def _outcome(repairs: Repairs, judge: _Judge, candidate: Candidate) -> _Outcome:
     try:
-        other = quantize_again(plan, job, candidate.retry)
+        other = quantize_again(repairs.plan, repairs.job, candidate.retry)
     except (ValueError, AssertionError) as error:  # How upstream refuses a model for some arguments.
-        return _Outcome(Clarity(-math.inf, one_line(error)), plan, [])
+        return _Outcome(Clarity(-math.inf, one_line(error)), repairs.plan, [])
     return _Outcome(judge.clarity(other), other, candidate.changes)
 
 
-def _outcomes(plan: Plan, job: Job, judge: _Judge, repairs: Repairs) -> Iterator[_Outcome]:
+def _outcomes(repairs: Repairs, judge: _Judge) -> Iterator[_Outcome]:
     """Ever more careful results. Each still has a quantized layer, if the model has any."""
-    outcome = partial(_outcome, plan, job, judge)
+    outcome = partial(_outcome, repairs, judge)
     if repairs.arguments:
         yield outcome(repairs.better_scales())
     if not repairs.may_leave_nodes_float:
@@ -97,7 +112,7 @@ def _outcomes(plan: Plan, job: Job, judge: _Judge, repairs: Repairs) -> Iterator
     if len(repairs.layers) < 2:
         return
     try:
-        noises = layer_noises(job.model, repairs.roundings(), judge.yardstick, judge.full_look)
+        noises = layer_noises(repairs.job.model, repairs.roundings(), judge.yardstick, judge.full_look)
     except OrtQuantError:  # One layer's rounding alone makes the model fail, or the CPU lacks a kernel for it.
         return
     allowed, left_out = Clarity(GOOD_DB, "").noise, list[str]()
@@ -126,13 +141,13 @@ def _repair(plan: Plan) -> None:
         return
     job, judge, clarity = ruin
     repairs, best = Repairs(plan, job), _Outcome(clarity, plan, [])
-    for outcome in _outcomes(plan, job, judge, repairs):
+    for outcome in _outcomes(repairs, judge):
         best = max(best, outcome, key=lambda each: each.clarity.db)
         if best.clarity.db >= GOOD_DB:
             break
     is_ruled_out = repairs.withheld or not repairs.may_leave_nodes_float
     if best.clarity.db < RUINED_DB and not is_ruled_out:
-        best = _outcome(plan, job, judge, repairs.only_layers(list(repairs.layers)))
+        best = _outcome(repairs, judge, repairs.only_layers(list(repairs.layers)))
         best = best._replace(changes=["every layer left in float, as none bears quantization"])
     if best.clarity.db < RUINED_DB:
         _report(plan, clarity, repairs, "as your arguments rule out a repair" if is_ruled_out else "as no repair helps")

@@ -23,12 +23,12 @@ _LEAST_CLEARANCE = 4  # A signal less than this many times its error is of no us
 
 
 def _drowns(plan: Plan, node: NodeProto, step: float) -> bool:
-    """Whether the rounding errors of a row, taken together, come near the largest probability that was seen."""
+    """Whether the mean probability is under a step, and a row's errors together come near the largest that was seen."""
     if (extremes := plan.extremes(node.output[0])) is None or extremes[1] <= 0:
         return False
-    dims = plan.softmax_dims(node) or [None]
-    length = math.prod(dims) if all(isinstance(size, int) for size in dims) else 1 / extremes[1]  # type: ignore[arg-type]
-    return extremes[1] < _LEAST_CLEARANCE * step * math.sqrt(length / 12)
+    known = [size for size in plan.softmax_dims(node) or () if isinstance(size, int)]
+    length = max(math.prod(known), 1 / extremes[1])  # Where it is open, it is at least that.
+    return length * step > 1 and extremes[1] < _LEAST_CLEARANCE * step * math.sqrt(length / 12)
 
 
 def _rounds_to_zero(plan: Plan, name: str, steps: int) -> bool:
