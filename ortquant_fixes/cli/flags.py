@@ -55,10 +55,13 @@ def start(arguments: argparse.Namespace) -> None:
 def add_measuring_flags(parser: argparse.ArgumentParser, target_help: str) -> None:
     formats = "a folder of .npz files or of test_data_set_* folders, one .npz or .npy, or file.py:function"
     add_flag(parser, "data", type=Path, metavar="PATH", help=f"samples: {formats}")
-    targets = "top1=0.98, cosine=0.99, sqnr=30, accuracy_drop=0.01, perplexity_rise=0.02, or a number for --metric"
+    targets = (
+        "top1=0.98, cosine=0.99, sqnr=30, detections=0.9, text=0.95, mask=0.9, accuracy_drop=0.01, "
+        "perplexity_rise=0.02, or a number for --metric. Settings follow after commas, as in mask=0.9,threshold=0.3"
+    )
     add_flag(parser, "target", metavar="METRIC=VALUE", help=f"{target_help}: {targets}")
     add_flag(parser, "metric", metavar="FILE.py:FUNCTION", help="a metric of your own; higher is better")
-    add_flag(parser, "outputs", nargs="+", metavar="NAME", help="the outputs to judge (default: all but caches)")
+    add_flag(parser, "outputs", nargs="+", metavar="NAME", help="the outputs to judge (default: all)")
     profiles = ("cpu", "arm", "tensorrt", "qnn")
     add_flag(parser, "profile", type=str.lower, choices=profiles, default="cpu", help="where the model is to run")
     add_flag(parser, "threads", type=int, default=1, metavar="N", help="threads to measure speed with (default 1)")

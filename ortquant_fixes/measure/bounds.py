@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -31,6 +32,11 @@ def binomial_bound(errors: float, count: int) -> float:
         chance = np.exp(log_ways + seen * math.log(rate) + (count - seen) * math.log1p(-rate)).sum()
         low, high = (rate, high) if chance > RISK else (low, rate)
     return high
+
+
+def rarest_seen(count: int) -> int:
+    """`count` samples hold, with 95% confidence, any one kind of input that makes up 1 in so many."""
+    return math.floor(1 / binomial_bound(0, count))
 
 
 @dataclass(frozen=True)
@@ -75,19 +81,24 @@ class Losses:
             return float(max(median * math.exp(log_factor), worst))
         return float(max(median + _TAIL * (high - median), worst))
 
-    @cached_property
-    def _bootstrap_margin(self) -> float:
-        """How far the bound lies above the mean, by a Bayesian bootstrap of the samples and of one unseen bad one."""
-        if self._error <= abs(self.mean) * 1e-9 or math.isinf(self._error):
-            return self._error
+    def _bootstrap(self, unseen: float, repeats: float = 1) -> float:
+        """The bound by a Bayesian bootstrap of the samples, each taken `repeats` times, and of one unseen bad one."""
         weight = np.append(self.weight, self.weight.mean())
-        loss = np.append(self.loss, self._unseen_loss() * weight[-1])
+        loss = np.append(self.loss, unseen * weight[-1])
         random, means = np.random.default_rng(0), []
         rows = min(max(_VALUES_AT_ONCE // len(loss), 1), _RESAMPLES)
+        times = np.append(np.full(len(self), repeats), 1)
         for _ in range(_RESAMPLES // rows):
-            shares = random.standard_exponential((rows, len(loss)))
+            shares = random.standard_gamma(times, (rows, len(loss)))
             means.append(shares @ loss / (shares @ weight))
-        return float(max(np.quantile(np.concatenate(means), 1 - RISK) - self.mean, _NORMAL_95 * self._error))
+        return float(np.quantile(np.concatenate(means), 1 - RISK))
+
+    @cached_property
+    def _bootstrap_margin(self) -> float:
+        """How far the bound lies above the mean."""
+        if self._error <= abs(self.mean) * 1e-9 or math.isinf(self._error):
+            return self._error
+        return max(self._bootstrap(self._unseen_loss()) - self.mean, _NORMAL_95 * self._error)
 
     def _binomial_bound(self, count: int) -> float:
         """Each sample is one trial. Errors and corrections are bounded apart, and their margins add in squares."""
@@ -133,9 +144,27 @@ class Losses:
 
     def samples_needed(self, allowed: float) -> int | None:
         """About how many samples like these bring the bound down to `allowed`. None if no sensible number does."""
-        count = max(len(self) + 1, LEAST_SAMPLES)
-        while self.mean <= allowed - abs(allowed) * 1e-6 and count < _MOST_SAMPLES_ADVISED:
-            if self._bound(count) <= allowed:
-                return count
-            count = math.ceil(count * 1.1)
-        return None
+        counts = range(max(len(self) + 1, LEAST_SAMPLES), len(self) + _MOST_SAMPLES_ADVISED)
+        if self.mean > allowed - abs(allowed) * 1e-6 or self._bound(counts[-1]) > allowed:
+            return None
+        return counts[0] + bisect.bisect_left(counts, True, key=lambda count: self._bound(count) <= allowed)
+
+
+@dataclass(frozen=True)
+class Shares(Losses):
+    """Counts of wrong objects, characters or pixels, of which one sample can have few or many."""
+
+    are_counts: bool = True
+    unseen_share: float = 1  # How wrong the unseen sample is, while too few samples err to suggest that.
+
+    def _is_binomial(self, count: int) -> bool:
+        return count < LEAST_SAMPLES or bool(self.weight.max() == 1)
+
+    def _bound(self, count: int) -> float:
+        if self._is_binomial(count):
+            return self._binomial_bound(count)
+        repeats = count / len(self)
+        is_too_little = np.count_nonzero(self.loss) * repeats < _LEAST_ERRING
+        unseen = max(self._unseen_loss(), self.unseen_share if is_too_little else 0)
+        normal = self.mean + _NORMAL_95 * self._error / math.sqrt(repeats)
+        return min(max(self._bootstrap(unseen, repeats), normal), 1)

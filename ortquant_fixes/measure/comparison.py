@@ -64,7 +64,14 @@ def add_measurements(facts: Comparison, judge: Judge, evaluation: Evaluation, sp
     facts.samples, facts.agreement = evaluation.samples, evaluation.agreement
     if speed:
         facts.speedup, facts.speedup_interval = speed.ratio, [speed.low, speed.high]
-    facts.notes += judge.pairing.notes
+    facts.assumptions, facts.ruined_outputs = judge.assumptions, evaluation.ruined
+    if state := [name for name in evaluation.guarded if name in judge.pairing.state]:
+        facts.notes.append(
+            f"Only checked for ruin, as state that is fed back as input: {listing(state, 3)}. Errors that add up over "
+            "many steps are not seen. --outputs chooses otherwise."
+        )
+    if judge.target and (others := [name for name in evaluation.guarded if name not in judge.pairing.state]):
+        facts.notes.append(f"Only checked for ruin, as {judge.target.name} does not fit: {listing(others, 3)}.")
     if judge.pairing.hid_padding:
         facts.notes.append("Positions that the attention mask hides are not judged.")
     if evaluation.resized:
@@ -101,6 +108,8 @@ def judge_model(
             "samples in their order, so it has no confidence bound. Let it take `labels` as an argument."
         )
         found = verdict.Verdict(verdict.NOT_SHOWN, reasons, found.score)
+    if evaluation.ruined:
+        found = found.also(verdict.MISSED, verdict.ruin_note(evaluation.ruined))
     if facts.broken_rules:
         found = found.also(verdict.MISSED, f"It breaks {len(facts.broken_rules)} of the rules for {facts.profile}.")
     return found
@@ -133,6 +142,9 @@ def _summary(facts: Comparison, evaluation: Evaluation | None) -> str:
         text = f"The quantized model {closeness} float (cosine {worst:.4f})."
     else:
         text = "The model has no float output to take a cosine of."
+    unsaid = {k: v for k, v in facts.ruined_outputs.items() if facts.agreement.get(k, {}).get("cosine") is None}
+    if unsaid:
+        text += f" {verdict.ruin_note(unsaid)}"
     if facts.speedup is not None:
         text += f" It runs at {facts.speedup:.2f}x its speed" + (", which is slower." if facts.speedup < 1 else ".")
     if facts.absurd_scales:

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ortquant_fixes.measure.bounds import Losses, Shares
+from ortquant_fixes.measure.tasks.detections import Detections
+from ortquant_fixes.measure.tasks.masks import Masks
+from ortquant_fixes.measure.tasks.reading import Reading
+from ortquant_fixes.measure.tasks.text import Text
 from ortquant_fixes.runtime.output_error import MOST_DECIBELS, Pair, class_rows, decibels
 
-Loss = tuple[float, float] | None  # A loss and its weight; None where a metric has no meaning.
+# A loss and its weight, as numbers or as arrays with one for each row of a batch. None where a metric has no meaning.
+Loss = tuple[Any, Any] | None
+_MOST_ROW_WEIGHT = 16  # Against the median row's.
 
 
 def _count(flags: NDArray[Any]) -> int:
@@ -30,23 +37,36 @@ def _cosine_distance(pair: Pair) -> Loss:
     if not pair.is_float:
         return None
     if pair.is_one_number:  # Its own cosine is always 1 or -1. This approaches the cosine over all samples.
-        signal, noise = pair.energies
+        signal, noise = pair.row_energies
         return noise / 2, signal
-    return 1 - pair.cosine(), 1
+    distances = 1 - pair.cosines()
+    return float(distances.sum()), len(distances)
 
 
 def _noise(pair: Pair) -> Loss:
-    return (pair.energies[1], pair.energies[0]) if pair.is_float else None
+    return pair.row_energies[::-1] if pair.is_float else None
 
 
-def _lost_answers(pair: Pair) -> Loss:
+def class_count(pair: Pair) -> int:
+    return int(class_rows(pair.expected).shape[1]) if pair.threshold is None else 2
+
+
+def counted_labels(pair: Pair) -> NDArray[np.bool_] | None:
+    """Which answers have a label that names a class. None if the labels do not go with this output."""
     if not pair.has_classes or pair.labels is None or pair.labels.size != len(pair.answers[0]):
         return None
     labels = pair.labels.ravel()
-    if pair.is_float and (labels.dtype.kind not in "biuf" or labels.max() >= class_rows(pair.expected).shape[1]):
+    if not pair.is_float:
+        return np.ones(len(labels), bool)
+    if labels.dtype.kind not in "biuf":
         return None
-    counted = labels >= 0 if pair.is_float else np.ones(len(labels), bool)
-    before, after = (_count((answers == labels) & counted) for answers in pair.answers)
+    return np.asarray((labels >= 0) & (labels < class_count(pair)))
+
+
+def _lost_answers(pair: Pair) -> Loss:
+    if pair.labels is None or (counted := counted_labels(pair)) is None:
+        return None
+    before, after = (_count((answers == pair.labels.ravel()) & counted) for answers in pair.answers)
     return before - after, _count(counted)
 
 
@@ -59,7 +79,7 @@ def _surprise(logits: NDArray[Any], tokens: NDArray[Any]) -> float:
 
 
 def _added_surprise(pair: Pair) -> Loss:
-    if not (pair.is_float and pair.has_classes) or pair.next_tokens is None:
+    if not (pair.is_float and pair.has_classes) or pair.threshold is not None or pair.next_tokens is None:
         return None
     expected, actual, tokens = class_rows(pair.expected), class_rows(pair.actual), pair.next_tokens.ravel()
     counted = tokens >= 0
@@ -80,20 +100,55 @@ class Metric:
     are_counts: bool = False
     judges_answers: bool = False  # Then adding one number to all of an answer's logits is harmless.
     lower_is_better: bool = False
+    settings: tuple[str, ...] = ()  # What may follow the target's value.
+    reading: type[Reading] | None = None  # For a metric that reads whole outputs, in place of `loss`.
+
+    def losses(self, samples: Sequence[tuple[Any, Any]], evens_out: bool = False) -> Losses:
+        """With `evens_out`, rows of far more weight than the others are scaled down, if that raises the mean loss."""
+        owners = np.repeat(np.arange(len(samples)), [np.size(loss) for loss, _ in samples])
+        loss, weight = (np.hstack(side).astype(np.float64) for side in zip(*samples, strict=True))
+        if evens_out and isinstance(samples[0][0], np.ndarray) and (most := _MOST_ROW_WEIGHT * np.median(weight)):
+            factors = most / np.maximum(weight, most)
+            if (loss @ factors) / (weight @ factors) > loss.sum() / weight.sum():
+                loss, weight = loss * factors, weight * factors
+        loss, weight = (np.bincount(owners, side).astype(np.float64) for side in (loss, weight))
+        if self.reading:
+            return Shares(loss, weight, unseen_share=self.reading.UNSEEN_SHARE)
+        return Losses(loss, weight, self.are_counts)
 
 
 def complement(value: float) -> float:
     return 1 - value
 
 
+def _share(loss: float) -> float:
+    return min(max(1 - loss, 0), 1)
+
+
+def _of_task(name: str, reading: type[Reading], judges_answers: bool = False) -> Metric:
+    return Metric(
+        name,
+        lambda _: None,
+        _share,
+        complement,
+        lambda target: 0 < target <= 1,
+        reading.NEEDS,
+        are_counts=True,
+        judges_answers=judges_answers,
+        settings=reading.SETTINGS,
+        reading=reading,
+    )
+
+
 AGREEMENT = {
     "top1": Metric(
         "top1",
         _changed_answers,
-        complement,
+        _share,
         complement,
         lambda target: 0 < target <= 1,
-        "classes along its last axis; for an embedding use cosine",
+        "classes, or one probability a row; for an embedding use cosine, and for one logit add `,threshold=0`",
+        settings=("axis", "threshold"),
         are_counts=True,
         judges_answers=True,
     ),
@@ -118,10 +173,11 @@ METRICS = AGREEMENT | {
     "accuracy_drop": Metric(
         "accuracy_drop",
         _lost_answers,
-        float,
+        lambda loss: min(max(loss, -1), 1),
         float,
         lambda target: 0 <= target < 1,
         "classes, and the samples a class index for each answer, as `label` or at the end of a tuple",
+        settings=("axis", "threshold"),
         are_counts=True,
         judges_answers=True,
         lower_is_better=True,
@@ -136,4 +192,7 @@ METRICS = AGREEMENT | {
         judges_answers=True,
         lower_is_better=True,
     ),
+    "detections": _of_task("detections", Detections),
+    "text": _of_task("text", Text, judges_answers=True),
+    "mask": _of_task("mask", Masks),
 }

@@ -13,7 +13,7 @@ from ortquant_fixes.runtime.tracing import TensorError
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 760, 380, 76, 30, 14, 44
 _LABEL_WIDTH, _LABEL_HEIGHT = 16, 12
-_NEAR_ONE, _USUAL_TARGET = ("top1", "cosine"), 0.99
+_NEAR_ONE, _USUAL_TARGET = ("top1", "cosine", "detections", "text", "mask"), 0.99
 # From the target, a step that is just worth seeing.
 _UNITS: dict[str, Callable[[float], float]] = {
     "sqnr": lambda _: 1,

@@ -31,6 +31,9 @@ _FORMATS = {
     "sqnr": "SQNR {:.1f} dB",
     "accuracy_drop": "accuracy drop {:.2%}",
     "perplexity_rise": "perplexity rise {:.2%}",
+    "detections": "F1 of the objects {:.3f}",
+    "text": "text {:.1%}",
+    "mask": "overlap {:.3f}",
 }
 
 
@@ -52,6 +55,9 @@ def facts(result: CompareResult) -> list[tuple[str, str]]:
     for name, scores in found.agreement.items():
         figures = ", ".join(_FORMATS[key].format(value) for key, value in scores.items() if value is not None)
         rows.append(("Agreement", f"{name}: {figures or 'not comparable; see the notes'} ({found.samples} samples)"))
+    if found.assumptions:
+        hint = " To correct that, add such settings to the target, after a comma." if result.target else ""
+        rows.append(("Assumed", " ".join(found.assumptions) + hint))
     if found.speedup is not None:
         rows.append(("Speed", f"{_speed(found.speedup, found.speedup_interval)} of float's"))
     counts = f"{found.quantized_nodes} Conv, MatMul and Gemm nodes quantized, {found.float_nodes} left in float"

@@ -1,4 +1,4 @@
-"""What `compare` and `quantize_to_target` return. The fields are those of the JSON; docs/accuracy.md describes them."""
+"""What `compare` and `quantize_to_target` return. The fields are those of the JSON; docs/verdict.md describes them."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ class Comparison:
     speedup_interval: list[float] | None = None
     profile: str = "cpu"
     broken_rules: list[str] = field(default_factory=list)
+    assumptions: list[str] = field(default_factory=list)  # How the outputs were read.
+    ruined_outputs: dict[str, str] = field(default_factory=dict)  # Among those that the target's metric does not fit.
 
 
 @dataclass(kw_only=True)

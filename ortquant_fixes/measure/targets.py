@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.measure.metrics import METRICS, Metric, complement
 from ortquant_fixes.measure.own_metric import OwnMetric
+from ortquant_fixes.measure.tasks.reading import Settings
 from ortquant_fixes.measure.user_code import load_name
 from ortquant_fixes.storage.overwrites import split_loader
 
@@ -22,6 +23,7 @@ class Target:
     metric: Metric
     value: float
     own: OwnMetric | None = None
+    settings: Settings = field(default_factory=Settings)
 
     @property
     def name(self) -> str:
@@ -51,6 +53,17 @@ def _own(metric: MetricSource) -> OwnMetric:
     raise OrtQuantError(f"The metric '{metric}' is not understood. Name a function of yours as file.py:function.")
 
 
+def _settings(metric: Metric, texts: list[str]) -> Settings:
+    found = Settings()
+    for text in texts:
+        key, _, value = (each.strip() for each in text.partition("="))
+        if key.lower() not in metric.settings or not value:
+            known = f"takes {', '.join(metric.settings)}, each as `,name=value`" if metric.settings else "takes none"
+            raise OrtQuantError(f"The target's setting {text!r} is not understood. {metric.name} {known}.")
+        found[key.lower()] = value
+    return found
+
+
 def parse_target(target: str | float | None, metric: MetricSource | None = None) -> Target | None:
     if target is None:
         if metric is not None:
@@ -59,11 +72,13 @@ def parse_target(target: str | float | None, metric: MetricSource | None = None)
     if metric is not None and math.isfinite(value := _number(target)):
         own = _own(metric)
         return Target(Metric(own.name, lambda _: None, complement, complement, math.isfinite, ""), value, own)
-    name, _, number = str(target).partition("=")
+    first, *settings = str(target).split(",")
+    name, _, number = first.partition("=")
     known = METRICS.get(name.strip().lower().replace("-", "_"))
     if metric is None and known and known.accepts(value := _number(number)):
-        return Target(known, value)
+        return Target(known, value, settings=_settings(known, settings))
     raise OrtQuantError(
-        f"The target {target!r} is not understood. Write top1=0.98, cosine=0.99 (both at most 1), sqnr=30 (in dB), "
-        "accuracy_drop=0.01 or perplexity_rise=0.02 (both fractions); with a metric of your own, give a number."
+        f"The target {target!r} is not understood. Write top1=0.98, cosine=0.99, detections=0.9, text=0.95, mask=0.9 "
+        "(all at most 1), sqnr=30 (in dB), accuracy_drop=0.01 or perplexity_rise=0.02 (both fractions); with a metric "
+        "of your own, give a number."
     )

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ortquant_fixes.errors import listing
+from ortquant_fixes.measure.bounds import LEAST_SAMPLES, rarest_seen
 from ortquant_fixes.measure.judging import Evaluation
 from ortquant_fixes.measure.running import Speed
 from ortquant_fixes.measure.targets import Target
@@ -45,6 +48,22 @@ def resized_note(evaluation: Evaluation) -> str:
     )
 
 
+def ruin_note(ruined: Mapping[str, str]) -> str:
+    return f"It ruins the output {listing([f'{name!r} ({figure})' for name, figure in ruined.items()], 3)}."
+
+
+def _shown_target(target: Target, bound: float | None) -> str:
+    """The nearest round target that the bound reaches, if there is one."""
+    if bound is None:
+        return ""
+    gap = abs(1 - bound) if 0 < bound < 1 and not target.metric.lower_is_better else abs(bound)
+    digits = min(max(1 - math.floor(math.log10(gap or 1)), 1), 12)
+    value = (math.ceil if target.metric.lower_is_better else math.floor)(bound * 10**digits) / 10**digits
+    if not target.metric.accepts(value):
+        return ""
+    return f"These samples do show {'a target of ' if target.own else f'{target.name}='}{value:.12g}."
+
+
 def judge_accuracy(target: Target, evaluation: Evaluation, is_held_out: bool = True) -> Verdict:
     if not evaluation.losses:
         nothing = f"no sample could be judged by {target.name}."
@@ -63,15 +82,14 @@ def judge_accuracy(target: Target, evaluation: Evaluation, is_held_out: bool = T
     if evaluation.loss > target.allowed_loss:
         return Verdict(MISSED, reasons, score, bound)
     if is_held_out and evaluation.bound <= target.allowed_loss:
-        return Verdict(MET, reasons, score, bound)
-    counts = []
-    for losses in evaluation.losses:
-        count = losses.samples_needed(target.allowed_loss)
-        if count is None:
-            return Verdict(NOT_SHOWN, f"{reasons} That is too close for more samples to settle.", score, bound)
-        counts.append(count * evaluation.samples // len(losses))  # A loss may stand for several samples.
-    advice = f"About {max(counts)} held-out samples would settle it."
-    return Verdict(NOT_SHOWN, f"{reasons} {advice}", score, bound, max(counts))
+        rare = f"A kind of input that is rarer than 1 in {rarest_seen(evaluation.samples)} can have been missed."
+        return Verdict(MET, f"{reasons} {rare}", score, bound)
+    needed = None
+    counts = [(each.samples_needed(target.allowed_loss), len(each)) for each in evaluation.losses]
+    if all(count for count, _ in counts):  # A loss may stand for several samples.
+        needed = max((count or 0) * evaluation.samples // length for count, length in counts)
+    advice = _shown_target(target, bound) or f"A useful bound needs {LEAST_SAMPLES} or more held-out samples."
+    return Verdict(NOT_SHOWN, f"{reasons} {advice}", score, bound, needed)
 
 
 def judge_speed(speed: Speed) -> tuple[str, str]:

@@ -24,6 +24,7 @@ _MOST_PARTS = 32
 # `present.0.key` goes back in as `past_key_values.0.key`, `stateN` as `state`, and `h_out` as `h_in`.
 _STEP_WORDS = re.compile(r"past_key_values|present|past|new|next|prev|updated|output|input|out|in|[\W_]|[n0]$")
 _STATE_WORDS = re.compile(r"state|cache|past|memory|hidden|context|kv|^[hc]\d*$")
+_CACHE_NAMES = re.compile(r"presents?[\W_]*(\d|key|value|kv)", re.IGNORECASE)
 _EMBEDDING_NAMES = re.compile(r"hidden_state|embed|pooler|feature", re.IGNORECASE)
 _CLASS_NAMES = re.compile(r"logit|prob|score|class", re.IGNORECASE)
 _NORMALIZING = re.compile(r".*(Layer|RMS|Lp)Normalization")
@@ -76,11 +77,14 @@ def state_outputs(graph: GraphProto) -> list[str]:
     defaults = {tensor.name for tensor in graph.initializer}
     inputs = {value.name: value for value in graph.input if value.name not in defaults}
     stems = {_stem(name) for name in inputs if _STATE_WORDS.search(_stem(name)) or "past" in name.lower()} - {""}
-    continuing = _continuing(graph, inputs)
+    continuing, has_past = _continuing(graph, inputs), any("past" in name.lower() for name in inputs)
     return [
         name
         for name in (value.name for value in graph.output)
-        if name.lower().startswith("present") or _stem(name) in stems or name in continuing
+        if _CACHE_NAMES.match(name)
+        or (has_past and re.match("presents?(?![a-z])", name.lower()))
+        or _stem(name) in stems
+        or name in continuing
     ]
 
 
@@ -99,7 +103,7 @@ def embedding_outputs(graph: GraphProto) -> set[str]:
 
 
 def choose_outputs(graph: GraphProto, wanted: Sequence[str] | None) -> tuple[list[str], list[str]]:
-    """The outputs to judge, and a note on those that are left out."""
+    """The outputs that a target is about, and those that are only state."""
     names = dict.fromkeys(value.name for value in graph.output)
     if wanted:
         wanted = [wanted] if isinstance(wanted, str) else wanted
@@ -112,8 +116,7 @@ def choose_outputs(graph: GraphProto, wanted: Sequence[str] | None) -> tuple[lis
     if len(state) in (0, len(names)):
         return list(names), []
     judged = names.keys() - state
-    note = f"Not judged, as state that is fed back as input: {listing(state, 3)}. --outputs chooses otherwise."
-    return [name for name in names if name in judged], [note]
+    return [name for name in names if name in judged], state
 
 
 def joined_parts(graph: GraphProto, names: Sequence[str]) -> dict[str, list[str]]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from onnx import GraphProto
 from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.graph.types import dims_of
 from ortquant_fixes.runtime import outputs
+from ortquant_fixes.runtime.class_axes import Channels, class_axis, output_channels
 from ortquant_fixes.runtime.output_error import Pair
 from ortquant_fixes.runtime.running import Feed
 
@@ -46,15 +47,52 @@ def _next_tokens(feed: Feed, shape: tuple[int, ...], visible: NDArray[np.bool_] 
     return following
 
 
-def _labels(label: Any, expected: NDArray[Any]) -> NDArray[Any] | None:
-    """Class indexes. Labels of any other kind are for the user's own metric."""
+def _labels(label: Any, shape: tuple[int, ...], axis: int | None) -> NDArray[Any] | None:
+    """Class indexes, for an output with its classes along `axis`. Labels of other kinds are for the user's metric."""
     is_flat_list = isinstance(label, (list, tuple)) and all(map(np.isscalar, label))
     if not (is_flat_list or np.isscalar(label) or isinstance(label, np.ndarray)):
         return None
     labels = np.asarray(label)
-    if expected.dtype.kind == "f" and labels.size == expected.size > 1:  # One-hot.
-        return np.asarray(labels.reshape(expected.shape).argmax(-1))
+    if axis is not None and labels.size == np.prod(shape):  # One-hot.
+        return np.asarray(labels.reshape(shape).argmax(axis))
     return None if labels.dtype.kind == "f" and (labels % 1).any() else labels
+
+
+def as_array(value: Any) -> NDArray[Any]:
+    """Also of a sequence, which gives its rows one after another, of a map, and of an absent optional."""
+    if isinstance(value, dict):
+        return np.array([value[key] for key in sorted(value)])
+    if not isinstance(value, list):
+        return np.empty(0) if value is None else np.asarray(value)
+    items = [as_array(item) for item in value] or [np.empty(0)]
+    widths = {item.shape[-1] if item.size and item.ndim else 0 for item in items}
+    shape = (-1,) if len(widths) > 1 or 0 in widths else (-1, *widths)
+    return np.concatenate([item.reshape(shape) for item in items])
+
+
+def _shape(value: Any) -> object:
+    return [_shape(item) for item in value] if isinstance(value, list) else as_array(value).shape
+
+
+def batch_sizes(feed: Feed) -> set[int]:
+    return {len(array) for array in feed.values() if np.ndim(array) > 1}
+
+
+def _rows(sizes: NDArray[Any] | None, where: NDArray[np.bool_] | None = None) -> NDArray[Any] | None:
+    """The sizes of a batch's rows, or of what `where` takes from each. Empty rows are dropped."""
+    if sizes is not None and where is not None:
+        sizes = np.add.reduceat(where.ravel(), np.cumsum(sizes) - sizes, dtype=np.int64)
+    return None if sizes is None else sizes[sizes > 0]
+
+
+def _renewed(expected: NDArray[Any], actual: NDArray[Any]) -> Pair:
+    """Of a state, only the slices that differ: the past that a cache hands on would hide its new entries."""
+    differs = expected != actual
+    if differs.ndim and differs.any():
+        axes = range(differs.ndim)
+        kept = np.ix_(*(differs.any(tuple(other for other in axes if other != axis)) for axis in axes))
+        expected, actual = expected[kept], actual[kept]
+    return Pair(expected, actual, has_classes=expected.dtype.kind != "f")
 
 
 def _of_visible(per_token: NDArray[Any] | None, visible: NDArray[np.bool_] | None) -> NDArray[Any] | None:
@@ -71,10 +109,15 @@ def _part(array: NDArray[Any], where: NDArray[np.bool_]) -> NDArray[Any]:
 
 
 class Pairing:
-    """`names` are the outputs to judge. `parts` holds, for each joined one, the tensors that it joins."""
+    """`names` are the outputs to judge, and `state` those that are fed back as input.
+
+    `parts` holds, for each joined output, the tensors that it joins.
+    """
 
     def __init__(self, graph: GraphProto, wanted: Sequence[str] | None) -> None:
-        self.names, self.notes = outputs.choose_outputs(graph, wanted)
+        self.names, self.state = outputs.choose_outputs(graph, wanted)
+        self.channels = output_channels(graph)
+        self.thresholds: dict[str, float] = {}  # For outputs and parts whose numbers may each be a yes or a no.
         self.parts = outputs.joined_parts(graph, self.names)
         self._numbers = outputs.part_numbers(self.parts)
         self.embeddings = outputs.embedding_outputs(graph)
@@ -95,7 +138,7 @@ class Pairing:
     def require_finite(self, feed: Feed, expected: Mapping[str, Any], source: str) -> None:
         """-inf among finite values is how models mask logits."""
         for name in self.names:
-            if isinstance(value := expected[name], np.ndarray) and value.dtype.kind == "f":
+            if (value := as_array(expected[name])).dtype.kind == "f":
                 shown = self._hide_padding(name, feed, value)[0]
                 if shown.size and not np.isfinite(shown.max()):
                     raise OrtQuantError(
@@ -108,31 +151,60 @@ class Pairing:
     ) -> Iterator[tuple[str, Pair | None]]:
         """By output or part. None stands for an output whose shape is not float's. `maps` holds the part maps."""
         for name in self.names:
-            whole = expected[name]
-            if not isinstance(whole, np.ndarray):
-                continue
-            if whole.shape != np.shape(actual[name]):
+            if _shape(expected[name]) != _shape(actual[name]):
                 yield name, None
-                continue
-            before, visible = self._hide_padding(name, feed, whole)
-            after = self._hide_padding(name, feed, actual[name])[0]
-            if not before.size:
-                continue
-            labels = _labels(label, whole)
-            following = _next_tokens(feed, whole.shape, _visible(feed, whole.shape))
-            labels, following = _of_visible(labels, visible), _of_visible(following, visible)
-            is_float = whole.dtype.kind == "f"
-            has_choice = whole.ndim > 0 and math.prod(before.shape[before.ndim > 1 :]) > 1
-            has_classes = not is_float or (has_choice and name not in self.embeddings)
-            yield name, Pair(before, after, has_classes, self._is_one_number(name, before), labels, following)
-            if name in maps:
-                numbers = maps[name] if visible is None else maps[name][visible]
-                for part in self.parts[name]:
-                    if (where := numbers == self._numbers[part]).any():
-                        key, first, second = f"{name}[{part}]", _part(before, where), _part(after, where)
-                        has_choice = has_classes and first.shape[1] > 1
-                        yield key, Pair(first, second, has_choice, self._is_one_number(key, first))
+            elif (whole := as_array(expected[name])).size:
+                yield from self._pairs_of(name, feed, whole, as_array(actual[name]), maps.get(name), label)
 
-    def _is_one_number(self, key: str, array: NDArray[Any]) -> bool:
-        """The first sample decides, so that all are weighted alike."""
-        return self._one_number.setdefault(key, array.size == 1)
+    def state_pairs(self, expected: Mapping[str, Any], actual: Mapping[str, Any]) -> dict[str, Pair]:
+        sides = {name: (as_array(expected[name]), as_array(actual[name])) for name in self.state}
+        return {name: _renewed(a, b) for name, (a, b) in sides.items() if a.size and a.shape == b.shape}
+
+    def class_axis(self, name: str, feed: Feed, array: NDArray[Any]) -> int | None:
+        """None where each position has only one number."""
+        channels = self.channels[name]
+        is_one_a_row = array.ndim == 1 and channels.axis is None and len(array) in batch_sizes(feed)
+        if array.dtype.kind != "f" or is_one_a_row or (channels.size == 1 and name in self.thresholds):
+            return None
+        return class_axis(array.shape, channels)
+
+    def set_class_axis(self, axis: int) -> None:
+        self.channels = dict.fromkeys(self.channels, Channels(axis))
+
+    def _pairs_of(
+        self, name: str, feed: Feed, whole: NDArray[Any], other: NDArray[Any], numbers: Any, label: Any
+    ) -> Iterator[tuple[str, Pair]]:
+        axis = self.class_axis(name, feed, whole)
+        labels = _labels(label, whole.shape, axis)
+        sizes = np.full(len(whole), whole.size // len(whole)) if whole.ndim and axis != 0 else None
+        if sizes is not None and (len(sizes) == 1 or len(sizes) not in batch_sizes(feed)):
+            sizes = None
+        if axis is not None:
+            whole, other = np.moveaxis(whole, axis, -1), np.moveaxis(other, axis, -1)
+            numbers = None if numbers is None else np.moveaxis(numbers, axis, -1)
+        before, visible = self._hide_padding(name, feed, whole)
+        after = self._hide_padding(name, feed, other)[0]
+        if not before.size:
+            return
+        if sizes is not None and visible is not None:
+            sizes = _rows(visible.sum(1) * (whole.size // visible.size))
+        following = _next_tokens(feed, whole.shape, _visible(feed, whole.shape))
+        labels, following = _of_visible(labels, visible), _of_visible(following, visible)
+        pair = self._pair(name, before, after, axis is not None, sizes, name in self.embeddings)
+        yield name, replace(pair, labels=labels, next_tokens=following)
+        if numbers is not None:
+            numbers = numbers if visible is None else numbers[visible]
+            for part in self.parts[name]:
+                if (where := numbers == self._numbers[part]).any():
+                    key, first, second = f"{name}[{part}]", _part(before, where), _part(after, where)
+                    has_choice = axis is not None and first.shape[1] > 1
+                    yield key, self._pair(key, first, second, has_choice, _rows(sizes, where), name in self.embeddings)
+
+    def _pair(
+        self, key: str, first: NDArray[Any], second: NDArray[Any], has_choice: bool, sizes: Any, is_embedding: bool
+    ) -> Pair:
+        threshold = None if has_choice else self.thresholds.get(key)
+        has_classes = first.dtype.kind != "f" or ((has_choice or threshold is not None) and not is_embedding)
+        # The first sample decides, so that all are weighted alike.
+        is_one_number = self._one_number.setdefault(key, first.size == (1 if sizes is None else len(sizes)))
+        return Pair(first, second, has_classes, is_one_number, row_sizes=sizes, threshold=threshold)

@@ -161,7 +161,7 @@ class Trace:
         conditions, self._feeds = _usual_branches(original, feeds, weights)
         self._original, self._quantized = copy_of(original), copy_of(quantized)
         self._reference, self._weights = reference, weights
-        self._outputs = dict.fromkeys(reference.pairing.names)
+        self._outputs = dict.fromkeys(reference.names)
         for model in (self._original, self._quantized):
             inline_branches(model.graph, conditions)
         self.graph = self._original.graph
@@ -242,7 +242,8 @@ class Trace:
     ) -> None:
         def harm_of(names: Sequence[str]) -> float:
             disturbed = model.run(feed, list(self._outputs), {name: errors[name] for name in names})
-            return self._reference.noise(self._reference.pairs(feed, outputs, disturbed))
+            state = self._reference.pairing.state_pairs(outputs, disturbed)
+            return self._reference.noise(self._reference.pairs(feed, outputs, disturbed), state)
 
         names, is_first = list(errors), not self.harm
         if is_first:

@@ -50,8 +50,8 @@ def quantize_to_target(
     """Write the fastest or smallest quantized model that meets `target`, or else the most accurate one that was found.
 
     `data` and `eval_data` are paths, CalibrationDataReaders, or anything that yields samples. `target` is "top1=0.98",
-    "cosine=0.99", "sqnr=30", "accuracy_drop=0.01" or "perplexity_rise=0.02"; or a number that
-    `metric(float_outputs, quantized_outputs)` must reach. This installs the fixes if none is on.
+    "cosine=0.99", "sqnr=30", "detections=0.9", "text=0.95", "mask=0.9", "accuracy_drop=0.01" or "perplexity_rise=0.02";
+    or a number that `metric(float_outputs, quantized_outputs)` must reach. This installs the fixes if none is on.
     """
     clock, pinned, wanted = Clock(time.monotonic(), time_limit), _pinned(options), parse_target(target, metric)
     hardware = hardware_named(profile)

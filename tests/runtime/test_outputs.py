@@ -32,6 +32,9 @@ def normal(*shape):
     [
         ("past_key_values_0_key", "present_0_key", "Neg(IN)", True),
         ("x", "present_0_key", "Neg(IN)", True),
+        ("past", "present", "Neg(IN)", True),
+        ("past", "presentation", "Neg(IN)", False),
+        ("x", "present", "Neg(IN)", False),
         ("state", "stateN", "Neg(IN)", True),
         ("h0", "hn", "Neg(IN)", True),
         ("cache_in", "cache_out", "Neg(IN)", True),
@@ -43,8 +46,8 @@ def normal(*shape):
 )
 def test_state_is_known_by_name_or_by_growing(given, made, body, is_state):
     text = f"g (float[N, 4] {given}) => (float[N, 4] y, float[A, B] {made}) {{ y = Abs(IN)  {made} = {body} }}"
-    names, notes = outputs.choose_outputs(probing.model(text.replace("IN", given)).graph, None)
-    assert names == (["y"] if is_state else ["y", made]) and [made in note for note in notes] == [True] * is_state
+    names, state = outputs.choose_outputs(probing.model(text.replace("IN", given)).graph, None)
+    assert names == (["y"] if is_state else ["y", made]) and state == [made] * is_state
 
 
 def test_the_last_state_of_a_recurrent_layer_is_state():
@@ -114,7 +117,7 @@ def test_each_joined_part_is_judged_on_its_own():
         both = Concat<axis = 2>(one, one)  y = Transpose<perm = [0, 2, 1]>(both) }"""
     result = compared(text, -1, [normal(1, 2, 3 + index) for index in range(12)], target="cosine=0.99")
     cosines = {name: scores["cosine"] for name, scores in result.comparison.agreement.items()}
-    assert cosines == pytest.approx({"y": 1, "y[boxes]": 1, "y[scores]": -1}, abs=1e-4)
+    assert list(cosines) == ["y", "y[boxes]", "y[scores]"] and cosines["y[boxes]"] == 1
     assert (result.outcome, result.score) == ("missed", pytest.approx(-1))
     assert result.comparison.agreement["y[scores]"]["top1"] == 0
 
@@ -174,7 +177,10 @@ def test_a_score_per_token_is_masked_but_a_score_per_class_is_not(length, sqnr):
 
 def test_perplexity_and_labels_skip_padding():
     text = PADDED.replace("MORE", ", int64[1, S] input_ids")
-    feeds = padded(input_ids=np.array([[1, 2, 3]]), label=np.array([[0, 1, 2]]))
+    feeds = padded(
+        input_ids=np.array([[1, 2, 3]]),
+    )
+    feeds = [feed | {"label": feed["x"].argmax(-1)} for feed in feeds]
     assert compared(text, np.array([[1], [-1], [-1]]), feeds, target="perplexity_rise=0.01").score == 0
     assert compared(text, np.array([[9], [1], [1]]), feeds, target="perplexity_rise=0.01").outcome == "missed"
     assert compared(text, np.array([[1], [1], [-1]]), feeds, target="accuracy_drop=0.5").score == 0

@@ -150,7 +150,10 @@ def test_past_the_deadline_thirty_samples_are_still_judged():
 
 @pytest.mark.parametrize(("samples", "notes"), [(19, 2), (20, 1)])
 def test_the_notes_of_a_measurement(samples, notes):
-    facts, judge = Comparison(1, 1, 0, 0), SimpleNamespace(pairing=SimpleNamespace(notes=[], hid_padding=True))
+    facts, judge = (
+        Comparison(1, 1, 0, 0),
+        SimpleNamespace(pairing=SimpleNamespace(hid_padding=True), assumptions=[], target=None),
+    )
     comparison.add_measurements(facts, judge, judging.Evaluation(samples, agreement={"y": {}}), Speed(2, 1, 3))
     assert (facts.samples, facts.agreement, facts.speedup, facts.speedup_interval) == (samples, {"y": {}}, 2, [1, 3])
     expected = [
@@ -161,7 +164,7 @@ def test_the_notes_of_a_measurement(samples, notes):
 
 
 def test_a_target_that_fits_no_output_is_refused():
-    with judging_of(chain(), target="accuracy_drop=0.1") as (samples, judge, _), refuses("^No output of the model can"):
+    with judging_of(chain(), target="accuracy_drop=0.1") as (samples, judge, _), refuses("^No output can"):
         judge.require_judgeable(samples)
 
 
