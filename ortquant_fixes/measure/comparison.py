@@ -15,10 +15,12 @@ from ortquant_fixes.errors import OrtQuantError, listing
 from ortquant_fixes.graph import qdq, walk
 from ortquant_fixes.graph.weights import Weights, scratch
 from ortquant_fixes.measure import verdict
+from ortquant_fixes.measure.advice import advise
 from ortquant_fixes.measure.conforming import Inputs
 from ortquant_fixes.measure.hardware import Hardware, hardware_named
 from ortquant_fixes.measure.judging import Evaluation, Judge
 from ortquant_fixes.measure.results import CompareResult, Comparison
+from ortquant_fixes.measure.rules import saturating_layers
 from ortquant_fixes.measure.running import Loaded, Speed, time_against
 from ortquant_fixes.measure.samples import Samples, read_samples
 from ortquant_fixes.measure.splitting import distinct
@@ -32,6 +34,8 @@ TIMING_SECONDS, TRACING_SECONDS = 3.0, 20.0
 _WORST, _FEW_SAMPLES = 10, 20
 # With a step this large all ordinary values round to zero; an additive mask of -10000 already gives 39.
 _ABSURD_SCALE = 1e4
+_CLOSE, _NOTICEABLE = 0.99, 0.9  # Cosines.
+_SATURATION = "That holds only for processors like this one, as full-range weights saturate on x86 without VNNI."
 
 
 def _unfused(quantized: Loaded, weights: Weights) -> list[str]:
@@ -53,6 +57,12 @@ def describe(original: Loaded, quantized: Loaded, hardware: Hardware, weights: W
             facts.absurd_scales[name] = f"{absurd.flat[0]:.3g}"
     facts.broken_rules = hardware.check(quantized.model, binding=True)
     facts.notes = hardware.check(quantized.model, binding=False)
+    if hardware.can_saturate and (layers := list(saturating_layers(quantized.model))):
+        facts.saturating_nodes = len(layers)
+        facts.notes.append(
+            f"Full-range int8 weights can saturate on x86 processors without VNNI: {listing(layers, 3)}. "
+            "reduce_range=True prevents that."
+        )
     if hardware.is_timed:
         facts.unfused_nodes = _unfused(quantized, weights)
     else:
@@ -64,11 +74,11 @@ def add_measurements(facts: Comparison, judge: Judge, evaluation: Evaluation, sp
     facts.samples, facts.agreement = evaluation.samples, evaluation.agreement
     if speed:
         facts.speedup, facts.speedup_interval = speed.ratio, [speed.low, speed.high]
-    facts.assumptions, facts.ruined_outputs = judge.assumptions, evaluation.ruined
+    facts.assumptions, facts.ruined_outputs = judge.study.assumptions, evaluation.ruined
     if state := [name for name in evaluation.guarded if name in judge.pairing.state]:
         facts.notes.append(
             f"Only checked for ruin, as state that is fed back as input: {listing(state, 3)}. Errors that add up over "
-            "many steps are not seen. --outputs chooses otherwise."
+            "many steps are not seen."
         )
     if judge.target and (others := [name for name in evaluation.guarded if name not in judge.pairing.state]):
         facts.notes.append(f"Only checked for ruin, as {judge.target.name} does not fit: {listing(others, 3)}.")
@@ -109,7 +119,9 @@ def judge_model(
         )
         found = verdict.Verdict(verdict.NOT_SHOWN, reasons, found.score)
     if evaluation.ruined:
-        found = found.also(verdict.MISSED, verdict.ruin_note(evaluation.ruined))
+        found = found.also(verdict.MISSED, f"{verdict.ruin_note(evaluation.ruined)} --outputs chooses which count.")
+    if facts.saturating_nodes and found.outcome == verdict.MET:
+        found = found.also(verdict.MET, _SATURATION)
     if facts.broken_rules:
         found = found.also(verdict.MISSED, f"It breaks {len(facts.broken_rules)} of the rules for {facts.profile}.")
     return found
@@ -131,14 +143,14 @@ def result_of(target: Target, found: verdict.Verdict, facts: Comparison) -> Comp
 
 def _summary(facts: Comparison, evaluation: Evaluation | None) -> str:
     """For a model that comes with no target."""
-    cosines = [scores["cosine"] for scores in facts.agreement.values() if scores["cosine"] is not None]
     if evaluation is None:
         text = "Nothing was measured, as there are no samples."
     elif evaluation.resized:
         text = "The quantized model's outputs differ in length from float's."
-    elif cosines:
-        worst = min(cosines)
-        closeness = "is close to" if worst >= 0.99 else "differs noticeably from" if worst >= 0.9 else "is far from"
+    elif (worst := facts.worst_cosine) is not None:
+        closeness = (
+            "is close to" if worst >= _CLOSE else "differs noticeably from" if worst >= _NOTICEABLE else "is far from"
+        )
         text = f"The quantized model {closeness} float (cosine {worst:.4f})."
     else:
         text = "The model has no float output to take a cosine of."
@@ -205,5 +217,7 @@ def compare(
             result = CompareResult(ok=True, verdict=_summary(facts, evaluation), comparison=facts)
         else:
             result = result_of(goal, judge_model(goal, evaluation, facts, judge), facts)
+        is_accurate = evaluation.loss <= goal.allowed_loss if goal else (facts.worst_cosine or 0) >= _CLOSE
+        facts.advice = advise(first.model, second.model, facts, is_accurate and not evaluation.ruined)
         del judge  # Its sessions map files in the scratch folder, which Windows could then not delete.
     return result

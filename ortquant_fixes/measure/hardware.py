@@ -1,43 +1,66 @@
-"""Where a model is to run: its rules there, and how to measure it here. docs/profiles.md has the sources."""
+"""Where a model is to run: its rules there, and how to measure it here."""
 
 from __future__ import annotations
 
 import platform
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnx import ModelProto, NodeProto, TensorProto
+from onnx import ModelProto, TensorProto
 
 from ortquant_fixes.errors import OrtQuantError, listing
-from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.qdq import INTEGER, constants
-from ortquant_fixes.graph.types import dims_of
-from ortquant_fixes.graph.weights import to_array
+from ortquant_fixes.graph.dataflow import Dataflow
+from ortquant_fixes.graph.edit import copy_of, set_nodes
+from ortquant_fixes.graph.names import Names
+from ortquant_fixes.graph.weights import current_or_scratch
+from ortquant_fixes.measure import rules
+from ortquant_fixes.measure.running import Loaded
 from ortquant_fixes.runtime import sessions
 from ortquant_fixes.runtime.running import Runner, settings
 
-_QDQ = ("QuantizeLinear", "DequantizeLinear")
+_IS_ARM = platform.machine().lower() in ("arm64", "aarch64")
+# With it, x86 kernels take full-range weights as Arm's do, and do not saturate.
+_WITHOUT_SATURATION = {"session.x64quantprecision": "1"}
 
 
-@dataclass(frozen=True)
-class Rule:
-    text: str
-    offenders: Callable[[ModelProto], Iterator[str]]
-    is_binding: bool = True  # False where it depends on the release, or is mended after quantization.
+def _unshare_weights(model: ModelProto) -> None:
+    """Give each layer its own int8 weight and zero point. That option fails on one that it meets twice."""
+    names = Names.of_values(model.graph)
+    for scope in reversed(Dataflow(model).scopes):
+        nodes = []
+        for node in scope.nodes:
+            for slot, value in node.inputs.items():
+                source = value.producer
+                if source and source.proto.op_type == "DequantizeLinear" and source.constant(0) and len(value.uses) > 1:
+                    nodes.append(twin := copy_of(source.proto))
+                    twin.name, twin.output[0] = "", names.fresh(value.name)
+                    node.proto.input[slot] = twin.output[0]
+            nodes.append(node.proto)
+        set_nodes(scope.graph, nodes)
+    for scope in Dataflow(model).scopes:
+        for node in scope.nodes:
+            for slot, value in node.inputs.items():
+                if value.tensor is not None and value.tensor.data_type == TensorProto.INT8 and len(value.uses) > 1:
+                    scope.graph.initializer.append(value.tensor)
+                    node.proto.input[slot] = scope.graph.initializer[-1].name = names.fresh(value.name)
 
 
 @dataclass(frozen=True)
 class Hardware:
     name: str
     is_timed: bool  # Whether timing on this machine means anything.
-    rules: tuple[Rule, ...] = ()
+    rules: tuple[rules.Rule, ...] = ()
     level: Any = sessions.ALL
-    config: Mapping[str, str] = field(default_factory=dict)
+    can_saturate: bool = False  # Whether some of its processors do so on full-range weights.
+    imitates_arm: bool = False
 
     def open(self, path: Path, label: str, threads: int) -> Runner:
-        return Runner(path, label, settings(self.level, threads, self.config))
+        if not self.imitates_arm:
+            return Runner(path, label, settings(self.level, threads))
+        with current_or_scratch() as weights:
+            _unshare_weights(model := Loaded.of(path, weights).model)
+            return Runner(weights.stage(model), label, settings(self.level, threads, _WITHOUT_SATURATION))
 
     def check(self, model: ModelProto, binding: bool) -> list[str]:
         """Each rule of that sort that the model breaks, and where."""
@@ -45,76 +68,11 @@ class Hardware:
         return [f"{rule.text}: {listing(offenders, 3)}." for rule, offenders in found if offenders]
 
 
-def _nodes_where(breaks: Callable[[NodeProto], bool]) -> Callable[[ModelProto], Iterator[str]]:
-    return lambda model: (walk.describe(node) for node in walk.nodes(model.graph) if breaks(node))
-
-
-def _conversions(model: ModelProto) -> Iterator[tuple[NodeProto, int | None, TensorProto | None]]:
-    """Each QuantizeLinear and DequantizeLinear, with its integer type and its zero point where they are known."""
-    known = {name: tensor for graph in walk.graphs(model.graph) for name, tensor in constants(graph).items()}
-    for node in walk.nodes(model.graph):
-        if node.op_type in _QDQ:
-            zero_point = known.get(walk.operand(node, 2))
-            if zero_point is not None:
-                yield node, zero_point.data_type, zero_point
-            elif node.op_type == "DequantizeLinear":
-                yield node, known[node.input[0]].data_type if node.input[0] in known else None, None
-            elif not walk.operand(node, 2):
-                yield node, walk.attribute(node, "output_dtype", 0) or TensorProto.UINT8, None
-
-
-def _types_where(breaks: Callable[[str], bool]) -> Callable[[ModelProto], Iterator[str]]:
-    def offenders(model: ModelProto) -> Iterator[str]:
-        for node, element_type, _ in _conversions(model):
-            if element_type and breaks(name := TensorProto.DataType.Name(element_type).lower()):
-                yield f"{walk.describe(node)} ({name})"
-
-    return offenders
-
-
-def _asymmetric(model: ModelProto) -> Iterator[str]:
-    for node, _, zero_point in _conversions(model):
-        if zero_point is not None and to_array(zero_point).astype(float).any():
-            yield walk.describe(node)
-
-
-def _dynamic_inputs(model: ModelProto) -> Iterator[str]:
-    for value in model.graph.input:
-        dims = dims_of(value.type)
-        if dims is None or not all(isinstance(size, int) and size >= 0 for size in dims):
-            yield f"input {value.name!r}"
-
-
-def _computes_in_integers(node: NodeProto) -> bool:
-    return node.op_type in INTEGER or node.op_type.startswith(("QLinear", "DynamicQuantize"))
-
-
-_TENSORRT = (
-    Rule("TensorRT needs symmetric quantization, with every zero point 0", _asymmetric),
-    Rule("TensorRT needs float biases, not int32 ones", _types_where(lambda name: name == "int32")),
-    Rule(
-        "TensorRT quantizes to int8, not to unsigned or 16-bit integers",
-        _types_where(lambda name: name.startswith("uint") or name == "int16"),
-    ),
-    Rule("TensorRT has no dynamic or integer operators, only the QDQ format", _nodes_where(_computes_in_integers)),
-    Rule("TensorRT lacks onnxruntime's contrib operators", _nodes_where(lambda node: node.domain == "com.microsoft")),
-)
-_QNN = (
-    Rule("QNN needs the QDQ format, not dynamic or integer operators", _nodes_where(_computes_in_integers)),
-    Rule("QNN has no loops", _nodes_where(lambda node: walk.is_op(node, "Loop", "Scan"))),
-    Rule("QNN has If only from onnxruntime-qnn 2.5 on", _nodes_where(lambda node: walk.is_op(node, "If")), False),
-    Rule(
-        "QNN needs fixed shapes; set them with `python -m onnxruntime.tools.make_dynamic_shape_fixed`",
-        _dynamic_inputs,
-        is_binding=False,
-    ),
-)
-CPU = Hardware("cpu", is_timed=True)
-# The option keeps an x86 kernel from saturating on weights that Arm's kernels take.
-ARM = Hardware("arm", platform.machine().lower() in ("arm64", "aarch64"), config={"session.x64quantprecision": "1"})
+CPU = Hardware("cpu", is_timed=True, can_saturate=True)
+ARM = Hardware("arm", _IS_ARM, imitates_arm=not _IS_ARM)
 # Unoptimized, a QDQ model rounds exactly where it says, and computes the rest in float.
-TENSORRT = Hardware("tensorrt", False, _TENSORRT, sessions.NONE)
-QNN = Hardware("qnn", False, _QNN, sessions.NONE)
+TENSORRT = Hardware("tensorrt", False, rules.TENSORRT, sessions.NONE)
+QNN = Hardware("qnn", False, rules.QNN, sessions.NONE)
 
 
 def hardware_named(name: str) -> Hardware:

@@ -66,6 +66,7 @@ def facts(result: CompareResult) -> list[tuple[str, str]]:
         rows.append(("Not fused", listing(found.unfused_nodes) or "none"))
     scales = [f"{name} = {value}" for name, value in found.absurd_scales.items()]
     rows.append(("Absurd scales", listing(scales) or "none"))
+    rows += [row for each in found.advice for row in (("Cause", each.cause), ("Cure", each.cure))]
     return [*rows, *(("Breaks a rule", rule) for rule in found.broken_rules), *(("Note", n) for n in found.notes)]
 
 
@@ -101,8 +102,7 @@ def _candidates(result: QuantizeResult, metric: str) -> list[str]:
 
 def _against_float(result: CompareResult) -> list[str]:
     found = result.comparison
-    cosines = [scores["cosine"] for scores in found.agreement.values() if scores["cosine"] is not None]
-    score = result.score if result.target else min(cosines, default=None)
+    score = result.score if result.target else found.worst_cosine
     if score is None or found.speedup is None:
         return []
     point = Point("quantized", result.verdict, found.speedup, score, True, result.bound, found.speedup_interval)

@@ -3,8 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from ortquant_fixes.runtime.tracing import TensorError
+
+
+@dataclass
+class Advice:
+    cause: str
+    cure: str
+    arguments: dict[str, Any]  # The cure, for onnxruntime's quantizer.
 
 
 @dataclass
@@ -26,6 +34,12 @@ class Comparison:
     broken_rules: list[str] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)  # How the outputs were read.
     ruined_outputs: dict[str, str] = field(default_factory=dict)  # Among those that the target's metric does not fit.
+    saturating_nodes: int = 0
+    advice: list[Advice] = field(default_factory=list)
+
+    @property
+    def worst_cosine(self) -> float | None:
+        return min((cosine for each in self.agreement.values() if (cosine := each["cosine"]) is not None), default=None)
 
 
 @dataclass(kw_only=True)

@@ -24,7 +24,7 @@ _MOST_PARTS = 32
 # `present.0.key` goes back in as `past_key_values.0.key`, `stateN` as `state`, and `h_out` as `h_in`.
 _STEP_WORDS = re.compile(r"past_key_values|present|past|new|next|prev|updated|output|input|out|in|[\W_]|[n0]$")
 _STATE_WORDS = re.compile(r"state|cache|past|memory|hidden|context|kv|^[hc]\d*$")
-_CACHE_NAMES = re.compile(r"presents?[\W_]*(\d|key|value|kv)", re.IGNORECASE)
+CACHE_NAMES = re.compile(r"presents?[\W_]*(\d|key|value|kv)", re.IGNORECASE)
 _EMBEDDING_NAMES = re.compile(r"hidden_state|embed|pooler|feature", re.IGNORECASE)
 _CLASS_NAMES = re.compile(r"logit|prob|score|class", re.IGNORECASE)
 _NORMALIZING = re.compile(r".*(Layer|RMS|Lp)Normalization")
@@ -81,11 +81,25 @@ def state_outputs(graph: GraphProto) -> list[str]:
     return [
         name
         for name in (value.name for value in graph.output)
-        if _CACHE_NAMES.match(name)
+        if CACHE_NAMES.match(name)
         or (has_past and re.match("presents?(?![a-z])", name.lower()))
         or _stem(name) in stems
         or name in continuing
     ]
+
+
+def state_inputs(graph: GraphProto, state: Sequence[str]) -> dict[str, str]:
+    """The input that takes each state, known by its name or as the only one of its type. Empty unless all have one."""
+    types = {value.name: value.type for value in (*graph.input, *graph.output)}
+    inputs = [value.name for value in graph.input]
+    by_stem = {_stem(name): name for name in inputs}
+
+    def taker(name: str) -> str:
+        alike = (each for each in inputs if types[each] == types[name])
+        return by_stem.get(_stem(name)) or ("" if (first := next(alike, "")) and next(alike, "") else first)
+
+    found = {name: taker(name) for name in state}
+    return found if len(set(found.values()) - {""}) == len(state) else {}
 
 
 def embedding_outputs(graph: GraphProto) -> set[str]:

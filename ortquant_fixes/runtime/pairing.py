@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -74,6 +74,10 @@ def _shape(value: Any) -> object:
     return [_shape(item) for item in value] if isinstance(value, list) else as_array(value).shape
 
 
+def _alike(array: NDArray[Any], other: Any) -> bool:
+    return isinstance(other, np.ndarray) and (array.shape, array.dtype) == (other.shape, other.dtype)
+
+
 def batch_sizes(feed: Feed) -> set[int]:
     return {len(array) for array in feed.values() if np.ndim(array) > 1}
 
@@ -116,6 +120,7 @@ class Pairing:
 
     def __init__(self, graph: GraphProto, wanted: Sequence[str] | None) -> None:
         self.names, self.state = outputs.choose_outputs(graph, wanted)
+        self.state_inputs = outputs.state_inputs(graph, self.state)
         self.channels = output_channels(graph)
         self.thresholds: dict[str, float] = {}  # For outputs and parts whose numbers may each be a yes or a no.
         self.parts = outputs.joined_parts(graph, self.names)
@@ -124,6 +129,7 @@ class Pairing:
         self._dims = {value.name: dims_of(value.type) for value in graph.output}
         self._one_number: dict[str, bool] = {}
         self.hid_padding = False
+        self.has_cache = any(map(outputs.CACHE_NAMES.match, self.state))
 
     def _hide_padding(self, name: str, feed: Feed, array: NDArray[Any]) -> tuple[NDArray[Any], Any]:
         """The array without what the mask hides, and which tokens are left, if rows were taken out."""
@@ -159,6 +165,16 @@ class Pairing:
     def state_pairs(self, expected: Mapping[str, Any], actual: Mapping[str, Any]) -> dict[str, Pair]:
         sides = {name: (as_array(expected[name]), as_array(actual[name])) for name in self.state}
         return {name: _renewed(a, b) for name, (a, b) in sides.items() if a.size and a.shape == b.shape}
+
+    def fed_back(self, feed: Feed, results: Mapping[str, Any]) -> Feed | None:
+        """The feed with the state that it led to. None for a state that grows, as other inputs must grow with it."""
+        state = {taker: results[name] for name, taker in self.state_inputs.items()}
+        fits = all(isinstance(new, np.ndarray) and _alike(new, feed.get(name)) for name, new in state.items())
+        return {**feed, **state} if state and fits else None
+
+    def keys_of(self, names: Iterable[str]) -> set[str]:
+        """Under which `pairs` gives these outputs and their parts."""
+        return {key for name in names for key in (name, *(f"{name}[{part}]" for part in self.parts.get(name, ())))}
 
     def class_axis(self, name: str, feed: Feed, array: NDArray[Any]) -> int | None:
         """None where each position has only one number."""

@@ -20,7 +20,7 @@ Outputs = Mapping[str, Any]
 
 
 class Reference:
-    """`model` has its weights in `weights`. Without `outputs` all count, state only if it is about ruined."""
+    """`model` has its weights in `weights`. Without `outputs` all count, also the state that is fed back."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class Reference:
         return dict(self.pairing.pairs(feed, expected, actual, maps, label))
 
     def noise(self, pairs: Mapping[str, Pair | None], state: Mapping[str, Pair] = {}) -> float:
-        """The sum of their shares of noise. The worst state adds what it has beyond a tenth of the ruinous share."""
+        """The sum of their shares of noise. The worst state adds its own; a cache only what brings it near ruin."""
         in_state = max((pair.noise_share(False) for pair in state.values()), default=0)
         shares = (1.0 if pair is None else pair.noise_share(self.ignores_shifts) for pair in pairs.values())
-        return sum(shares) + max(in_state - RUINOUS_NOISE / 10, 0)
+        return sum(shares) + max(in_state - (RUINOUS_NOISE / 10 if self.pairing.has_cache else 0), 0)

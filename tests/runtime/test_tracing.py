@@ -152,7 +152,7 @@ def test_past_the_deadline_thirty_samples_are_still_judged():
 def test_the_notes_of_a_measurement(samples, notes):
     facts, judge = (
         Comparison(1, 1, 0, 0),
-        SimpleNamespace(pairing=SimpleNamespace(hid_padding=True), assumptions=[], target=None),
+        SimpleNamespace(pairing=SimpleNamespace(hid_padding=True), study=SimpleNamespace(assumptions=[]), target=None),
     )
     comparison.add_measurements(facts, judge, judging.Evaluation(samples, agreement={"y": {}}), Speed(2, 1, 3))
     assert (facts.samples, facts.agreement, facts.speedup, facts.speedup_interval) == (samples, {"y": {}}, 2, [1, 3])

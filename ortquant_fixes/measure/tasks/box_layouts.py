@@ -10,6 +10,7 @@ import numpy as np
 
 from ortquant_fixes.measure.tasks.reading import Array, Arrays, Evidence, Settings, are_probabilities, spelt
 
+_MOST_TRIED = 8
 _COLUMN = re.compile(r"(box|objectness|score|label|classes|skip)(?::([1-9]\d*))?")
 # Of tables that have been through suppression: YOLOv10's, YOLOv7's, OpenVINO's and PaddleDetection's.
 _FINISHED = ("box+score+label", "skip+box+label+score", "skip+label+score+box", "label+score+box")
@@ -123,7 +124,12 @@ def _partners(evidence: Evidence, boxes: str, axis: int, settings: Settings) -> 
 def _column_axes(arrays: Sequence[Array], settings: Settings) -> list[int]:
     """The likeliest comes first: there are more candidates than columns, and the columns' number never changes."""
     example = max(arrays, key=np.size)
-    if example.dtype.kind != "f" or example.ndim < 2 or not example.size:
+    if (
+        example.dtype.kind != "f"
+        or example.ndim < 2
+        or not example.size
+        or any(a.ndim != example.ndim for a in arrays if a.size)
+    ):
         return []
     axes = [settings.index("axis", example.ndim, 0) or 0] if "axis" in settings else [example.ndim - 1, 1]
     fixed = (axis for axis in axes if all(a.shape[axis] == example.shape[axis] >= 4 for a in arrays if a.size))
@@ -134,7 +140,7 @@ def find_layout(evidence: Evidence, settings: Settings) -> Layout | None:
     names = sorted(
         evidence.outputs, key=lambda name: ("box" not in name.lower(), evidence.example(name).shape[-1:] != (4,))
     )
-    for name in [settings.choice("boxes", names, "")] if "boxes" in settings else names:
+    for name in [settings.choice("boxes", names, "")] if "boxes" in settings else names[:_MOST_TRIED]:
         for axis in _column_axes(evidence.outputs[name], settings):
             scores, labels, come_first = _partners(evidence, name, axis, settings)
             try:

@@ -1,0 +1,100 @@
+"""Add up one model's losses over the samples, for each output and part."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ortquant_fixes.errors import OrtQuantError, listing
+from ortquant_fixes.measure.bounds import Losses
+from ortquant_fixes.measure.labels import LabelCheck
+from ortquant_fixes.measure.metrics import METRICS, Loss, Metric
+from ortquant_fixes.measure.study import Study
+from ortquant_fixes.runtime.output_error import RUINOUS_NOISE, Pair
+from ortquant_fixes.runtime.pairing import as_array
+from ortquant_fixes.runtime.reference import Outputs
+
+# What the target's metric does not fit is held to the first of these that does: to the loss at which it is ruined.
+_RUINOUS = {METRICS["sqnr"]: RUINOUS_NOISE, METRICS["top1"]: 0.25}
+
+
+class Tally:
+    def __init__(self, study: Study, metrics: Sequence[Metric]) -> None:
+        self.study, self.metrics = study, metrics
+        self.resized = Counter[str]()  # In how many samples an output's shape is not float's.
+        self._rows: dict[str, dict[Metric, list[tuple[Any, Any]]]] = defaultdict(lambda: defaultdict(list))
+        self._labels = defaultdict[str, LabelCheck](LabelCheck)
+        self._small, self._guardable = set(study.small), dict[str, Metric]()
+
+    def _add(self, key: str, metric: Metric, loss: Loss) -> None:
+        if loss and (np.any(loss[0]) or np.any(loss[1])):
+            self._rows[key][metric].append(loss)
+
+    def add_pair(self, key: str, pair: Pair, metrics: Sequence[Metric], suffix: str = "") -> None:
+        """By those metrics, and by the one that shows ruin."""
+        guard = METRICS["sqnr" if pair.is_float else "top1"]
+        if key not in self.study.read:
+            self._guardable[key + suffix], metrics = guard, list(dict.fromkeys([*metrics, guard]))
+        if key in self._small:
+            self._small.add(key + suffix)
+        for metric in metrics:
+            is_answerless = key in self.study.read or (pair.is_float and key in self.study.answerless)
+            if not (metric.are_counts and is_answerless):
+                self._add(key + suffix, metric, metric.loss(pair))
+        if METRICS["accuracy_drop"] in metrics:
+            self._labels[key + suffix].add(pair)
+
+    def add(self, pairs: Mapping[str, Pair | None], expected: Outputs, actual: Outputs, suffix: str = "") -> None:
+        """One run of both models. `suffix` tells a sample's further run from its first."""
+        for key, pair in pairs.items():
+            if pair:
+                self.add_pair(key, pair, self.metrics, suffix)
+            elif key not in self.study.read:
+                self.resized[key + suffix] += 1
+        if (task := self.study.task) and task in self.metrics:
+            for reading in self.study.readings:
+                sides = ({name: as_array(side[name]) for name in reading.outputs} for side in (expected, actual))
+                self._add(reading.name + suffix, task, reading.loss(*sides))
+
+    def fits(self, metric: Metric) -> bool:
+        return any(metric in rows for rows in self._rows.values())
+
+    def _losses(self, key: str, metric: Metric) -> Losses | None:
+        rows = self._rows.get(key, {}).get(metric)
+        return metric.losses(rows, evens_out=key not in self._small) if rows else None
+
+    def agreement(self, left_out: Sequence[str]) -> dict[str, dict[str, float | None]]:
+        def score(key: str, metric: Metric) -> float | None:
+            losses = None if key in self.resized and not metric.reading else self._losses(key, metric)
+            return None if losses is None else metric.score(losses.mean)
+
+        return {
+            key: {m.name: score(key, m) for m in self.metrics if not m.reading or m in self._rows.get(key, ())}
+            for key in dict.fromkeys([*self._rows, *self.resized])
+            if key not in left_out
+        }
+
+    def judged(self, metric: Metric, left_out: Sequence[str]) -> dict[str, Losses]:
+        """The losses of the outputs that the metric fits, and for which the labels are meant."""
+        found = {key: each for key in self._rows if key not in left_out and (each := self._losses(key, metric))}
+        unfit = [key for key in found if self._labels[key].fails]
+        if unfit and len(unfit) == len(found):
+            accuracies = listing([f"{self._labels[key].accuracy:.0%} for {key!r}" for key in unfit])
+            raise OrtQuantError(
+                f"The labels do not fit the float model, whose accuracy on them is {accuracies}, so no drop can show. "
+                "Check that they count from 0, in the model's order of classes, or use the target top1."
+            )
+        return {key: losses for key, losses in found.items() if key not in unfit}
+
+    def ruin(self) -> dict[str, str | None]:
+        """For each output and part that no reading answers for, its figure if it is ruined."""
+        found = {}
+        for key, metric in self._guardable.items():
+            if losses := self._losses(key, metric):
+                found[key] = (
+                    None if losses.mean <= _RUINOUS[metric] else f"{metric.name} {metric.score(losses.mean):.3g}"
+                )
+        return found
