@@ -15,7 +15,7 @@ LEAST_SAMPLES = 10  # Fewer say too little about their own spread for a bootstra
 _RESAMPLES, _VALUES_AT_ONCE = 2000, 2**20
 _NORMAL_80, _NORMAL_95 = 0.842, 1.645
 _LEAST_ERRING = 5
-_TAIL, _MOST_BEYOND_WORST = 4, 25  # benchmarks/verdicts.py shows what these are worth.
+_TAIL, _SHARES_TAIL, _MOST_BEYOND_WORST = 4, 2, 25  # benchmarks/verdicts.py shows what these are worth.
 _OUTLIER_FACTOR = 20
 _MOST_SAMPLES_ADVISED = 10**5
 
@@ -87,7 +87,7 @@ class Losses:
         loss = np.append(self.loss, unseen * weight[-1])
         random, means = np.random.default_rng(0), []
         rows = min(max(_VALUES_AT_ONCE // len(loss), 1), _RESAMPLES)
-        times = np.append(np.full(len(self), repeats), 1)
+        times = 1 if repeats == 1 else np.append(np.full(len(self), repeats), 1)
         for _ in range(_RESAMPLES // rows):
             shares = random.standard_gamma(times, (rows, len(loss)))
             means.append(shares @ loss / (shares @ weight))
@@ -165,6 +165,6 @@ class Shares(Losses):
             return self._binomial_bound(count)
         repeats = count / len(self)
         is_too_little = np.count_nonzero(self.loss) * repeats < _LEAST_ERRING
-        unseen = max(self._unseen_loss(), self.unseen_share if is_too_little else 0)
+        unseen = min(max(_SHARES_TAIL * self._unseen_loss(), self.unseen_share if is_too_little else 0), 1)
         normal = self.mean + _NORMAL_95 * self._error / math.sqrt(repeats)
         return min(max(self._bootstrap(unseen, repeats), normal), 1)
