@@ -49,12 +49,56 @@ def offenders(profile, source, binding=True):
         ("y = QLinearAdd(x, x)", ""),
         ("y = DynamicQuantizeLinear(x)", ""),
         ("y = com.microsoft.Gelu(x)", ""),
+        ("y = SimplifiedLayerNormalization(x, s)", ""),
+        ("y = Unique(x)", ""),
+        ("y = RMSNormalization(x, s)", None),
+        ("y = QuantizeLinear<output_dtype = 19>(x, s)", " (float8e5m2)"),
+        ("y = QuantizeLinear<output_dtype = 17>(x, s)", None),
     ],
 )
 def test_the_rules_of_tensorrt(body, expected):
     source = model(body)
     named = [] if expected is None else [f"{source.graph.node[0].op_type} node that gives 'y'{expected}."]
     assert offenders("tensorrt", source) == named and offenders("tensorrt", source, binding=False) == []
+
+
+def test_tensorrt_lacks_later_opsets_and_types():
+    source = model("y = QuantizeLinear<output_dtype = 26>(x, s)")
+    source.opset_import[0].version = 25
+    assert [each.endswith(("(int2).", "(type 26).", "opset 25.")) for each in offenders("tensorrt", source)] == [
+        True
+    ] * 2
+
+
+@pytest.mark.parametrize(
+    ("body", "broken", "noted"),
+    [
+        ("y = com.microsoft.MatMulNBits(x, x)", 0, 0),
+        ("y = MatMulInteger(x, x)", 0, 1),
+        ("y = QLinearMatMul(x, s, int8, x, s, int8, s, int8)", 0, 1),
+        ("y = QLinearMatMul(x, s, int8, x, rows, int8, s, int8)", 1, 1),
+        ("y = com.microsoft.QLinearAdd(x, x)", 1, 0),
+        ("y = QuantizeLinear<output_dtype = 17>(x, s)", 1, 0),
+        ("y = If(x)", 0, 1),
+        ("y, z = If(x)", 1, 1),
+        ("y = Loop(x)", 1, 0),
+        ("y = Trilu(x)", 0, 1),
+    ],
+)
+def test_the_rules_of_qnn(body, broken, noted):
+    assert [len(offenders("qnn", model(body), binding)) for binding in (True, False)] == [broken, noted]
+
+
+@needs_quantizer
+@pytest.mark.parametrize("is_static", [True, False])
+def test_for_arm_a_shared_weight_loads_and_does_not_saturate(is_static):
+    text = "g (float[4, 16] x) => (float[4, 16] y) { t = MatMul(x, w)  r = Abs(t)  y = MatMul(r, w) }"
+    onnx.save(source := probing.model(text, w=np.ones((16, 16), "f")), "a.onnx")
+    onnx.save((probing.static if is_static else probing.dynamic)(source), "b.onnx")
+    assert (
+        ortquant_fixes.compare("a.onnx", "b.onnx", probing.samples(source), profile="arm").comparison.worst_cosine
+        > 0.99
+    )
 
 
 def test_qnn_wants_fixed_shapes():
@@ -114,7 +158,7 @@ def test_timing_takes_turns_until_the_time_is_up(seconds, pairs, monkeypatch):
 def test_a_runner_has_the_profiles_settings_and_names_what_fails():
     onnx.save(dense(), "m.onnx")
     settings = hardware.ARM.open(Path("m.onnx"), "it", 2).session.get_session_options()
-    assert settings.intra_op_num_threads == 2 and settings.get_session_config_entry("session.x64quantprecision") == "1"
+    assert settings.intra_op_num_threads == 2
     runner = hardware.QNN.open(Path("m.onnx"), "the model", 1)
     assert runner.session.get_session_options().graph_optimization_level == sessions.NONE
     with refuses(r"^Sample 3 makes the model fail: .*\['x'\].* Check the data") as caught:

@@ -366,7 +366,7 @@ def test_an_option_that_breaks_the_profiles_rules_misses_the_target():
         (probing.static, "tensorrt", ["every zero point 0", "float biases"]),
         (probing.dynamic, "tensorrt", ["only the QDQ format"]),
         (probing.operators, "tensorrt", ["zero point 0", "(uint8)", "only the QDQ format", "contrib"]),
-        (probing.dynamic, "qnn", ["needs the QDQ format"]),
+        (probing.operators, "qnn", ["needs the QDQ format"]),
         (probing.static, "qnn", []),
     ],
 )
