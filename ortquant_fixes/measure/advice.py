@@ -10,8 +10,7 @@ from onnx import GraphProto, ModelProto, TensorProto
 
 from ortquant_fixes.graph import dataflow, walk
 from ortquant_fixes.graph.int8_weights import channel_axis
-from ortquant_fixes.graph.qdq import Pairs
-from ortquant_fixes.graph.quantized_tensors import activation_encodings
+from ortquant_fixes.graph.qdq import Pairs, activation_encodings
 from ortquant_fixes.measure.results import Advice, Comparison
 from ortquant_fixes.measure.rules import integer_weights
 from ortquant_fixes.runtime.tracing import ScaleGroup, TensorError, scale_groups, with_nested

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.qdq import Pairs
-from ortquant_fixes.graph.quantized_tensors import INTEGER, heavy_nodes
+from ortquant_fixes.graph.qdq import INTEGER, Pairs, heavy_nodes
 from ortquant_fixes.graph.types import dims_of
 from ortquant_fixes.graph.weights import to_array
 
@@ -142,7 +141,7 @@ def _is_unknown_to_tensorrt(node: NodeProto) -> bool:
     """onnxruntime has operators of its own in the default domain too, such as SimplifiedLayerNormalization."""
     if not walk.is_op(node, node.op_type) or node.op_type in _TENSORRT_HAS.split() or node.op_type.startswith("TRT_"):
         return False
-    return node.op_type in _TENSORRT_LACKS.split() or not onnx.defs.has(node.op_type)
+    return node.op_type in _TENSORRT_LACKS.split() or not (onnx.defs.has(node.op_type) or _computes_in_integers(node))
 
 
 def _is_control_flow_beyond_qnn(node: NodeProto) -> bool:

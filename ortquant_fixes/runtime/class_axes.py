@@ -8,7 +8,7 @@ from onnx import GraphProto, NodeProto
 
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.order import sweeps
-from ortquant_fixes.graph.quantized_tensors import constants
+from ortquant_fixes.graph.qdq import constants
 
 _KEEPING_AXES = {
     *("Identity", "Cast", "CastLike", "Dropout", "Add", "Sub", "Mul", "Div", "Sum", "Mean", "Max", "Min", "Where"),

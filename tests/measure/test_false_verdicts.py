@@ -82,7 +82,8 @@ def test_a_long_past_does_not_hide_a_caches_new_entry():
 
 
 def test_a_state_is_fed_back():
-    text = "g (float[1, 8] x, float[1, 8] state) => (float[1, 8] y, float[1, 8] stateN) { y = Neg(state)  stateN = Mul(x, w) }"
+    text = """g (float[1, 8] x, float[1, 8] state) => (float[1, 8] y, float[1, 8] stateN) {
+        y = Neg(state)  stateN = Mul(x, w) }"""
     result = compared(text, [(normal(1, 8), normal(1, 8)) for _ in range(12)], "sqnr=30", 1, 1.1)
     assert result.outcome == "missed" and result.score == pytest.approx(20)
     assert result.comparison.agreement["y"]["sqnr"] == 150 and not result.comparison.ruined_outputs
