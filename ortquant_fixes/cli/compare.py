@@ -36,5 +36,5 @@ def run(arguments: argparse.Namespace) -> int:
             ("Harms most", f"{each.name} ({each.op_type}): alone it leaves the outputs {each.output_sqnr:.1f} dB")
             for each in result.comparison.worst_tensors[:_WORST_SHOWN]
         ]
-        findings.print_rows(result.verdict, [*report.facts(result), *harms])
+        findings.print_rows(result.verdict, [*report.facts(result), *harms, *report.advice(result.comparison)])
     return 0 if result.ok else 1

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto
 
+from ortquant_fixes.errors import listing
 from ortquant_fixes.graph import dataflow, walk
 from ortquant_fixes.graph.int8_weights import channel_axis
 from ortquant_fixes.graph.qdq import Pairs, activation_encodings
@@ -72,29 +73,29 @@ def _harmful_tensors(original: GraphProto, quantized: GraphProto, tensors: Seque
     producers = dataflow.producers(walk.nodes(original))
     for name in worst:
         nodes += groups[name].nodes if name in groups else with_nested(producers[name]) if name in producers else []
-    cause = f"Most of the error arises at {len(worst)} of {len(ranked)} tensors, above all at {worst[0]!r}."
+    cause = f"Most of the error arises at {listing([repr(name) for name in worst], 3)}."
     if nodes and all(node.name for node in nodes):
         names = list(dict.fromkeys(node.name for node in nodes))
-        yield Advice(cause, f"Pass nodes_to_exclude={names}.", {"nodes_to_exclude": names})
+        yield Advice(cause, f"Pass nodes_to_exclude={names}, and compare again.", {"nodes_to_exclude": names})
     else:
         cure = "Only named nodes can be excluded. Name them, or let `ortquant-fixes quantize --target` do both."
         yield Advice(cause, cure, {})
 
 
 def advise(original: ModelProto, quantized: ModelProto, facts: Comparison, is_accurate: bool) -> list[Advice]:
-    """The cures that cost no speed come first."""
-    found = [] if is_accurate else list(_uneven_channels(original.graph, quantized.graph))
+    """The causes of error come first, and then those of slowness."""
+    found = []
+    if not is_accurate:
+        found += _uneven_channels(original.graph, quantized.graph)
+        for each in _harmful_tensors(original.graph, quantized.graph, facts.tensors):
+            cure = f"If the above is not enough, {each.cure[0].lower()}{each.cure[1:]}" if found else each.cure
+            found.append(replace(each, cure=cure))
+    if facts.saturating_nodes and not is_accurate:
+        cause = f"Full-range weights in {_layers(facts.saturating_nodes)} can saturate on x86 processors without VNNI."
+        found.append(Advice(cause, "Pass reduce_range=True.", {"reduce_range": True}))
     pairs = Pairs(quantized.graph)
     points = (pairs.zero_point(name) for name in pairs.dequantizers if pairs.weight(name) is None)
     if facts.unfused_nodes and any(point is not None and point.data_type == TensorProto.INT8 for point in points):
         cause = f"With int8 activations onnxruntime runs {_layers(len(facts.unfused_nodes))} in float, which is slow."
         found.append(Advice(cause, "Pass activation_type=QuantType.QUInt8.", {"activation_type": "QUInt8"}))
-    if facts.saturating_nodes and not is_accurate:
-        cause = f"Full-range weights in {_layers(facts.saturating_nodes)} can saturate on x86 processors without VNNI."
-        found.append(Advice(cause, "Pass reduce_range=True.", {"reduce_range": True}))
-    if not is_accurate:
-        is_last_resort = any(each.arguments.keys() - {"activation_type"} for each in found)
-        for each in _harmful_tensors(original.graph, quantized.graph, facts.tensors):
-            cure = f"If the above is not enough, {each.cure[0].lower()}{each.cure[1:]}" if is_last_resort else each.cure
-            found.append(replace(each, cure=cure))
     return found

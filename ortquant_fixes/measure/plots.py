@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from html import escape
 
 from ortquant_fixes.errors import printable
-from ortquant_fixes.runtime.output_error import MOST_DECIBELS
 from ortquant_fixes.runtime.tracing import TensorError
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 760, 380, 76, 30, 14, 44
 _LABEL_WIDTH, _LABEL_HEIGHT = 16, 12
+_FLOAT_ROUNDING_DB = 110  # One tensor that differs by no more would flatten the plot of all others.
 _NEAR_ONE, _USUAL_TARGET = ("top1", "cosine", "detections", "text", "mask"), 0.99
 # From the target, a step that is just worth seeing.
 _UNITS: dict[str, Callable[[float], float]] = {
@@ -110,7 +110,7 @@ class _Plot:
 
 
 def error_plot(tensors: Sequence[TensorError], worst: Sequence[TensorError]) -> str:
-    noisy = [tensor for tensor in tensors if tensor.sqnr < MOST_DECIBELS]
+    noisy = [tensor for tensor in tensors if tensor.sqnr < _FLOAT_ROUNDING_DB]
     if not noisy:
         return "<p>No tensor that both models have under one name differs.</p>"
     levels, marked = [tensor.sqnr for tensor in noisy], {tensor.name for tensor in worst}
@@ -133,6 +133,7 @@ class Point:
     is_chosen: bool = False
     bound: float | None = None
     cost_interval: Sequence[float] | None = None
+    misses: bool = False
 
 
 def tradeoff_plot(points: Sequence[Point], cost_title: str, metric: str, target: float | None) -> str:
@@ -150,7 +151,7 @@ def tradeoff_plot(points: Sequence[Point], cost_title: str, metric: str, target:
             plot.path("whisker", f"M{x} {y}V{plot.y(point.bound)}m-3 0h6")
         if point.cost_interval:
             plot.path("whisker", f"M{plot.x(point.cost_interval[0])} {y}H{plot.x(point.cost_interval[1])}")
-        kind, radius = ("good", 6) if point.is_chosen else ("point", 4)
+        kind, radius = ("bad" if point.misses else "good", 6) if point.is_chosen else ("point", 4)
         plot.dot(point.cost, point.score, kind, radius, f"{point.label}: {point.hint}")
     labelled: list[tuple[float, float]] = []
     for point in sorted(points, key=lambda point: not point.is_chosen):

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ortquant_fixes.errors import listing
 from ortquant_fixes.measure.plots import Point, error_plot, text, tradeoff_plot
 from ortquant_fixes.measure.results import CompareResult, Comparison, QuantizeResult
-from ortquant_fixes.measure.verdict import MET, NOT_SHOWN
+from ortquant_fixes.measure.verdict import MET, MISSED, NOT_SHOWN
 from ortquant_fixes.storage.transaction import whole_file
 
 _STYLE = """
@@ -56,7 +57,7 @@ def facts(result: CompareResult) -> list[tuple[str, str]]:
         figures = ", ".join(_FORMATS[key].format(value) for key, value in scores.items() if value is not None)
         rows.append(("Agreement", f"{name}: {figures or 'not comparable; see the notes'} ({found.samples} samples)"))
     if found.assumptions:
-        hint = " To correct that, add such settings to the target, after a comma." if result.target else ""
+        hint = " To correct a setting, add it to the target after a comma." if result.target else ""
         rows.append(("Assumed", " ".join(found.assumptions) + hint))
     if found.speedup is not None:
         rows.append(("Speed", f"{_speed(found.speedup, found.speedup_interval)} of float's"))
@@ -66,8 +67,11 @@ def facts(result: CompareResult) -> list[tuple[str, str]]:
         rows.append(("Not fused", listing(found.unfused_nodes) or "none"))
     scales = [f"{name} = {value}" for name, value in found.absurd_scales.items()]
     rows.append(("Absurd scales", listing(scales) or "none"))
-    rows += [row for each in found.advice for row in (("Cause", each.cause), ("Cure", each.cure))]
     return [*rows, *(("Breaks a rule", rule) for rule in found.broken_rules), *(("Note", n) for n in found.notes)]
+
+
+def advice(found: Comparison) -> list[tuple[str, str]]:
+    return [row for each in found.advice for row in (("Cause", each.cause), ("Cure", each.cure))]
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]], long: int) -> str:
@@ -106,6 +110,7 @@ def _against_float(result: CompareResult) -> list[str]:
     if score is None or found.speedup is None:
         return []
     point = Point("quantized", result.verdict, found.speedup, score, True, result.bound, found.speedup_interval)
+    point = replace(point, misses=result.outcome == MISSED)
     plot = tradeoff_plot([point], "speed against float", result.target or "cosine", result.target_value)
     return ["<h2>Accuracy against speed</h2>", plot]
 
@@ -116,7 +121,8 @@ def _errors(found: Comparison) -> list[str]:
         worst = [(t.name, t.op_type, f"{t.output_sqnr:.1f} dB", f"{t.sqnr:.1f} dB") for t in found.worst_tensors]
         parts += [
             "<h2>The tensors that harm the outputs most</h2>",
-            "<p>The outputs' SQNR is with only the error that arises at this tensor; lower is worse.</p>",
+            "<p>They are red in the plot. The outputs' SQNR is with only the error that arises at this tensor; "
+            "lower is worse.</p>",
             _table(("Tensor", "From", "Outputs' SQNR", "Its own SQNR"), worst, 0),
         ]
     return parts
@@ -125,6 +131,8 @@ def _errors(found: Comparison) -> list[str]:
 def write_page(path: Path, result: CompareResult) -> None:
     mood = {MET: "good", NOT_SHOWN: "unsure"}.get(result.outcome or "", "plain" if result.ok else "bad")
     parts = [f'<h1 class="{mood}">{text(result.verdict)}</h1>', _table((), facts(result), 1)]
+    if result.comparison.advice:
+        parts += ["<h2>Causes and cures</h2>", _table((), advice(result.comparison), 1)]
     if isinstance(result, QuantizeResult) and result.target:
         parts += _candidates(result, result.target)
     else:

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper
-from support import dense, needs_quantizer, refuses
+from support import dense, needs_quantizer, refuses, upstream
 
 import ortquant_fixes
 from ortquant_fixes.fixes import probing
@@ -94,7 +94,8 @@ def test_the_rules_of_qnn(body, broken, noted):
 def test_for_arm_a_shared_weight_loads_and_does_not_saturate(is_static):
     text = "g (float[4, 16] x) => (float[4, 16] y) { t = MatMul(x, w)  r = Abs(t)  y = MatMul(r, w) }"
     onnx.save(source := probing.model(text, w=np.ones((16, 16), "f")), "a.onnx")
-    onnx.save((probing.static if is_static else probing.dynamic)(source), "b.onnx")
+    with upstream():
+        onnx.save((probing.static if is_static else probing.dynamic)(source), "b.onnx")
     assert (
         ortquant_fixes.compare("a.onnx", "b.onnx", probing.samples(source), profile="arm").comparison.worst_cosine
         > 0.99

@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 import pytest
 
 from ortquant_fixes.measure import comparison, plots, report
-from ortquant_fixes.measure.results import CompareResult, Comparison, QuantizeResult, TensorError, Trial
+from ortquant_fixes.measure.results import Advice, CompareResult, Comparison, QuantizeResult, TensorError, Trial
 
 TENSORS = [
     TensorError("a", "Conv", 40, 0),
@@ -185,6 +185,12 @@ def test_the_headline_has_the_colour_of_the_outcome(outcome, ok, mood):
     assert (
         f'<h1 class="{mood}">é</h1>' in Page(CompareResult(ok=ok, verdict="é", outcome=outcome, comparison=BARE)).source
     )
+
+
+def test_the_page_of_a_missed_target_has_a_red_point_and_the_cures():
+    facts = replace(FULL, advice=[Advice("<a>", "b", {})])
+    page = Page(CompareResult(ok=False, verdict="No", outcome="missed", target="mask", score=0.1, comparison=facts))
+    assert ["Cause", "<a>"] in page.rows and ["Cure", "b"] in page.rows and circles(page.plots[0])[0][1] == "bad"
 
 
 def test_a_page_that_cannot_be_written_is_named(monkeypatch):

@@ -93,7 +93,7 @@ def test_the_same_objects_score_alike_in_every_layout(name):
     result = judged("detections=0.9", *sides)
     assert (result.outcome, result.score) == ("missed", pytest.approx(2 / 5))
     assert not any(scores["top1"] for scores in result.comparison.agreement.values())
-    settings = result.comparison.assumptions[0].split()[4].rstrip(".")
+    settings = result.comparison.assumptions[0].partition(" with ")[2].partition(". ")[0].rstrip(".")
     assert judged(f"detections=0.9,{settings}", *sides).score == result.score
 
 

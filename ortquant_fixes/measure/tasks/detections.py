@@ -84,10 +84,10 @@ class Detections(Reading):
             self.is_unmistakable = "box" in self.name.lower() or bool(np.median(boxes) > 1 and not are_logits)
         else:  # Pixels beside probabilities.
             self.is_unmistakable = bool(np.median(boxes) > 1 and len(rows) > len(evidence.feeds))
-        chosen = spelt(box=self.box, activation=self.activation, background=self.background)
-        self.assumed = (
-            f"Objects are read with {layout.settings},{chosen},threshold={self.threshold:g},iou={self.iou:g}."
+        chosen = spelt(
+            box=self.box, activation=self.activation, background=self.background, threshold=self.threshold, iou=self.iou
         )
+        self.assumed = f"Objects are read with {layout.settings}, {chosen}."
         if others := [repr(name) for name in self.outputs if name not in layout.outputs]:
             self.assumed += f" What else belongs to each object is not judged: {', '.join(others)}."
         if rows.shape[1] > (used := max(place.stop for place in self.places.values())):

@@ -92,7 +92,7 @@ def dominant(classes: Iterable[Array]) -> int | None:
 
 def spelt(**settings: object) -> str:
     """As the user would write them."""
-    return ",".join(f"{key}={'none' if value is None else value}" for key, value in settings.items())
+    return ", ".join(f"{key}={'none' if value is None else value}" for key, value in settings.items())
 
 
 class Reading(ABC):
