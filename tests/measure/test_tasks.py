@@ -116,6 +116,16 @@ def test_settings_correct_how_objects_are_read():
             judged(f"detections=0.9,{setting}", *sides)
 
 
+def test_given_columns_go_along_the_axis_that_has_probabilities():
+    sides = [
+        join(each, np.zeros((1, 6, 9)))
+        for each in (LAYOUTS["yolov8-transposed"](*parts(o, 6)) for o in (OBJECTS, MOVED))
+    ]
+    for side in sides:
+        side[..., :4] *= 640
+    assert judged("detections=0.9,columns=box+classes", *sides).score == pytest.approx(2 / 5)
+
+
 def test_a_detector_has_no_top1_whatever_the_target():
     sides = [LAYOUTS["yolov8"](*parts(objects)) for objects in (OBJECTS, MOVED)]
     for target in (None, "cosine=0.9"):

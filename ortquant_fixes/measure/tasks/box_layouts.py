@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ortquant_fixes.measure.tasks.reading import Array, Arrays, Evidence, Settings, are_probabilities, spelt
 
+SCORE_COLUMNS = ("classes", "score", "objectness")
 _MOST_TRIED = 8
 _COLUMN = re.compile(r"(box|objectness|score|label|classes|skip)(?::([1-9]\d*))?")
 # Of tables that have been through suppression: YOLOv10's, YOLOv7's, OpenVINO's and PaddleDetection's.
@@ -26,7 +27,7 @@ def _places(columns: str, width: int) -> dict[str, slice] | None:
         if not start < stop <= width:
             return None
         places[match[1]], start = slice(start, stop), stop
-    return places if "box" in places and places.keys() & {"score", "classes", "objectness"} else None
+    return places if "box" in places and places.keys() & SCORE_COLUMNS else None
 
 
 @dataclass(frozen=True)
@@ -136,7 +137,8 @@ def _column_axes(arrays: Sequence[Array], settings: Settings) -> list[int]:
     return sorted(dict.fromkeys(fixed), key=lambda axis: max(example.shape[axis], 7))
 
 
-def find_layout(evidence: Evidence, settings: Settings) -> Layout | None:
+def _layouts(evidence: Evidence, settings: Settings) -> Iterator[tuple[Layout, bool]]:
+    """Those that fit, the likeliest first, and whether its scores are probabilities or an output of their own."""
     names = sorted(
         evidence.outputs, key=lambda name: ("box" not in name.lower(), evidence.example(name).shape[-1:] != (4,))
     )
@@ -155,8 +157,18 @@ def find_layout(evidence: Evidence, settings: Settings) -> Layout | None:
                 columns = ("box+score" if count == 1 else f"box+classes:{count}") + "+label" * bool(labels)
             else:
                 columns = _columns_of_table(rows, axis == example.ndim - 1)
-            if _places(columns, width):
-                return Layout(name, axis, columns, scores, labels, come_first)
-    if "columns" in settings:
+            if places := _places(columns, width):
+                are_scores = (_are_scores(rows[:, places[key]]) for key in places.keys() & SCORE_COLUMNS)
+                yield Layout(name, axis, columns, scores, labels, come_first), bool(scores) or all(are_scores)
+
+
+def find_layout(evidence: Evidence, settings: Settings) -> Layout | None:
+    """The user's columns may fit either axis, so scores are taken for logits only where none has probabilities."""
+    first = None
+    for layout, is_plain in _layouts(evidence, settings):
+        if is_plain:
+            return layout
+        first = first or layout
+    if first is None and "columns" in settings:
         raise settings.refuse("columns", "parts that fit the output's width, such as box+objectness+classes:80")
-    return None
+    return first

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ortquant_fixes.measure.tasks.box_layouts import Layout, find_layout
+from ortquant_fixes.measure.tasks.box_layouts import SCORE_COLUMNS, Layout, find_layout
 from ortquant_fixes.measure.tasks.reading import (
     Array,
     Arrays,
@@ -69,7 +69,7 @@ class Detections(Reading):
         boxes = rows[:, self.places["box"]]
         is_ordered = (boxes[:, 2:] >= boxes[:, :2]).all(1).mean() > 0.95
         self.box = settings.choice("box", ("xyxy", "cxcywh", "xywh"), "xyxy" if is_ordered else "cxcywh")
-        self.scores = next(self.places[key] for key in ("classes", "score", "objectness") if key in self.places)
+        self.scores = next(self.places[key] for key in SCORE_COLUMNS if key in self.places)
         scores = rows[:, self.scores]
         are_logits, count = not are_probabilities([scores[scores != -1]]), scores.shape[1]
         # Where the classes compete, one of them stands for "no object", and wins most rows.
