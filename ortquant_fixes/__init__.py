@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ortquant_fixes.measure.recording import record
     from ortquant_fixes.measure.results import CompareResult, QuantizeResult
     from ortquant_fixes.passes.bias_correction import correct_bias
+    from ortquant_fixes.passes.blocks.quantization import quantize_blocks
     from ortquant_fixes.passes.equalization import Equalization, equalize
     from ortquant_fixes.patching.gate import FixStatus
     from ortquant_fixes.patching.installer import Installer
@@ -36,6 +37,7 @@ __all__ = [
     "correct_bias",
     "equalize",
     "install",
+    "quantize_blocks",
     "quantize_embeddings",
     "quantize_to_target",
     "record",
@@ -55,6 +57,7 @@ _LAZY = {
     "compare": "measure.comparison",
     "correct_bias": "passes.bias_correction",
     "equalize": "passes.equalization",
+    "quantize_blocks": "passes.blocks.quantization",
     "quantize_embeddings": "search.embeddings",
     "quantize_to_target": "search.search",
     "record": "measure.recording",

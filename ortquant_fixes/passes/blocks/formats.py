@@ -1,0 +1,87 @@
+"""The forms in which MatMulNBits takes a weight, and what the installed onnxruntime runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from onnx import TensorProto
+
+from ortquant_fixes.graph.dataflow import Array
+from ortquant_fixes.runtime.release import release_is
+
+BITS = (4, 8)
+# Most releases also load larger blocks, and then compute wrong results.
+BLOCK_SIZES = (16, 32, 64, 128, 256)
+_WITH_8_BIT_KERNELS = ">=1.23"  # 1.22 has them for some processors and accuracy levels only.
+
+
+def sound_accuracy_level(wanted: int, data_type: int) -> int:
+    """onnxruntime 1.19 computes wrong results when it rounds float16 activations to int8."""
+    return 0 if data_type == TensorProto.FLOAT16 and release_is(">=1.19,<1.20") else wanted
+
+
+class Blocks(NamedTuple):
+    """A weight as MatMulNBits reads it. Each array has a row per output channel."""
+
+    levels: Array
+    scales: Array
+    zero_points: Array | None = None
+
+
+def _two_per_byte(levels: Array) -> Array:
+    packed = levels[..., ::2].copy()
+    packed[..., : levels.shape[-1] // 2] |= levels[..., 1::2] << 4
+    return packed
+
+
+@dataclass(frozen=True)
+class Format:
+    """`in_halves` has the 4-bit kernel read 8-bit levels: the halves of a byte are two weights, of which the lower
+    gets its input divided by 16."""
+
+    bits: int
+    block_size: int
+    has_zero_points: bool
+    in_halves: bool = False
+
+    @classmethod
+    def of(cls, bits: int, block_size: int, is_table: bool) -> Format:
+        """A table goes without zero points, which spares each lookup two nodes."""
+        if bits == 8 and not release_is(_WITH_8_BIT_KERNELS):
+            return cls(bits, min(block_size, BLOCK_SIZES[-1] // 2), has_zero_points=False, in_halves=True)
+        return cls(bits, block_size, has_zero_points=not is_table)
+
+    @property
+    def top_level(self) -> int:
+        return (1 << self.bits) - 1
+
+    @property
+    def default_zero_point(self) -> int:
+        return 0x88 if self.in_halves else 1 << (self.bits - 1)
+
+    @property
+    def scale_factor(self) -> int:
+        """A stored scale over the step from one level to the next."""
+        return 16 if self.in_halves else 1
+
+    def block_count(self, rows: int) -> int:
+        return -(-rows // self.block_size)
+
+    def saves_space(self, rows: int, bytes_per_value: int) -> bool:
+        block = self.block_size * self.bits // 8 + bytes_per_value + self.has_zero_points
+        return self.block_count(rows) * block < rows * bytes_per_value
+
+    def attributes(self, rows: int, columns: int) -> dict[str, int]:
+        parts = 2 if self.in_halves else 1
+        return {"K": rows * parts, "N": columns, "bits": self.bits // parts, "block_size": self.block_size * parts}
+
+    def packed(self, levels: Array, steps: Array, zero_points: Array) -> Blocks:
+        """The arguments have a column per output channel. `levels` has a row per input, the others one per block."""
+        pack = _two_per_byte if self.bits == 4 else np.ascontiguousarray
+        zero_points = zero_points.astype(np.uint8)
+        padding = zero_points[-1:].repeat(-len(levels) % self.block_size, axis=0)
+        in_blocks = np.concatenate([levels, padding]).T.reshape(levels.shape[1], -1, self.block_size)
+        scales = steps.T * self.scale_factor
+        return Blocks(pack(in_blocks), scales, pack(zero_points.T) if self.has_zero_points else None)

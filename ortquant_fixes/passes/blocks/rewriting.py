@@ -1,0 +1,127 @@
+"""Put MatMulNBits in the place of layers, and let lookups read its blocks."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto, TensorProto, helper
+
+from ortquant_fixes.graph.dataflow import Array, Dataflow, Node, Scope, Use
+from ortquant_fixes.graph.edit import remove_where, set_nodes
+from ortquant_fixes.graph.names import Names
+from ortquant_fixes.graph.opsets import fit_ir_version
+from ortquant_fixes.graph.weights import from_array
+from ortquant_fixes.passes.blocks.formats import Blocks, Format, sound_accuracy_level
+from ortquant_fixes.passes.blocks.matrices import Matrix
+from ortquant_fixes.passes.layers import BIAS, WEIGHT
+
+_DOMAIN = "com.microsoft"
+
+
+class Rewriter:
+    """Collects edits to the model of `flow`, which is whole again after `finish`."""
+
+    def __init__(self, flow: Dataflow, accuracy_level: int) -> None:
+        self._flow, self._accuracy_level = flow, accuracy_level
+        self._names = Names.of_values(flow.model.graph)
+        self._replacements: dict[Node, list[NodeProto]] = defaultdict(list)
+        self._gone: dict[Scope, set[str]] = defaultdict(set)
+        self._constants: dict[tuple[str, bytes], str] = {}
+
+    def replace(
+        self, matrix: Matrix, layers: Sequence[Node], lookups: Sequence[Node], form: Format, blocks: Blocks
+    ) -> None:
+        name = f"{matrix.weight.stored.name}_{form.bits}bit"
+        stored = [self._store(array, f"{name}_{role}") for role, array in blocks._asdict().items() if array is not None]
+        for node in layers:
+            self._multiply(node, matrix, form, stored)
+        for node in lookups:
+            self._look_up(node, matrix, form, stored)
+
+    def finish(self) -> None:
+        model = self._flow.model
+        for scope in reversed(self._flow.scopes):  # Inner graphs first: rebuilding a graph copies its nodes.
+            graph, gone = scope.graph, self._gone[scope]
+            for field in (graph.initializer, graph.input, graph.value_info):
+                remove_where(field, lambda item, gone=gone: item.name in gone)  # type: ignore[misc]
+            kept = (node for node in scope.nodes if gone.isdisjoint(node.proto.output[:]))
+            set_nodes(graph, (new for node in kept for new in self._replacements.get(node, [node.proto])))
+        if self._replacements and all(entry.domain != _DOMAIN for entry in model.opset_import):
+            model.opset_import.append(helper.make_opsetid(_DOMAIN, 1))
+        fit_ir_version(model)
+
+    def _multiply(self, node: Node, matrix: Matrix, form: Format, stored: list[str]) -> None:
+        (rows, columns), dtype = matrix.weight.shape, helper.tensor_dtype_to_np_dtype(matrix.data_type)
+        source = node.proto.input[0]
+        if node.attribute("transA"):
+            source = self._add(node, "Transpose", source)
+        if form.in_halves:
+            twice = self._add(node, "Gather", source, np.arange(rows, dtype=np.int64).repeat(2), axis=-1)
+            source = self._add(node, "Mul", twice, np.tile(np.array([1 / 16, 1], dtype), rows))
+        level = sound_accuracy_level(self._accuracy_level, matrix.data_type)
+        attributes = {**form.attributes(rows, columns), "accuracy_level": level}
+        result = self._add(node, "MatMulNBits", source, *stored, domain=_DOMAIN, name=node.proto.name, **attributes)
+        result = self._times(node, result, node.attribute("alpha", 1), dtype)
+        if BIAS in node.inputs:
+            self._add(node, "Add", result, self._times(node, node.proto.input[BIAS], node.attribute("beta", 1), dtype))
+        self._hand_over(node, WEIGHT)
+
+    def _look_up(self, node: Node, matrix: Matrix, form: Format, stored: list[str]) -> None:
+        (levels, scales), indexes = stored, node.proto.input[1]
+        width, dtype = matrix.weight.shape[0], helper.tensor_dtype_to_np_dtype(matrix.data_type)
+        blocks = self._add(node, "Gather", levels, indexes, name=node.proto.name)
+        blocks = self._add(node, "Cast", blocks, to=matrix.data_type)
+        blocks = self._add(node, "Sub", blocks, np.array(form.default_zero_point, dtype))
+        blocks = self._times(node, blocks, 1 / form.scale_factor, dtype)
+        shape, count = self._add(node, "Shape", indexes), form.block_count(width)
+
+        def reshaped(source: str, *last_sizes: int) -> str:
+            sizes = self._add(node, "Concat", shape, np.array(last_sizes, np.int64), axis=0)
+            return self._add(node, "Reshape", source, sizes)
+
+        blocks = self._add(node, "Mul", blocks, reshaped(self._add(node, "Gather", scales, indexes), count, 1))
+        rows = reshaped(blocks, count * form.block_size)
+        if width % form.block_size:
+            rows = self._add(node, "Gather", rows, np.arange(width, dtype=np.int64), axis=-1)
+        table = node.constant(0)  # None if a Cast widens it.
+        if (data_type := table.tensor.data_type if table else TensorProto.FLOAT) != matrix.data_type:
+            self._add(node, "Cast", rows, to=data_type)
+        self._hand_over(node, 0)
+
+    def _times(self, node: Node, source: str, factor: float, dtype: np.dtype[Any]) -> str:
+        return source if factor == 1 else self._add(node, "Mul", source, np.array(factor, dtype))
+
+    def _add(self, replaced: Node, op_type: str, *inputs: str | Array, **attributes: Any) -> str:
+        """Add a node to those that replace one. Return its output."""
+        names = [each if isinstance(each, str) else self._constant(each) for each in inputs]
+        output = self._names.fresh(f"{replaced.proto.output[0]}_{op_type}")
+        self._replacements[replaced].append(helper.make_node(op_type, names, [output], **attributes))
+        return output
+
+    def _constant(self, array: Array) -> str:
+        key = f"{array.dtype}{array.shape}", array.tobytes()
+        if key not in self._constants:
+            self._constants[key] = self._store(array, "blocks_constant")
+        return self._constants[key]
+
+    def _store(self, array: Array, wanted: str) -> str:
+        """In the main graph, where every branch sees it."""
+        name = self._names.fresh(wanted)
+        self._flow.model.graph.initializer.append(from_array(array, name))
+        return name
+
+    def _hand_over(self, node: Node, weight_slot: int) -> None:
+        self._replacements[node][-1].output[0] = node.proto.output[0]
+        self._release(Use(node, weight_slot))
+
+    def _release(self, use: Use) -> None:
+        """Drop a constant that has lost its last reader, and the nodes that led to it."""
+        value = use.node.inputs[use.slot]
+        value.uses.remove(use)
+        if not value.uses and not value.is_output:
+            self._gone[value.scope].add(value.name)
+            if value.producer and value.producer.inputs:
+                self._release(Use(value.producer, 0))

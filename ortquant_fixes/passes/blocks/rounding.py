@@ -1,0 +1,80 @@
+"""Round a weight row by row, and let the rows still to come make up for each error.
+
+The method is that of GPTQ (Frantar et al., 2022), in the form that needs no inverse (LDLQ; Chee et al., 2023).
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ortquant_fixes.graph.dataflow import Array
+from ortquant_fixes.passes.blocks.formats import Blocks, Format
+from ortquant_fixes.passes.blocks.grids import best_grid, nearest_levels
+from ortquant_fixes.passes.blocks.products import Products
+
+_COLUMNS_AT_ONCE, _ROWS_AT_ONCE = 4096, 32
+_LEAST_DAMPING, _DAMPING_PER_CHANNEL = 0.01, 0.25
+
+
+@dataclass(frozen=True)
+class Compensation:
+    """Rows are rounded in `order`. The i-th first takes on `feedback[i, :i]` times the errors of those before it."""
+
+    importance: Array
+    order: Array
+    feedback: Array
+
+    @classmethod
+    def of(cls, products: Products) -> Compensation:
+        """Damping distrusts the samples: the more so, the fewer rows they give per channel."""
+        energy = products.sums.diagonal()
+        order = np.argsort(-energy, kind="stable")
+        damping = _LEAST_DAMPING + _DAMPING_PER_CHANNEL * len(energy) / products.rows
+        # With the typical channel's share, one that is silent in the samples is not clipped at will.
+        importance = energy + damping * (energy + np.median(energy[energy > 0]))
+        damped = products.sums[np.ix_(order[::-1], order[::-1])]
+        np.fill_diagonal(damped, importance[order[::-1]])
+        factor = np.linalg.cholesky(damped)[::-1, ::-1]
+        return cls(importance / importance.max(), order, np.ascontiguousarray((factor / factor.diagonal()).T))
+
+
+def _compensated_levels(weight: Array, steps: Array, zero_points: Array, form: Format, plan: Compensation) -> Array:
+    levels, errors = np.empty(weight.shape, np.uint8), np.empty_like(weight)
+    for start in range(0, len(weight), _ROWS_AT_ONCE):
+        batch = slice(start, start + _ROWS_AT_ONCE)
+        targets = weight[plan.order[batch]] + plan.feedback[batch, :start] @ errors[:start]
+        for turn, (row, target) in enumerate(zip(plan.order[batch].tolist(), targets, strict=True), start):
+            step, zero_point = steps[row // form.block_size], zero_points[row // form.block_size]
+            target += plan.feedback[turn, start:turn] @ errors[start:turn]
+            levels[row] = level = nearest_levels(target, step, zero_point, form)
+            errors[turn] = weight[row] - (level - zero_point) * step
+    return levels
+
+
+def _rounded_columns(weight: Array, form: Format, dtype: np.dtype[Any], plan: Compensation | None) -> Blocks:
+    importance = plan.importance if plan else np.ones(len(weight), np.float32)
+    blocks = [slice(start, start + form.block_size) for start in range(0, len(weight), form.block_size)]
+    grids = [best_grid(weight[rows], importance[rows], form, dtype) for rows in blocks]
+    steps, zero_points = np.stack(grids, axis=1)
+    if plan:
+        levels = _compensated_levels(weight, steps, zero_points, form, plan)
+    else:
+        parts = (nearest_levels(weight[rows], *grid, form) for rows, grid in zip(blocks, grids, strict=True))
+        levels = np.concatenate([part.astype(np.uint8) for part in parts])
+    return form.packed(levels, steps.astype(dtype), zero_points)
+
+
+@np.errstate(over="ignore")  # An error that meets a block of zeros is an infinite level, which is then clipped.
+def rounded(weight: Array, form: Format, dtype: np.dtype[Any], products: Products | None) -> Blocks:
+    """`weight` has a row per input channel, and `dtype` is for the scales. Without `products`, to the nearest level."""
+    plan = Compensation.of(products) if products else None
+    parts = [
+        _rounded_columns(
+            np.ascontiguousarray(weight[:, start : start + _COLUMNS_AT_ONCE], np.float32), form, dtype, plan
+        )
+        for start in range(0, weight.shape[1], _COLUMNS_AT_ONCE)
+    ]
+    return Blocks(*(np.concatenate(arrays) for arrays in zip(*parts, strict=True) if arrays[0] is not None))
