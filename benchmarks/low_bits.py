@@ -107,16 +107,16 @@ def main():
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
     parser.add_argument("--other-text", type=Path, metavar="FILE")
     parser.add_argument("--tokenizer", metavar="NAME", help="the model's name on Hugging Face")
-    parser.add_argument("--other-passages", type=int, default=16, metavar="COUNT")
+    parser.add_argument("--judged", type=int, default=30, help="how many passages of each text to judge on")
     arguments = parser.parse_args()
     if arguments.other_text and not arguments.tokenizer:
         parser.error("--other-text needs --tokenizer")
     logging.disable(logging.WARNING)
     source = arguments.task / "model.onnx"
     samples = list(task_folder.feeds(arguments.task / "data", 0, CALIBRATION_SAMPLES))
-    texts, headers = [list(task_folder.feeds(arguments.task / "test"))], ["Perplexity", "Top-1"]
+    texts, headers = [list(task_folder.feeds(arguments.task / "test", 0, arguments.judged))], ["Perplexity", "Top-1"]
     if arguments.other_text:
-        texts.append(_passages(arguments.other_text, arguments.tokenizer, arguments.other_passages))
+        texts.append(_passages(arguments.other_text, arguments.tokenizer, arguments.judged))
         headers += ["Other text: perplexity", "Top-1"]
     print_row("Way", *headers, "Speed: passage", "One token", "Size", "CPU seconds", is_header=True)
     reference = _measure(source, texts)

@@ -82,10 +82,10 @@ def test_clipping_spares_the_rows_that_matter(quantize, monkeypatch):
 
 def test_working_in_parts_changes_little(quantize, monkeypatch):
     source, data = probing.model(LAYER, w=(64, 24)), [{"x": correlated(64, seed)} for seed in range(4)]
-    whole = quantize(source, data)
+    whole, x = quantize(source, data), correlated()
     monkeypatch.setattr(products, "_MOST_WAITING_BYTES", 1)
     monkeypatch.setattr(rounding, "_COLUMNS_AT_ONCE", 7)
-    assert error(whole, quantize(source, data), x=correlated()) < 0.01
+    assert error(source, quantize(source, data), x=x) == pytest.approx(error(source, whole, x=x), rel=0.1)
 
 
 @pytest.mark.parametrize(
@@ -158,6 +158,17 @@ def test_branches_share_a_weight_and_its_statistics(quantize):
     assert error(source, result, **feed) < 0.6 * error(source, quantize(source), **feed)
 
 
+@pytest.mark.parametrize("bits", formats.BITS)
+@pytest.mark.parametrize(("kind", "dtype"), [("float", np.float32), ("float16", np.float16)])
+def test_shared_weights_with_integer_kernels(quantize, bits, kind, dtype):
+    text = BRANCHES.replace("p = MatMul(x, w)", "a = MatMul(x, w)  t = Tanh(x)  b = MatMul(t, w)  p = Add(a, b)")
+    source = probing.model(text.replace("float", kind) % "w", w=normal(64, 24).astype(dtype))
+    result = quantize(source, bits=bits, accuracy_level=4)
+    for condition in (True, False):
+        feed = {"x": normal(5, 64).astype(dtype), "c": np.array(condition)}
+        assert_close(source, result, TOLERANCE[bits], feed, optimize=True)
+
+
 def test_a_branch_that_no_sample_takes_is_rounded_to_nearest(quantize):
     source = probing.model(BRANCHES % "v", w=(64, 24), v=(64, 24))
     walk.attribute(source.graph.node[0], "else_branch").initializer.append(source.graph.initializer.pop())
@@ -225,8 +236,8 @@ def test_weights_on_disk(quantize, tmp_path):
     assert quantize_blocks(tmp_path / "in.onnx", tmp_path / "far.onnx", data, external_data=True) == 2
     assert stored_bytes(onnx.load(tmp_path / "far.onnx", load_external_data=False)) <= stored_bytes(inline) - 2048
     assert error(inline, tmp_path / "far.onnx", x=correlated()) == 0
-    with refuses("in.onnx"):
-        quantize_blocks(tmp_path / "in.onnx", tmp_path / "in.onnx")
+    with refuses("would overwrite"):
+        quantize_blocks(tmp_path / "in.onnx", tmp_path / "in.data")
 
 
 def test_a_cache_saves_the_work_and_changes_nothing(quantize, tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import pickle
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -26,7 +27,7 @@ def digest(model: ModelProto, weights: Weights, samples: Samples | None) -> str:
     total.update(model.SerializeToString())
     for tensor, _ in walk.tensors(model):
         if is_external(tensor):
-            total.update(weights.read(tensor))
+            total.update(b"%08x" % zlib.crc32(weights.read(tensor)))  # Several times as fast as SHA-256.
     for feed in samples or ():
         total.update(pickle.dumps(feed))
     return total.hexdigest()[:32]

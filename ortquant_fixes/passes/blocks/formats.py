@@ -17,9 +17,9 @@ BLOCK_SIZES = (16, 32, 64, 128, 256)
 _WITH_8_BIT_KERNELS = ">=1.23"  # 1.22 has them for some processors and accuracy levels only.
 
 
-def sound_accuracy_level(wanted: int, data_type: int) -> int:
-    """onnxruntime 1.19 computes wrong results when it rounds float16 activations to int8."""
-    return 0 if data_type == TensorProto.FLOAT16 and release_is(">=1.19,<1.20") else wanted
+def sound_accuracy_level(wanted: int, data_type: int, is_shared: bool) -> int:
+    """With float16, the integer kernels compute wrong results for nodes that share a weight, and in 1.19 for all."""
+    return 0 if data_type == TensorProto.FLOAT16 and (is_shared or release_is(">=1.19,<1.20")) else wanted
 
 
 class Blocks(NamedTuple):

@@ -18,7 +18,7 @@ def nearest_levels(values: Array, steps: Array, zero_points: Array, form: Format
     levels: Array = np.rint(values / steps)
     levels += zero_points
     np.maximum(levels, 0, out=levels)  # Faster than np.clip on short rows.
-    return np.minimum(levels, form.top_level, out=levels)  # type: ignore[no-any-return]
+    return np.minimum(levels, form.top_level, out=levels)
 
 
 def _grid(low: Array, high: Array, span: float, form: Format, dtype: np.dtype[Any]) -> tuple[Array, Array]:

@@ -35,9 +35,13 @@ class Rewriter:
         self, matrix: Matrix, layers: Sequence[Node], lookups: Sequence[Node], form: Format, blocks: Blocks
     ) -> None:
         name = f"{matrix.weight.stored.name}_{form.bits}bit"
-        stored = [self._store(array, f"{name}_{role}") for role, array in blocks._asdict().items() if array is not None]
-        for node in layers:
-            self._multiply(node, matrix, form, stored)
+        stored = [self._store(blocks.levels, f"{name}_levels"), self._store(blocks.scales, f"{name}_scales")]
+        for scope in dict.fromkeys(node.scope for node in layers):
+            # Many releases compute wrong results with zero points from an outer graph, so each graph has its own.
+            own = [] if blocks.zero_points is None else [self._store(blocks.zero_points, f"{name}_zero_points", scope)]
+            for node in layers:
+                if node.scope is scope:
+                    self._multiply(node, matrix, form, stored + own)
         for node in lookups:
             self._look_up(node, matrix, form, stored)
 
@@ -61,7 +65,7 @@ class Rewriter:
         if form.in_halves:
             twice = self._add(node, "Gather", source, np.arange(rows, dtype=np.int64).repeat(2), axis=-1)
             source = self._add(node, "Mul", twice, np.tile(np.array([1 / 16, 1], dtype), rows))
-        level = sound_accuracy_level(self._accuracy_level, matrix.data_type)
+        level = sound_accuracy_level(self._accuracy_level, matrix.data_type, is_shared=len(matrix.layers) > 1)
         attributes = {**form.attributes(rows, columns), "accuracy_level": level}
         result = self._add(node, "MatMulNBits", source, *stored, domain=_DOMAIN, name=node.proto.name, **attributes)
         result = self._times(node, result, node.attribute("alpha", 1), dtype)
@@ -107,10 +111,10 @@ class Rewriter:
             self._constants[key] = self._store(array, "blocks_constant")
         return self._constants[key]
 
-    def _store(self, array: Array, wanted: str) -> str:
-        """In the main graph, where every branch sees it."""
+    def _store(self, array: Array, wanted: str, scope: Scope | None = None) -> str:
+        """By default in the main graph, where every branch sees it."""
         name = self._names.fresh(wanted)
-        self._flow.model.graph.initializer.append(from_array(array, name))
+        (scope or self._flow.main).graph.initializer.append(from_array(array, name))
         return name
 
     def _hand_over(self, node: Node, weight_slot: int) -> None:
