@@ -10,7 +10,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from ortquant_fixes.graph.dataflow import Array, Dataflow, Node, Scope, Use
-from ortquant_fixes.graph.edit import remove_where, set_nodes
+from ortquant_fixes.graph.edit import remove_named, set_nodes
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.opsets import fit_ir_version
 from ortquant_fixes.graph.weights import from_array
@@ -50,7 +50,7 @@ class Rewriter:
         for scope in reversed(self._flow.scopes):  # Inner graphs first: rebuilding a graph copies its nodes.
             graph, gone = scope.graph, self._gone[scope]
             for field in (graph.initializer, graph.input, graph.value_info):
-                remove_where(field, lambda item, gone=gone: item.name in gone)  # type: ignore[misc]
+                remove_named(field, gone)
             kept = (node for node in scope.nodes if gone.isdisjoint(node.proto.output[:]))
             set_nodes(graph, (new for node in kept for new in self._replacements.get(node, [node.proto])))
         if self._replacements and all(entry.domain != _DOMAIN for entry in model.opset_import):
