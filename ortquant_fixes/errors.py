@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import difflib
 import functools
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import takewhile
 
 _NOT_THE_USER = ("ortquant_fixes", "onnxruntime", "contextlib")
+_MOST_SUGGESTIONS = 5
 
 
 def printable(text: str) -> str:
@@ -79,3 +81,16 @@ def warn(message: str) -> None:
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
     ours = sum(1 for _ in takewhile(lambda name: name.partition(".")[0] in _NOT_THE_USER, modules))
     warnings.warn(printable(message), OrtQuantWarning, stacklevel=ours + 1)
+
+
+def warn_of_unknown(kind: str, given: Iterable[str], known: Collection[str]) -> None:
+    """Name each of the `given` names that is not `known`, with the nearest one that is."""
+    unknown = [str(name) for name in dict.fromkeys(given) if name not in known]
+    if not unknown:
+        return
+    by_lower = {name.lower(): name for name in known}
+    entries = [repr(name) for name in unknown]
+    for index, name in enumerate(unknown[:_MOST_SUGGESTIONS]):
+        if nearest := difflib.get_close_matches(name.lower(), by_lower, 1):
+            entries[index] += f" (did you mean {by_lower[nearest[0]]!r}?)"
+    warn(f"Unknown {kind}, which has no effect: {listing(entries, _MOST_SUGGESTIONS)}.")

@@ -37,8 +37,9 @@ def onnxruntime_distributions() -> list[str]:
 
 @contextlib.contextmanager
 def _contained() -> Iterator[None]:
-    """Unfixed, onnxruntime logs, prints and leaves files in the working directory."""
+    """Unfixed, onnxruntime logs, prints and leaves files in the working directory. Some tools also set up logging."""
     home, level = os.getcwd(), logging.root.manager.disable
+    handlers, root_level = logging.root.handlers[:], logging.root.level
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
         logging.disable(logging.CRITICAL)
@@ -48,6 +49,8 @@ def _contained() -> Iterator[None]:
         finally:
             os.chdir(home)
             logging.disable(level)
+            logging.root.handlers = handlers
+            logging.root.setLevel(root_level)
 
 
 def shows_fault(fix: Fix) -> bool | None:
@@ -57,7 +60,7 @@ def shows_fault(fix: Fix) -> bool | None:
     with _contained():
         try:
             return bool(fix.probe())
-        except ImportError:  # Before 1.24, float8 needs functions that onnx has since removed.
+        except ImportError:  # A tool's dependency is missing. Or, before 1.24, float8 needs what onnx has removed.
             return None
         except Exception:  # For most probes a crash is the fault.
             return True

@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import ast
 import hashlib
-import importlib
-import inspect
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from packaging.version import Version
+
+from ortquant_fixes.patching.late_import import source_file
 
 _WHOLE_FILE = "<file>"  # Saves parsing a module that is unchanged to the letter.
 _TOP_LEVEL = "<constants>"  # All of a module that is neither an import, a function nor a class.
@@ -59,7 +59,7 @@ def _definitions(body: list[ast.stmt], prefix: str = "") -> Iterator[tuple[str, 
 def _source(module: str) -> str:
     """Empty for a module that is gone, or that was installed without its source."""
     try:
-        return Path(inspect.getsourcefile(importlib.import_module(module)) or "").read_text("utf-8")
+        return source_file(module).read_text("utf-8")
     except (ImportError, OSError):
         return ""
 

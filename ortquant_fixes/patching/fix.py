@@ -14,12 +14,14 @@ class Target(NamedTuple):
     """An upstream function (`name`) or method (`Class.name`) to patch, with the first parameters that it must have.
 
     A helper is a small function that other programs call in their own loops. It is patched only inside our calls.
+    A late target lies in a module that we never import. It is patched when the program does.
     """
 
     module: str
     path: str
     parameters: str = ""
     is_helper: bool = False
+    is_late: bool = False
 
 
 class Code(NamedTuple):

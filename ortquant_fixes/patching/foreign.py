@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import importlib
 import os
 import sys
 from collections.abc import Iterator
 from enum import Enum
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
+
+from ortquant_fixes.patching.late_import import imported
 
 _UPSTREAM = frozenset({"onnxruntime", "symbolic_shape_infer"})  # onnxruntime.transformers imports the second by itself.
 _OURS = __name__.partition(".")[0]
@@ -91,9 +92,8 @@ def _names_in_use(module: ModuleType) -> frozenset[str]:
 
 def in_module(module_name: str) -> list[Difference]:
     """Names in use that were rebound, methods that were assigned, and classes that were put into a registry."""
-    try:
-        module = importlib.import_module(module_name)
-    except ImportError:  # This release does not have it.
+    module = imported(module_name)
+    if module is None:  # This release does not have it, or nobody has imported it.
         return []
     paths = []
     for name, value in list(vars(module).items()):

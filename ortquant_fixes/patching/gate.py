@@ -5,13 +5,16 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from ortquant_fixes.patching.fix import Fix, Host, Part, Patch, Step, Target
+from ortquant_fixes.patching.late_import import imported, source_file
 from ortquant_fixes.patching.originals import own_function
 
 
@@ -57,14 +60,25 @@ def patches_of(fix: Fix, version: str) -> list[Patch]:
     return patches_in([*(patch for host in hosts_of(parts) for patch in host.patches), *parts], version)
 
 
-def mismatch(target: Target) -> str | None:
+def modules_of(target: Target, aliases: Mapping[str, str]) -> list[ModuleType]:
+    """The copies of the target's module that the program has: under its own name, and under its alias."""
+    module = imported(target.module) if target.is_late else importlib.import_module(target.module)
+    copy = imported(aliases.get(target.module, ""))
+    # The alias is a bare name, which a module of the user's may have too.
+    file = getattr(copy, "__file__", None)
+    is_copy = file and os.path.realpath(file) == os.path.realpath(source_file(target.module))
+    return [each for each in (module, copy if is_copy else None) if each is not None]
+
+
+def mismatch(target: Target, aliases: Mapping[str, str]) -> str | None:
     """Say how upstream's function differs from what its patches were written for."""
     try:
-        function = own_function(importlib.import_module(target.module), target.path)
+        modules = modules_of(target, aliases)
+        function = own_function(modules[0], target.path) if modules else None
     except (ImportError, AttributeError):
         return f"{target.path} is gone"
     if function is None:
-        return None  # Another patcher has put its own in that place, and so ours never runs.
+        return None  # It is not imported yet, or another patcher has put its own in that place and ours never runs.
     if function.__closure__:
         return f"{target.path} is no longer a plain function"
     parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
@@ -73,13 +87,13 @@ def mismatch(target: Target) -> str | None:
     return None if names[: len(expected)] == expected else f"{target.path} has another signature"
 
 
-def judge(catalogue: Sequence[Fix], version: str, refused: dict[str, str]) -> tuple[list[FixStatus], set[str]]:
+def judge(catalogue: Sequence[Fix], version: str, refused: dict[str, str], aliases: Mapping[str, str]) -> tuple[list[FixStatus], set[str]]:
     """Return each fix's status, and the names of those whose target does not fit.
 
     `refused` maps each fix that the user does not want to the reason. A fix is also off when one that it needs is.
     """
     statuses: dict[str, FixStatus] = {}
-    broken, mismatch_once = set(), functools.cache(mismatch)
+    broken, mismatch_once = set(), functools.cache(functools.partial(mismatch, aliases=aliases))
     for fix in catalogue:
         off = refused.get(fix.name)
         if not covers(fix.releases, version):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import importlib
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -42,23 +41,37 @@ class Installer:
         self._shims: dict[tuple[ModuleType, Target], Shim] = {}
         self._statuses: list[gate.FixStatus] | None = None
         self._skipped: dict[str, str] = {}
+        self._refused: dict[str, str] = {}  # The skipped fixes, and those that are not in `only`.
         self._for_subclasses: dict[object, Selection] = {}
         self._warned = ""
         self._complaints: set[str] = set()  # Those that were told since the last `install`.
-        self._watcher = AfterImport(list(aliases.values()), self._place_shims)
+        self._watcher = AfterImport(self._after_import)
 
     def install(self, only: Names = None, skip: Names = None) -> None:
         with IN_FORCE.lock:
             self._complaints.clear()
             skipped = self._skipped_by(skip, "skip=")
-            refused = {**self._not_in_only(only), **skipped, **self._skipped_by_environment()}
-            statuses, broken = gate.judge(self.catalogue, self.version(), refused)
-            selection = self._select(statuses)
-            self._warn_of_changes(selection, [status for status in statuses if status.name in broken])
-            self._statuses, self._skipped, IN_FORCE.installed = statuses, skipped, selection
-            self._place_shims()
+            self._install_all_but({**self._not_in_only(only), **skipped, **self._skipped_by_environment()})
+            self._skipped = skipped
             if self._watcher not in sys.meta_path:
                 sys.meta_path.insert(0, self._watcher)
+
+    def _install_all_but(self, refused: dict[str, str]) -> None:
+        statuses, broken = self._judge(refused)
+        selection = self._select(statuses)
+        self._warn_of_changes(selection, [status for status in statuses if status.name in broken])
+        self._statuses, self._refused, IN_FORCE.installed = statuses, refused, selection
+        self._watcher.names = {*self.aliases.values(), *(each.module for each in selection.patches if each.is_late)}
+        self._place_shims()
+
+    def _after_import(self) -> None:
+        """Only now can the module's functions be compared with what their patches expect."""
+        with IN_FORCE.lock:
+            if self._statuses is not None:
+                self._install_all_but(self._refused)
+
+    def _judge(self, refused: dict[str, str]) -> tuple[list[gate.FixStatus], set[str]]:
+        return gate.judge(self.catalogue, self.version(), refused, self.aliases)
 
     def uninstall(self) -> None:
         with IN_FORCE.lock:
@@ -71,7 +84,7 @@ class Installer:
         """Whether each fix would be on in a call that started now, and why."""
         with IN_FORCE.lock:
             if self._statuses is None:
-                statuses, _ = gate.judge(self.catalogue, self.version(), self._skipped_by_environment())
+                statuses, _ = self._judge(self._skipped_by_environment())
                 return [replace(s, active=False, reason="not installed") if s.active else s for s in statuses]
             entry = Entry(IN_FORCE.installed)
             return [_in_a_call(status, entry) if status.active else status for status in self._statuses]
@@ -87,7 +100,7 @@ class Installer:
             refused = {**self._skipped, **self._skipped_by_environment()}
             key = self.version(), frozenset(refused)
             if key not in self._for_subclasses:
-                self._for_subclasses[key] = self._select(gate.judge(self.catalogue, self.version(), refused)[0])
+                self._for_subclasses[key] = self._select(self._judge(refused)[0])
         with entering(selection=self._for_subclasses[key]) as entry:
             self._place_shims(entry.selection)
             return function(*args, **kwargs)
@@ -145,17 +158,11 @@ class Installer:
                 wanted.update(fix.needs)
         return {fix.name: "not in only=" for fix in self.catalogue if fix.name not in wanted}
 
-    def _modules(self, name: str) -> list[ModuleType]:
-        module = importlib.import_module(name)
-        copy = sys.modules.get(self.aliases.get(name, ""))
-        same_file = copy is not None and os.path.realpath(copy.__file__ or "") == os.path.realpath(str(module.__file__))
-        return [module, copy] if copy is not None and same_file else [module]
-
     def _place_shims(self, selection: Selection | None = None) -> None:
         """Shim the functions that these fixes patch, by default the installed ones, and restore all others."""
         with IN_FORCE.lock:
             targets = (selection or IN_FORCE.installed).patches
-            wanted = [(module, target) for target in targets for module in self._modules(target.module)]
+            wanted = [(module, target) for target in targets for module in gate.modules_of(target, self.aliases)]
             for module, target in wanted:
                 if (module, target) not in self._shims and (function := own_function(module, target.path)):
                     self._shims[module, target] = Shim(function, target)

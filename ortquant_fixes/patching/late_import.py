@@ -1,31 +1,86 @@
-"""Run a callback once a module has been imported."""
+"""Run a callback once a module has been imported, and leave it to the program whether that ever happens."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import ast
+import importlib
+import sys
+from collections.abc import Callable, Collection, Sequence
 from importlib.abc import MetaPathFinder
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
+from typing import Any
+
+_MAIN_GUARD = ast.dump(ast.parse('__name__ == "__main__"', mode="eval").body)
+_TAKE_IMPORTED_NAMES = (
+    "globals().update(each for each in vars(__import__('importlib').import_module({!r})).items() if each[0][0] != '_')"
+)
+_unfinished: set[str] = set()
+
+
+def imported(name: str) -> ModuleType | None:
+    """The module, if the program has imported it and its code has run to the end."""
+    return None if name in _unfinished else sys.modules.get(name)
+
+
+def source_file(name: str) -> Path:
+    """Where a module's source would be. Only its top-level package is imported."""
+    if file := getattr(sys.modules.get(name), "__file__", None):
+        return Path(file).with_suffix(".py")
+    top, *rest = name.split(".")
+    package = importlib.import_module(top)
+    return Path(package.__path__[0], *rest).with_suffix(".py") if rest else source_file(top)
+
+
+class _Loader:
+    """Stands in for the loader that would have loaded the module."""
+
+    def __init__(self, loader: Any, name: str, callback: Callable[[], None]) -> None:
+        self._loader, self._name, self._callback = loader, name, callback
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_loader"), name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        _unfinished.add(self._name)
+        try:
+            self._loader.exec_module(module)
+        finally:
+            _unfinished.discard(self._name)
+        self._callback()
+
+    def get_code(self, name: str) -> Any:
+        """What `python -m` runs. That defines the functions and calls them in one go, with no moment to patch them.
+
+        So the block under `if __name__ == "__main__"` first swaps them for those of the imported module.
+        A bare name is left alone, as it may belong to a script of the user's.
+        """
+        source = self._loader.get_source(name) if "." in name else None
+        if source is None:
+            return self._loader.get_code(name)
+        tree = ast.parse(source)
+        for statement in tree.body:
+            if isinstance(statement, ast.If) and ast.dump(statement.test) == _MAIN_GUARD:
+                statement.body[:0] = ast.parse(_TAKE_IMPORTED_NAMES.format(name)).body
+        return compile(tree, self._loader.get_filename(name), "exec", dont_inherit=True)
 
 
 class AfterImport(MetaPathFinder):
-    """For `sys.meta_path`. It watches the top-level names in `names`."""
+    """For `sys.meta_path`. It watches the modules in `names`, which the finders behind it still find and load."""
 
-    def __init__(self, names: Sequence[str], callback: Callable[[], None]) -> None:
-        self.names, self.callback = names, callback
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self.callback = callback
+        self.names: Collection[str] = ()
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(fullname, path) if fullname in self.names else None
-        if spec is None or not isinstance(spec.loader, SourceFileLoader):
+        finders = list(sys.meta_path) if fullname in self.names else []
+        if self not in finders:
             return None
-        callback = self.callback
-
-        class Loader(SourceFileLoader):
-            def exec_module(self, module: ModuleType) -> None:
-                super().exec_module(module)
-                callback()
-
-        spec.loader = Loader(fullname, spec.loader.path)
+        behind = (finder for finder in finders[finders.index(self) + 1 :] if hasattr(finder, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(fullname, path, target) for finder in behind)), None)
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Loader(spec.loader, fullname, self.callback)  # type: ignore[assignment]
         return spec

@@ -22,6 +22,7 @@ from ortquant_fixes.patching.fingerprints import Fingerprints
 from ortquant_fixes.patching.fix import Code, Fix, Part, Patch, Signature, Stage, Step, Target
 from ortquant_fixes.patching.foreign import Difference
 from ortquant_fixes.patching.gate import hosts_of, patches_in
+from ortquant_fixes.patching.late_import import imported
 from ortquant_fixes.patching.runner import name_patch, run_step
 
 P = ParamSpec("P")
@@ -56,7 +57,8 @@ class Selection:
 
     def changed_replacements(self, parts: Sequence[Part]) -> list[str]:
         replaced = (patch.target for patch in patches_in(parts, self.version) if patch.replaces)
-        return [target.path for target in replaced if self.has_changed(target)]
+        in_use = (target for target in replaced if not target.is_late or imported(target.module))
+        return [target.path for target in in_use if self.has_changed(target)]
 
 
 def _within(code: Code, differences: Sequence[Difference]) -> list[str]:
@@ -200,10 +202,15 @@ def call(target: Target, original: Callable[..., Any], /, *args: Any, **kwargs: 
         raise
 
 
-def bind(proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> inspect.BoundArguments:
-    """The arguments of a call by name, with the defaults of the upstream function that `proceed` leads to."""
+def original_of(proceed: Callable[..., Any]) -> Callable[..., Any]:
+    """The upstream function that `proceed` leads to."""
     while isinstance(proceed, partial):
         proceed = proceed.args[-1]
-    arguments = inspect.signature(proceed).bind(*args, **kwargs)
+    return proceed
+
+
+def bind(proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> inspect.BoundArguments:
+    """The arguments of a call by name, with the defaults of the upstream function that `proceed` leads to."""
+    arguments = inspect.signature(original_of(proceed)).bind(*args, **kwargs)
     arguments.apply_defaults()
     return arguments

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import difflib
 import functools
 import re
-from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import onnx
 from onnx import ModelProto
 
-from ortquant_fixes.errors import listing, warn
+from ortquant_fixes.errors import warn_of_unknown
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.job import REWRITE
 from ortquant_fixes.fixes.hosts.request import Mode, Request, dynamic_op_types, static_op_types
@@ -20,8 +18,6 @@ from ortquant_fixes.graph.functions import called_nodes
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.patching.selection import current
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
-
-_MOST_SUGGESTIONS = 5
 
 
 @functools.cache
@@ -33,18 +29,6 @@ def _known_options() -> frozenset[str]:
     return frozenset(name for file in files for name in pattern.findall(file.read_text("utf-8")))
 
 
-def _report(kind: str, given: Iterable[str], known: Collection[str]) -> None:
-    unknown = [str(name) for name in dict.fromkeys(given) if name not in known]
-    if not unknown:
-        return
-    by_lower = {name.lower(): name for name in known}
-    entries = [repr(name) for name in unknown]
-    for index, name in enumerate(unknown[:_MOST_SUGGESTIONS]):
-        if nearest := difflib.get_close_matches(name.lower(), by_lower, 1):
-            entries[index] += f" (did you mean {by_lower[nearest[0]]!r}?)"
-    warn(f"Unknown {kind}, which has no effect: {listing(entries, _MOST_SUGGESTIONS)}.")
-
-
 def _check(model: ModelProto, request: Request) -> bool:
     if request.mode is Mode.CALIBRATION:
         return False
@@ -52,15 +36,15 @@ def _check(model: ModelProto, request: Request) -> bool:
     present = {*static_op_types(), *dynamic_op_types(), *(node.op_type for node in nodes)}
     if not present.issuperset(request.op_types.spelt):
         present.update(schema.name for schema in onnx.defs.get_all_schemas())
-        _report("operator type", request.op_types.spelt, present)
+        warn_of_unknown("operator type", request.op_types.spelt, present)
     if listed := [*request.included.spelt, *request.excluded.spelt]:
         lowered = [node for node in nodes if node.op_type == "Gemm" and request.mode is Mode.DYNAMIC]
         derived = {f"{node.name}_{part}" for node in lowered for part in ("MatMul", "Add", "Transpose")}
-        _report("node name", listed, {node.name for node in nodes} | derived)
+        warn_of_unknown("node name", listed, {node.name for node in nodes} | derived)
     # Subclasses and patchers have options of their own.
     if request.extra and _known_options() and not any(map(current().foreign_in, seams.EVERYTHING)):
         ours = {option for fix in current().selection.fixes.values() for option in fix.options}
-        _report("extra option", request.extra, _known_options() | ours)
+        warn_of_unknown("extra option", request.extra, _known_options() | ours)
     return False
 
 
