@@ -87,7 +87,9 @@ def mismatch(target: Target, aliases: Mapping[str, str]) -> str | None:
     return None if names[: len(expected)] == expected else f"{target.path} has another signature"
 
 
-def judge(catalogue: Sequence[Fix], version: str, refused: dict[str, str], aliases: Mapping[str, str]) -> tuple[list[FixStatus], set[str]]:
+def judge(
+    catalogue: Sequence[Fix], version: str, refused: dict[str, str], aliases: Mapping[str, str]
+) -> tuple[list[FixStatus], set[str]]:
     """Return each fix's status, and the names of those whose target does not fit.
 
     `refused` maps each fix that the user does not want to the reason. A fix is also off when one that it needs is.

@@ -93,6 +93,6 @@ def test_a_fix_that_is_skipped_alone_is_off_and_harms_no_other(fix):
 
 
 def test_the_docs_list_each_function_that_is_replaced():
-    text = (ROOT / "docs/architecture.md").read_text("utf-8")
+    text = "".join((ROOT / "docs" / page).read_text("utf-8") for page in ("architecture.md", "tools.md"))
     replaced = {patch.target.path for fix in CATALOGUE for patch in patches_of(fix, version()) if patch.replaces}
     assert [path for path in sorted(replaced) if f"`{path.rpartition('.')[2]}`" not in text] == []

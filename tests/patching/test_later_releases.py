@@ -8,12 +8,13 @@ from support import assert_parity, dense, needs_quantizer, no_warning, warns
 
 import ortquant_fixes
 from ortquant_fixes.fixes import catalogue, probing, seams
+from ortquant_fixes.fixes.tools import seams as tools
 from ortquant_fixes.patching import fingerprints
 from ortquant_fixes.patching.fix import Fix, Kind, Patch, Target
 from ortquant_fixes.patching.selection import Selection, call, entering
 from ortquant_fixes.runtime import release
 
-MODULES = [module for code in seams.EVERYTHING for module in code.modules]
+MODULES = [*(module for code in seams.EVERYTHING for module in code.modules), *tools.MODULES]
 CALIBRATE, (SHAPES,) = "onnxruntime.quantization.calibrate", seams.SHAPES.modules
 
 

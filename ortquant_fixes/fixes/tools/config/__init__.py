@@ -1,0 +1,1 @@
+"""get_qdq_config, tensor overrides and the static_quantize_runner command."""

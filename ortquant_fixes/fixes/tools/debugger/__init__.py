@@ -1,0 +1,1 @@
+"""qdq_loss_debug."""

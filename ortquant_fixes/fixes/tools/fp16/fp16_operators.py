@@ -1,0 +1,99 @@
+"""An operator that takes no float16, such as DynamicQuantizeLinear, is blocked.
+
+So are the nodes that scale the sums of MatMulInteger and ConvInteger, which float16 cannot hold. Upstream casts to
+float16 and back between any two blocked nodes, so among these the casts are taken out again.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx import GraphProto, NodeProto, TensorProto
+
+from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes.tools.fp16.conversion import PREPARE, REPAIR, Conversion, converted, is_unusable
+from ortquant_fixes.fixes.tools.fp16.signatures import declared_types, slots
+from ortquant_fixes.graph import dataflow, walk
+from ortquant_fixes.graph.edit import remove_where
+from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+
+
+def _needs_float32(conversion: Conversion, node: NodeProto, types: dict[str, int]) -> bool:
+    return not conversion.gets_casts(node) and any(
+        slot.floats == {TensorProto.FLOAT} and (slot.is_float or types.get(slot.name) == TensorProto.FLOAT)
+        for slot in slots(conversion.model, node)[0]
+    )
+
+
+def _scaling_nodes(scope: GraphProto) -> list[NodeProto]:
+    """The Cast of each integer sum, the Mul after it, and the Mul that gives that its scale."""
+    makers, readers = dataflow.producers(scope.node), dataflow.readers(scope.node)
+
+    def after(nodes: list[NodeProto], *op_types: str) -> list[NodeProto]:
+        return [
+            use.node for node in nodes for use in readers.get(node.output[0], ()) if walk.is_op(use.node, *op_types)
+        ]
+
+    sums = [node for node in scope.node if walk.is_op(node, "MatMulInteger", "ConvInteger")]
+    casts = after([*sums, *after(sums, "Add")], "Cast")
+    products = after(casts, "Mul")
+    scales = (makers[name] for node in products for name in node.input if name in makers)
+    return [*casts, *products, *(node for node in scales if walk.is_op(node, "Mul"))]
+
+
+def _block(conversion: Conversion) -> None:
+    scopes = list(walk.graphs(conversion.model.graph))
+    types = {name: kind for scope in scopes for name, kind in declared_types(scope).items()}
+    nodes = [node for scope in scopes for node in scope.node if _needs_float32(conversion, node, types)]
+    nodes += [node for scope in scopes for node in _scaling_nodes(scope)]
+    conversion.state[FIX.name] = names = set(map(conversion.name, nodes))
+    conversion.blocked_names.update(names)
+
+
+def _skip_round_trips(conversion: Conversion) -> None:
+    ours, graph = conversion.state[FIX.name], conversion.model.graph
+    if not ours:
+        return
+    makers, bypassed = dataflow.producers(walk.nodes(graph)), []
+
+    def cast_to(kind: int, name: str) -> NodeProto | None:
+        node = makers.get(name)
+        return (
+            node
+            if node is not None
+            and node.name not in ours
+            and walk.is_op(node, "Cast")
+            and walk.attribute(node, "to") == kind
+            else None
+        )
+
+    for node in (node for node in walk.nodes(graph) if node.name in ours):
+        for slot, name in enumerate(node.input[:]):
+            back = cast_to(TensorProto.FLOAT, name)
+            there = back and cast_to(TensorProto.FLOAT16, back.input[0])
+            if back and there and there.input[0] in makers and makers[there.input[0]].name in ours:
+                node.input[slot] = there.input[0]
+                bypassed.append((back.output[0], there.output[0]))
+    for names in zip(*bypassed, strict=True):  # First the casts back, as they read the others.
+        unread = set(names).difference(*map(walk.read_names, walk.graphs(graph)))
+        for scope in list(walk.graphs(graph)):
+            remove_where(scope.node, lambda node, unread=unread: not unread.isdisjoint(node.output))  # type: ignore[misc]
+            remove_where(scope.value_info, lambda value, unread=unread: value.name in unread)  # type: ignore[misc]
+
+
+def _probe() -> bool:
+    text = """g (float[1, 16] x) => (float[1, 1] y) { q, scale, zero = DynamicQuantizeLinear(x)
+        sums = MatMulInteger(q, w, zero)  wide = Cast<to = 1>(sums)  y = Mul(wide, scale) }"""
+    result = converted(probing.model(text, w=np.full((16, 1), 100, np.uint8)))
+    return is_unusable(result) or not np.isfinite(probing.run(result, {"x": np.ones((1, 16), np.float16)})[0]).all()
+
+
+FIX = Fix(
+    name="fp16-operators",
+    kind=Kind.CORRECTNESS,
+    fault="The float16 converter converts operators that take only float32, and integer sums that overflow.",
+    releases=QUANTIZER_RELEASES,
+    probe=_probe,
+    cure=(Step(PREPARE, _block), Step(REPAIR, _skip_round_trips)),
+    needs=("fp16-order",),
+)

@@ -1,0 +1,1 @@
+"""MatMulNBitsQuantizer, its predecessor MatMul4BitsQuantizer, and MatMulBnb4Quantizer."""

@@ -1,0 +1,1 @@
+"""qnn_preprocess_model and its fusions."""

@@ -1,0 +1,135 @@
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from support import dense, needs_quantizer, no_warning, op_types, refuses, run, warns
+
+from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes.tools.fp16.conversion import converted
+from ortquant_fixes.graph.edit import copy_of
+
+pytestmark = needs_quantizer
+TRUE = "top = ReduceMax<keepdims = 0>(x)  c = Equal(top, top)"
+
+
+def layers(body, outputs="float[4, 8] y", opset=17, ir_version=8, after="", **weights):
+    text = f"g (float[4, 8] x) => ({outputs}) {{ {body} }} {after}"
+    return probing.model(text, opset, ir_version, w=(8, 8), **weights)
+
+
+def branches(first, second, constants=""):
+    return layers(f"""{TRUE}  h = MatMul(x, w)  y = If(c) <
+        then_branch = a () => (float[4, 8] p) {constants} {{ {first} }},
+        else_branch = b () => (float[4, 8] p) {constants} {{ {second} }}>""")
+
+
+def annotated_weight():
+    source = layers("h = MatMul(x, w)  y = Max(h, floor)", floor=(8,))
+    source.graph.value_info.append(onnx.helper.make_tensor_value_info("floor", onnx.TensorProto.FLOAT, (8,)))
+    return source
+
+
+def resized():
+    body = "h = MatMul(x, w)  s = Constant<value = float[2] {0.5, 0.12501}>()  t = Tile(h, n)  y = Resize(t, , s)"
+    source = layers(body, "float[2, N] y", n=np.array([1, 1], np.int64))
+    source.graph.node[1].attribute[0].t.float_data[1] = 1 / 3 + 1e-7
+    source.graph.initializer[1].CopyFrom(onnx.numpy_helper.from_array(np.array([1, 3], np.int64), "n"))
+    return source
+
+
+FUNCTION = (
+    '<domain: "local", opset_import: ["": 17]> Half (a) => (b) { k = Constant<value = float {0.5}>()  b = Mul(a, k) }'
+)
+LOOP = """n = Constant<value = int64 {2}>()  y = Loop(n, , x) <body = b (int64 i, bool go, float[4, 8] v) =>
+    (bool on, float[4, 8] u) { on = Identity(go)  m = MatMul(v, w)  t = Max(m, v)  u = Min(t, x) }>"""
+MODELS = {
+    "unnamed blocked nodes": layers("h = MatMul(x, w)  a = Max(h, x)  b = Min(a, h)  y = Max(b, x)"),
+    "sibling branches": branches("t = Max(h, x)  p = Neg(t)", "t = Neg(h)  p = Min(t, x)"),
+    "initializers of one name": branches("p = Mul(h, k)", "p = Add(h, k)", "<float k = {2}>"),
+    "a loop": layers(LOOP),
+    "numbers": layers("k = Constant<value_floats = [0.5]>()  h = MatMul(x, w)  y = Mul(h, k)"),
+    "zeros": layers("s = Shape(x)  z = ConstantOfShape(s)  h = MatMul(x, w)  y = Add(h, z)"),
+    "a window": layers("n = Constant<value = int64 {8}>()  k = HannWindow(n)  h = MatMul(x, w)  y = Mul(h, k)"),
+    "a function": layers("h = MatMul(x, w)  y = local.Half(h)", after=FUNCTION),
+    "float32 only": layers("h = MatMul(x, w)  y = Celu(h)"),
+    "a second output type": layers(
+        "h = MatMul(x, w)  y, m = LayerNormalization(h, k)", "float[4, 8] y, float[4, 1] m", k=(8,)
+    ),
+    "no annotations": layers("a = com.microsoft.Gelu(x)  b = Max(a, k)  c = Neg(b)  y = MatMul(c, w)", k=(8,)),
+    "an annotated weight": annotated_weight(),
+    "an input as output": layers("y = MatMul(x, w)", "float[4, 8] x, float[4, 8] y"),
+    "an output twice": layers("y = MatMul(x, w)", "float[4, 8] y, float[4, 8] y"),
+    "a constant output": layers("y = MatMul(x, w)", "float[4, 8] y, float[8] k, float[8, 8] w", k=(8,)),
+    "scales that round": resized(),
+    "an old Resize": layers("h = MatMul(x, w)  y = Resize(h, s)", "float[4, 16] y", 10, s=np.array([1, 2], "f4")),
+    "dynamic": probing.dynamic(dense(64), nodes_to_exclude=["second"]),
+    "static": probing.static(dense(8), nodes_to_exclude=["second"]),
+    "operators": probing.operators(dense(8), nodes_to_exclude=["second"]),
+}
+
+
+def assert_right(source, result, keeps_types):
+    onnx.checker.check_model(result, full_check=True)
+    for before, after in ((source.graph.input, result.graph.input), (source.graph.output, result.graph.output)):
+        assert [value.name for value in after] == [value.name for value in before]
+    feed, kind = probing.samples(source)[0], np.float32 if keeps_types else np.float16
+    got = run(result, {name: values.astype(kind) for name, values in feed.items()}, optimize=True)
+    for wanted, values in zip(run(source, feed), got, strict=True):
+        assert (values.shape, values.dtype) == (wanted.shape, kind)
+        assert np.linalg.norm(values - wanted) < 0.02 * np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize("keeps_types", [False, True])
+@pytest.mark.parametrize("source", MODELS.values(), ids=MODELS)
+def test_the_result_loads_and_keeps_the_interface(source, keeps_types):
+    given = copy_of(source)
+    with no_warning():
+        result = converted(given, keep_io_types=keeps_types)
+    assert_right(source, result, keeps_types)
+    assert given == source and not any("#" in node.name for node in result.graph.node)
+    assert any(tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in result.graph.initializer)
+
+
+def test_converting_twice():
+    source = MODELS["unnamed blocked nodes"]
+    assert_right(source, converted(converted(source, keep_io_types=True), keep_io_types=True), True)
+
+
+def test_a_blocked_if_reads_converted_tensors():
+    source = branches("p = Add(h, k)", "p = Neg(h)", "<float k = {2}>")
+    assert_right(source, converted(source, op_block_list=["If"]), False)
+
+
+def test_a_tuple_names_what_is_kept():
+    result = converted(dense(), keep_io_types=("y",))
+    assert [value.type.tensor_type.elem_type for value in (*result.graph.input, *result.graph.output)] == [10, 1]
+
+
+def test_sequences_keep_their_type():
+    text = "g (seq(float[2]) s) => (seq(float[2]) t) { t = SequenceInsert(s, k) }"
+    source = probing.model(text, k=np.array([1, 2], np.float32))
+    (got,) = run(converted(source, keep_io_types=True), {"s": [np.ones(2, np.float32)]})
+    assert [(each.dtype, each.tolist()) for each in got] == [(np.float32, [1, 1]), (np.float32, [1, 2])]
+    source.opset_import[0].version = 13
+    with warns("sequences now hold float16: 's', 't'"):
+        converted(source, keep_io_types=True)
+
+
+def test_weights_that_are_listed_as_inputs():
+    source = layers("y = MatMul(x, w)", opset=8, ir_version=3)
+    source.graph.input.append(onnx.helper.make_tensor_value_info("w", onnx.TensorProto.FLOAT, (8, 8)))
+    result = converted(source, keep_io_types=True)
+    assert_right(source, result, True)
+    assert op_types(result) == ["Cast", "MatMul", "Cast"]
+    source.ir_version = 4
+    with warns("leaves them in float32: 'w'"):
+        assert converted(source, keep_io_types=True).graph.input == source.graph.input
+
+
+def test_external_data_is_loaded_or_asked_for():
+    Path("model").mkdir()
+    onnx.save(dense(32), "model/in.onnx", save_as_external_data=True)
+    assert_right(dense(32), converted(Path("model/in.onnx")), False)
+    with refuses("lacks the external data of 'w'"):
+        converted(onnx.load("model/in.onnx", load_external_data=False))
