@@ -38,9 +38,13 @@ def test_each_way_to_exclude_a_node(nodes):
 
 
 @needs_config
-def test_unnamed_nodes_are_excluded_all_together_or_not_at_all():
+def test_unnamed_nodes_are_excluded_by_type_or_not_at_all():
     source = probing.model("g (float[2, 4] x) => (float[2, 4] y) { h = MatMul(x, w)  y = MatMul(h, w) }", w=(4, 4))
     assert excluded(source, lambda _, node: True) == [""]
+    source.graph.node[0].op_type = "Add"
+    config = probing.upstream().get_qdq_config(source, None, nodes_to_exclude=lambda _, node: node.op_type == "Add")
+    assert (config.nodes_to_exclude, config.op_types_to_quantize) == ([], ["MatMul"])
+    source.graph.node[0].op_type = "MatMul"
     with refuses("gives 'y' cannot be excluded alone.*gives 'h'"):
         excluded(source, lambda _, node: node.output[0] == "y")
 

@@ -5,6 +5,7 @@ from support import dense, needs_quantizer, no_warning, warns
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.tools.debugger import calls
+from ortquant_fixes.fixes.tools.nbits.calls import as_qdq
 from ortquant_fixes.runtime.release import release_is
 
 pytestmark = needs_quantizer
@@ -24,15 +25,14 @@ CONTRIB = {"activation_type": QuantType.QUInt16, "extra_options": {"UseQDQContri
     ids=["unsigned", "asymmetric", "pairs", "wide"],
 )
 def test_sound_weights_get_sound_figures(options):
+    result = probing.static(dense(16), **options)
     with no_warning():
-        errors = calls.weight_errors(dense(16), probing.static(dense(16), **options))
+        errors = calls.weight_errors(dense(16), result)
     assert errors.keys() == set("wvb") and min(errors.values()) > 35
 
 
 @pytest.mark.skipif(release_is("<1.19"), reason="4-bit types came with 1.19")
 def test_four_bits_whole_and_in_blocks():
-    from ortquant_fixes.fixes.tools.nbits.calls import as_qdq
-
     source = probing.model("g (float[2, 32] x) => (float[2, 32] y) { y = MatMul(x, w) }", 21, 10, w=(32, 32))
     for result in (probing.static(source, weight_type=QuantType.QInt4), as_qdq(source)):
         assert 12 < calls.weight_errors(source, result)["w"] < 30

@@ -3,10 +3,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from support import dense, needs_quantizer, no_warning, op_types, refuses, run, warns
+from support import dense, every_mode, needs_quantizer, no_warning, op_types, refuses, run, warns
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.tools.fp16.conversion import converted
+from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of
 
 pytestmark = needs_quantizer
@@ -31,11 +32,8 @@ def annotated_weight():
 
 
 def resized():
-    body = "h = MatMul(x, w)  s = Constant<value = float[2] {0.5, 0.12501}>()  t = Tile(h, n)  y = Resize(t, , s)"
-    source = layers(body, "float[2, N] y", n=np.array([1, 1], np.int64))
-    source.graph.node[1].attribute[0].t.float_data[1] = 1 / 3 + 1e-7
-    source.graph.initializer[1].CopyFrom(onnx.numpy_helper.from_array(np.array([1, 3], np.int64), "n"))
-    return source
+    body = "h = MatMul(x, w)  s = Constant<value = float[2] {0.5, 0.33334}>()  t = Tile(h, n)  y = Resize(t, , s)"
+    return layers(body, "float[2, N] y", n=np.array([1, 3], np.int64))
 
 
 FUNCTION = (
@@ -63,9 +61,6 @@ MODELS = {
     "a constant output": layers("y = MatMul(x, w)", "float[4, 8] y, float[8] k, float[8, 8] w", k=(8,)),
     "scales that round": resized(),
     "an old Resize": layers("h = MatMul(x, w)  y = Resize(h, s)", "float[4, 16] y", 10, s=np.array([1, 2], "f4")),
-    "dynamic": probing.dynamic(dense(64), nodes_to_exclude=["second"]),
-    "static": probing.static(dense(8), nodes_to_exclude=["second"]),
-    "operators": probing.operators(dense(8), nodes_to_exclude=["second"]),
 }
 
 
@@ -89,6 +84,18 @@ def test_the_result_loads_and_keeps_the_interface(source, keeps_types):
     assert_right(source, result, keeps_types)
     assert given == source and not any("#" in node.name for node in result.graph.node)
     assert any(tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in result.graph.initializer)
+
+
+@every_mode
+def test_a_quantized_model(quantize):
+    source = quantize(dense(64), nodes_to_exclude=["second"])
+    result = converted(source)
+    assert_right(source, result, False)
+    types = walk.value_infos(onnx.shape_inference.infer_shapes(result).graph)
+    for node in result.graph.node:  # In float16 these sums would overflow, and small scales lose their digits.
+        if node.op_type in ("Mul", "DequantizeLinear") and node.input[1] in types:
+            assert types[node.input[1]].type.tensor_type.elem_type == onnx.TensorProto.FLOAT
+    assert {"v"} <= {tensor.name for tensor in result.graph.initializer if tensor.data_type == onnx.TensorProto.FLOAT16}
 
 
 def test_converting_twice():

@@ -2,7 +2,7 @@ import json
 
 import numpy as np
 import pytest
-from support import assert_close, needs_quantizer, op_types
+from support import assert_close, needs_quantizer, op_types, run
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.tools.qnn import calls
@@ -42,7 +42,9 @@ NEAR_MISSES = {
 
 @pytest.mark.parametrize("source", NEAR_MISSES.values(), ids=NEAR_MISSES)
 def test_a_near_miss_keeps_its_results(source):
-    assert_close(source, calls.preprocessed(source, fuse_layernorm=True), 1e-5)
+    result, feed = calls.preprocessed(source, fuse_layernorm=True), probing.samples(source)[0]
+    for wanted, got in zip(run(source, feed), run(result, feed), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-5)
 
 
 @pytest.mark.parametrize("source", [norm("[-1]"), norm("[2]"), norm("[2]", opset=18)], ids=["-1", "2", "input"])

@@ -28,15 +28,24 @@ def _by_function(proceed: Any, call: Any) -> Any:
     # Static quantization enters the branches of If nodes.
     nodes = [node for scope in (model.graph, *walk.branches(model.graph)) for node in scope.node]
     choices = [(node, excludes(model, node)) for node in nodes if not op_types or node.op_type in op_types]
-    names = {node.name: node for node, is_excluded in choices if is_excluded}
-    arguments.update(model_input=model, nodes_to_exclude=list(names))
-    config = proceed(*call.args, **call.kwargs)
-    for node, is_excluded in choices:
-        if not is_excluded and node.name in names and node.op_type in _quantizable():
+    kept = [node for node, is_excluded in choices if not is_excluded]
+    kept_types, quantizable = {node.op_type for node in kept}, _quantizable()
+    namesakes = {node.name: node for node in kept if node.op_type in quantizable}
+    names, whole_types = [], set()
+    for node in (node for node, is_excluded in choices if is_excluded):
+        if node.name not in namesakes:
+            names.append(node.name)
+        elif node.op_type not in kept_types:
+            whole_types.add(node.op_type)
+        elif node.op_type in quantizable:
             raise OrtQuantError(
-                f"The {walk.describe(names[node.name])} cannot be excluded alone: the {walk.describe(node)} has the "
-                "same name, or neither has one. Give each node a name of its own first."
+                f"The {walk.describe(node)} cannot be excluded alone: the {walk.describe(namesakes[node.name])} has "
+                "the same name, or neither has one. Give each node a name of its own first."
             )
+    arguments.update(model_input=model, nodes_to_exclude=names)
+    config = proceed(*call.args, **call.kwargs)
+    if whole_types:
+        config.op_types_to_quantize = [each for each in config.op_types_to_quantize if each not in whole_types]
     return config
 
 

@@ -14,7 +14,7 @@ from ortquant_fixes.graph.types import FLOAT_TYPES
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
-_LEVELS = {
+_LEVELS: dict[int, tuple[float, float]] = {
     TensorProto.INT4: (-8, 7),
     TensorProto.INT8: (-128, 127),
     TensorProto.INT16: (-32768, 32767),

@@ -15,6 +15,7 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.tools.fp16.conversion import PREPARE, REPAIR, Conversion, converted, is_unusable
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.names import Names, rename_values, separate_node_names, separate_scopes
+from ortquant_fixes.graph.repeats import remove_repeats
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES, release_is
 
@@ -50,15 +51,18 @@ def _prepare(conversion: Conversion) -> None:
     graph = conversion.model.graph
     if _scopes_get_mixed_up(conversion):
         separate_scopes(graph)
-    _free_names(conversion)
     nodes = list(filter(conversion.gets_casts, walk.nodes(graph))) if release_is("<1.25") else []
     counts = Counter(node.name for node in nodes)
     for node in [node for node in nodes if counts[node.name] > 1]:
         conversion.name(node)
+    _free_names(conversion)
 
 
-def _separate_nodes(conversion: Conversion) -> None:
-    separate_node_names(conversion.model.graph)
+def _repair(conversion: Conversion) -> None:
+    """From 1.25 to 1.31 each reader of a tensor gets the same cast again."""
+    graph = conversion.model.graph
+    remove_repeats(graph.node, lambda node: (*node.input, *node.output) if walk.is_op(node, "Cast") else None)
+    separate_node_names(graph)
 
 
 def _probe() -> bool:
@@ -72,6 +76,6 @@ FIX = Fix(
     fault="The float16 converter gives its casts names that are taken, and mixes up the tensors of sibling branches.",
     releases=QUANTIZER_RELEASES,
     probe=_probe,
-    cure=(Step(PREPARE, _prepare), Step(REPAIR, _separate_nodes)),
+    cure=(Step(PREPARE, _prepare), Step(REPAIR, _repair)),
     needs=("fp16-order",),
 )

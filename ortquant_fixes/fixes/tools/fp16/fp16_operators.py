@@ -85,7 +85,8 @@ def _probe() -> bool:
     text = """g (float[1, 16] x) => (float[1, 1] y) { q, scale, zero = DynamicQuantizeLinear(x)
         sums = MatMulInteger(q, w, zero)  wide = Cast<to = 1>(sums)  y = Mul(wide, scale) }"""
     result = converted(probing.model(text, w=np.full((16, 1), 100, np.uint8)))
-    return is_unusable(result) or not np.isfinite(probing.run(result, {"x": np.ones((1, 16), np.float16)})[0]).all()
+    sums = dataflow.readers(result.graph.node)["sums"][0].node  # The CPU computes in float32, and hides the overflow.
+    return is_unusable(result) or walk.attribute(sums, "to") == TensorProto.FLOAT16
 
 
 FIX = Fix(

@@ -71,7 +71,7 @@ def _probe() -> bool:
         result = (calls.by_rtn if calls.has_rtn() else calls.quantized)(source, block_size=8)
     except ValueError:
         return False
-    return not probing.run(result, probing.samples(source)[0])[0].any()
+    return calls.is_far(source, result)
 
 
 FIX = Fix(

@@ -6,7 +6,7 @@ two readers, and drops those of one that a subgraph reads too.
 
 from __future__ import annotations
 
-from collections.abc import Container, Hashable
+from collections.abc import Container
 from typing import Any
 
 from onnx import GraphProto, TensorProto
@@ -19,27 +19,18 @@ from ortquant_fixes.fixes.tools.nbits.request import Request
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import remove_where, set_nodes
 from ortquant_fixes.graph.names import Names
+from ortquant_fixes.graph.repeats import remove_repeats
 from ortquant_fixes.patching.fix import Fix, Kind
 from ortquant_fixes.patching.runner import log_change
 from ortquant_fixes.runtime.release import release_is
 
+_MADE_PER_READER = ("DequantizeLinear", "Transpose")
+
 
 def _drop_repeats(scope: GraphProto) -> list[str]:
-    seen: set[Hashable] = set()
-    repeated = []
-
-    def is_repeat(name: str, *details: str) -> bool:
-        if found := (name, *details) in seen:
-            repeated.append(name)
-        seen.add((name, *details))
-        return found
-
-    remove_where(scope.initializer, lambda tensor: is_repeat(tensor.name))
-    remove_where(
-        scope.node,
-        lambda node: node.op_type in ("DequantizeLinear", "Transpose") and is_repeat(node.output[0], *node.input),
-    )
-    return repeated
+    tensors = remove_repeats(scope.initializer, lambda tensor: tensor.name)
+    nodes = remove_repeats(scope.node, lambda node: node.output[0] if walk.is_op(node, *_MADE_PER_READER) else None)
+    return [*tensors, *nodes]
 
 
 def _dequantize_beside_the_weights(graph: GraphProto, given: Container[str]) -> list[str]:
@@ -52,7 +43,7 @@ def _dequantize_beside_the_weights(graph: GraphProto, given: Container[str]) -> 
         made, nodes = {tensor.name for tensor in home.initializer if tensor.name not in given}, []
         for scope in list(walk.graphs(home))[1:]:
             for node in scope.node:
-                if walk.is_op(node, "DequantizeLinear", "Transpose") and node.input[0] in made:
+                if walk.is_op(node, *_MADE_PER_READER) and node.input[0] in made:
                     made.add(node.output[0])
                     nodes.append(node)
             remove_where(scope.node, lambda node, made=made: not made.isdisjoint(node.output))  # type: ignore[misc]

@@ -23,8 +23,9 @@ class Request:
         self.op_types: set[str] = set(getattr(self.config, "op_types_to_quantize", ["MatMul"]))
         self.included: set[str] = set(getattr(quantizer, "nodes_to_include", None) or ())
         self.per_node: dict[str, dict[str, Any]] = getattr(self.config, "customized_weight_config", None) or {}
-        self.block_size: int = (self.config if self.has_own_blocks else quantizer).block_size
-        self.bits: int = getattr(self.config if self.has_own_blocks else quantizer, "bits", 4)
+        settings: Any = self.config if self.has_own_blocks else quantizer
+        self.block_size: int = settings.block_size
+        self.bits: int = getattr(settings, "bits", 4)
 
     @property
     def model(self) -> ModelProto:

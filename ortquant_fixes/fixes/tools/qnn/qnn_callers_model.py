@@ -11,7 +11,6 @@ from ortquant_fixes.fixes.tools import seams
 from ortquant_fixes.fixes.tools.qnn import calls
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
 def _hand_over_a_copy(proceed: Any, model_input: Any, *args: Any, **kwargs: Any) -> Any:
@@ -28,7 +27,7 @@ FIX = Fix(
     name="qnn-callers-model",
     kind=Kind.CORRECTNESS,
     fault="`qnn_preprocess_model` edits the caller's ModelProto, and from 1.24 on empties its weights.",
-    releases=QUANTIZER_RELEASES,
+    releases=">=1.18,!=1.23.*",
     probe=_probe,
     cure=(Patch(seams.late(seams.QNN, "qnn_preprocess_model", "model_input"), _hand_over_a_copy),),
 )
