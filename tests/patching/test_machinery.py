@@ -179,7 +179,7 @@ def test_upstreams_function_is_found_behind_a_wrapper(toy):
     toy.work = functools.wraps(original)(lambda *args: original(*args))
     assert own_function(toy, "work") is original and own_function(toy, "Tool.static") is toy.Tool.static
     toy.helper = lambda: None
-    assert own_function(toy, "helper") is None and gate.mismatch(Target("toy", "helper", "x")) is None
+    assert own_function(toy, "helper") is None and gate.mismatch(Target("toy", "helper", "x"), {}) is None
 
 
 def test_one_warning_tells_all_that_a_later_release_changed(toy, installer):

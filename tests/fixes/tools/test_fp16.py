@@ -50,6 +50,12 @@ MODELS = {
     "zeros": layers("s = Shape(x)  z = ConstantOfShape(s)  h = MatMul(x, w)  y = Add(h, z)"),
     "a window": layers("n = Constant<value = int64 {8}>()  k = HannWindow(n)  h = MatMul(x, w)  y = Mul(h, k)"),
     "a function": layers("h = MatMul(x, w)  y = local.Half(h)", after=FUNCTION),
+    "a huge variance": layers(
+        """v = Constant<value = float[8] {1e9, 1e9, 1e9, 1e9, 1e9, 1e9, 1e9, 1e9}>()  h = MatMul(x, w)
+        t = Mul(h, wide)  y = BatchNormalization(t, k, k, k, v)""",
+        k=(8,),
+        wide=np.float32([30000]),
+    ),
     "float32 only": layers("h = MatMul(x, w)  y = Celu(h)"),
     "a second output type": layers(
         "h = MatMul(x, w)  y, m = LayerNormalization(h, k)", "float[4, 8] y, float[4, 1] m", k=(8,)

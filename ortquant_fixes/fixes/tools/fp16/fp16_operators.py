@@ -1,7 +1,8 @@
 """An operator that takes no float16, such as DynamicQuantizeLinear, is blocked.
 
-So are the nodes that scale the sums of MatMulInteger and ConvInteger, which float16 cannot hold. Upstream casts to
-float16 and back between any two blocked nodes, so among these the casts are taken out again.
+So are the nodes whose numbers float16 cannot hold: those that scale the sums of MatMulInteger and ConvInteger, and a
+layer with a huge weight, which upstream would clip. Upstream casts to float16 and back between any two blocked nodes,
+so among these the casts are taken out again.
 """
 
 from __future__ import annotations
@@ -12,10 +13,15 @@ from onnx import GraphProto, NodeProto, TensorProto
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.tools.fp16.conversion import PREPARE, REPAIR, Conversion, converted, is_unusable
 from ortquant_fixes.fixes.tools.fp16.signatures import declared_types, slots
-from ortquant_fixes.graph import dataflow, walk
+from ortquant_fixes.graph import dataflow, walk, weights
+from ortquant_fixes.graph.constants import constant_tensor
 from ortquant_fixes.graph.edit import remove_where
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+
+_MOST_FLOAT16 = 65504
+# Elsewhere a huge constant is most often a mask, which clipping does not harm.
+_LAYERS = ("BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 def _needs_float32(conversion: Conversion, node: NodeProto, types: dict[str, int]) -> bool:
@@ -41,11 +47,30 @@ def _scaling_nodes(scope: GraphProto) -> list[NodeProto]:
     return [*casts, *products, *(node for node in scales if walk.is_op(node, "Mul"))]
 
 
+def _layers_with_huge_weights(scope: GraphProto) -> list[NodeProto]:
+    """With their Constant nodes, and the node before a normalization, whose values are as large as its statistics."""
+    makers, found = dataflow.producers(scope.node), []
+    stored = {name: constant_tensor(node) for name, node in makers.items() if walk.is_op(node, "Constant")}
+    stored |= {tensor.name: tensor for tensor in scope.initializer}
+    for node in (node for node in scope.node if walk.is_op(node, *_LAYERS)):
+        if huge := [name for name in node.input[:] if name in stored and _is_huge(stored[name])]:
+            sources = [*huge, node.input[0]] if node.op_type == "BatchNormalization" else huge
+            found += [node, *(makers[name] for name in sources if name in makers and not walk.subgraphs(makers[name]))]
+    return found
+
+
+def _is_huge(tensor: TensorProto) -> bool:
+    if tensor.data_type != TensorProto.FLOAT:
+        return False
+    values = weights.to_array(tensor)
+    return bool(_MOST_FLOAT16 < max(values.max(initial=0), -values.min(initial=0)) < np.inf)
+
+
 def _block(conversion: Conversion) -> None:
     scopes = list(walk.graphs(conversion.model.graph))
     types = {name: kind for scope in scopes for name, kind in declared_types(scope).items()}
     nodes = [node for scope in scopes for node in scope.node if _needs_float32(conversion, node, types)]
-    nodes += [node for scope in scopes for node in _scaling_nodes(scope)]
+    nodes += [node for scope in scopes for node in (*_scaling_nodes(scope), *_layers_with_huge_weights(scope))]
     conversion.state[FIX.name] = names = set(map(conversion.name, nodes))
     conversion.blocked_names.update(names)
 
@@ -92,7 +117,7 @@ def _probe() -> bool:
 FIX = Fix(
     name="fp16-operators",
     kind=Kind.CORRECTNESS,
-    fault="The float16 converter converts operators that take only float32, and integer sums that overflow.",
+    fault="The float16 converter converts operators that take only float32, and sums and weights that overflow.",
     releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(PREPARE, _block), Step(REPAIR, _skip_round_trips)),
