@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from ortquant_fixes.patching.gate import FixStatus
     from ortquant_fixes.patching.installer import Installer
     from ortquant_fixes.runtime.sessions import register_custom_ops_library
-    from ortquant_fixes.search.embeddings import quantize_embeddings
+    from ortquant_fixes.search.int8_storage import quantize_embeddings
     from ortquant_fixes.search.search import quantize_to_target
 
 __version__ = "0.2.0"
@@ -58,7 +58,7 @@ _LAZY = {
     "correct_bias": "passes.bias_correction",
     "equalize": "passes.equalization",
     "quantize_blocks": "passes.blocks.quantization",
-    "quantize_embeddings": "search.embeddings",
+    "quantize_embeddings": "search.int8_storage",
     "quantize_to_target": "search.search",
     "record": "measure.recording",
     "register_custom_ops_library": "runtime.sessions",

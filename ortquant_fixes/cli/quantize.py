@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from ortquant_fixes.cli import findings, flags
-from ortquant_fixes.errors import listing, printable
+from ortquant_fixes.errors import OrtQuantError
 
 _TYPES = ("QUInt8", "QInt8", "QUInt16", "QInt16")
 _SEARCH_OPTIONS = ("target", "metric", "eval_data", "outputs", "objective", "profile", "time_limit", "threads")
@@ -34,6 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="samples for the verdict alone (default: a split of --data)",
     )
     flags.add_flag(parser, "time_limit", type=flags.positive, default=300, metavar="SECONDS", help="default 300")
+    flags.add_flag(
+        parser, "script", type=Path, metavar="FILE.py", help="also write a program that makes the same model"
+    )
+    flags.add_flag(parser, "bits", type=int, choices=(4, 8), help="store the weights in blocks, with so many bits")
+    flags.add_flag(parser, "block_size", type=int, choices=(16, 32, 64, 128, 256), help="of such blocks (default 32)")
     flags.add_flag(parser, "skip_preprocess", action="store_true", help="the model is preprocessed already")
     flags.add_flag(parser, "dynamic", action="store_true", default=None, help="quantize dynamically, also with --data")
     flags.add_flag(parser, "per_channel", action=argparse.BooleanOptionalAction, help="on by default")
@@ -53,27 +59,52 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _check_script_path(arguments: argparse.Namespace) -> None:
+    from ortquant_fixes.storage.overwrites import is_same_file
+
+    if is_same_file(arguments.input, arguments.output):
+        raise OrtQuantError(
+            "The program of --script needs the float model, which OUT would replace. Choose another OUT."
+        )
+    if arguments.report and is_same_file(arguments.report, arguments.script):
+        raise OrtQuantError(f"The report '{arguments.report}' would overwrite the script. Choose another path.")
+
+
+def _write_script(arguments: argparse.Namespace, result: Any) -> None:
+    from ortquant_fixes.search.program import standalone
+    from ortquant_fixes.storage.transaction import whole_file
+
+    reading = str(arguments.input), str(arguments.data), result.calibration_samples
+    with whole_file(arguments.script) as draft:
+        draft.write_text(standalone(result.script, os.getcwd(), arguments.custom_ops_library, *reading), "utf-8")
+
+
 def run(arguments: argparse.Namespace) -> int:
     from ortquant_fixes.measure import report
-    from ortquant_fixes.search import recipes, search
+    from ortquant_fixes.search import options, search
     from ortquant_fixes.storage.overwrites import refuse_overwrites
 
-    if arguments.report:
-        read = [arguments.data, arguments.eval_data, arguments.metric]
-        refuse_overwrites([arguments.input], read, arguments.output, arguments.report)
+    for path in filter(None, (arguments.report, arguments.script)):
+        refuse_overwrites(
+            [arguments.input], [arguments.data, arguments.eval_data, arguments.metric], arguments.output, path
+        )
+    if arguments.script:
+        _check_script_path(arguments)
     flags.start(arguments)
-    options = {name: getattr(arguments, name) for name in (*recipes.OPTIONS, *_SEARCH_OPTIONS)}
+    given = {name: getattr(arguments, name) for name in (*options.OPTIONS, *_SEARCH_OPTIONS)}
     with findings.only_findings_on_stdout():
         result = search.quantize_to_target(
-            arguments.input, arguments.output, arguments.data, preprocess=not arguments.skip_preprocess, **options
+            arguments.input, arguments.output, arguments.data, preprocess=not arguments.skip_preprocess, **given
         )
     if arguments.report:
         report.write_page(arguments.report, result)
+    if arguments.script:
+        _write_script(arguments, result)
     if arguments.json:
         findings.print_json(asdict(result))
     else:
-        findings.print_rows(result.verdict, [("Wrote", str(arguments.output)), *report.facts(result)])
-        used = listing([str(index) for index in result.calibration_samples], most=100)
-        print("\nThe same as a program" + (f", where `reader` gives the samples {used}:" if used else ":"))
-        print("\n".join(f"    {printable(line)}".rstrip() for line in ("", *result.script.split("\n"))))
+        program = str(arguments.script or "--script FILE.py writes one that makes the same model")
+        findings.print_rows(
+            result.verdict, [("Wrote", str(arguments.output)), *report.facts(result), ("Program", program)]
+        )
     return 0 if result.ok else 1

@@ -16,7 +16,8 @@ from ortquant_fixes.fixes.api import RangeStore, reusing
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.measure.samples import Samples
 from ortquant_fixes.search import program
-from ortquant_fixes.search.recipes import EQUALIZE, Recipe
+from ortquant_fixes.search.int8_storage import has_storable_weights
+from ortquant_fixes.search.recipes import COMPENSATE, STORE, Recipe
 from ortquant_fixes.storage.loading import load
 
 
@@ -32,14 +33,16 @@ class Builder:
         self.source, self.weights, self.calibration, self.preprocess = source, weights, calibration, preprocess
         self.seconds_in_float_steps = 0.0
         self._float_results: dict[tuple[Path, str, str], Built] = {}
+        self._rounded_blocks = weights.new_path("")
         self._models: dict[Path, ModelProto] = {}
         self._ranges: dict[tuple[Path, str], RangeStore] = defaultdict(RangeStore)
 
     def _run(self, call: program.Call, before: Built, method: str) -> Built:
         output = self.weights.new_path()
+        unprinted = {"cache": self._rounded_blocks} if call.name == COMPENSATE else {}
         with collecting() as warnings, reusing(self._ranges[before.path, method]):
-            call.run(str(before.path), str(output), self.calibration)
-        return Built(output, (*before.calls, call), before.notes if call.is_quiet else (*before.notes, *warnings))
+            call.run(str(before.path), str(output), self.calibration, **unprinted)
+        return Built(output, (*before.calls, call), (*before.notes, *warnings))
 
     def _float_result(self, call: program.Call, before: Built) -> Built:
         """A pass that changes nothing is left out."""
@@ -54,9 +57,14 @@ class Builder:
             self.seconds_in_float_steps += time.monotonic() - start
         return self._float_results[key]
 
+    def _has_weights_to_store(self, built: Built, call: program.Call) -> bool:
+        return has_storable_weights(load(built.path, self.weights).graph, set(call.keywords["exclude"]))
+
     def _run_all(self, calls: Sequence[program.Call], built: Built, method: str = "") -> Built:
         for call in calls:
             before = built
+            if call.name == STORE and call is not calls[0] and not self._has_weights_to_store(before, call):
+                continue
             built = self._float_result(call, before) if call.is_float else self._run(call, before, method)
             if before.calls and not before.calls[-1].is_float:
                 before.path.unlink()
@@ -72,12 +80,9 @@ class Builder:
             self._models[path] = self.weights.set_aside(load(path, self.weights))
         return self._models[path]
 
-    def has_yet_to_equalize(self, recipe: Recipe) -> bool:
-        return EQUALIZE in recipe.passes and not any(name == EQUALIZE for _, name, _ in self._float_results)
-
     def build(self, recipe: Recipe) -> tuple[Recipe, Built]:
-        """The recipe comes back without the passes that changed nothing."""
+        """The recipe comes back without the steps that changed nothing."""
         calls = program.quantizing_calls(recipe, self.float_model(recipe))
         built = self._run_all(calls, self._prepared(recipe), recipe.method)
         done = {call.name for call in built.calls}
-        return replace(recipe, passes=tuple(name for name in recipe.passes if name in done)), built
+        return replace(recipe, passes=tuple(n for n in dict.fromkeys([*recipe.passes, STORE]) if n in done)), built

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from ortquant_fixes.errors import listing
+from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.measure import comparison, verdict
 from ortquant_fixes.measure.conforming import Inputs
@@ -18,20 +20,23 @@ from ortquant_fixes.measure.samples import Samples, read_samples
 from ortquant_fixes.measure.splitting import Split, split
 from ortquant_fixes.measure.targets import Target
 from ortquant_fixes.runtime.outputs import head_nodes, joined_parts
-from ortquant_fixes.search import embeddings, program
+from ortquant_fixes.runtime.soundness import GOOD_DB, RUINED_DB, Clarity
+from ortquant_fixes.search import program
 from ortquant_fixes.search.building import Builder, Built
-from ortquant_fixes.search.float_reasons import float_reasons
-from ortquant_fixes.search.profiles import SIZE, Profile
+from ortquant_fixes.search.float_reasons import float_layers, float_reasons
+from ortquant_fixes.search.options import BLOCK_OPTIONS
+from ortquant_fixes.search.profiles import SIZE, SPEED, Profile
 from ortquant_fixes.search.recipes import Precision, Recipe
 from ortquant_fixes.search.steps import node_name
-from ortquant_fixes.search.strategy import Strategy
-from ortquant_fixes.search.thresholds import THRESHOLDS
+from ortquant_fixes.search.strategy import Candidate, Strategy
 from ortquant_fixes.search.trials import Clock, RealTrials, is_quantized
 from ortquant_fixes.storage import saving
 from ortquant_fixes.storage.overwrites import is_same_file
 
 _NOTHING_QUANTIZED = "No Conv, MatMul or Gemm could be quantized."
-_NOTHING_MEASURED = "Quantized dynamically. Nothing was measured: give samples with --data to check accuracy and speed."
+_RUINED = "Do not use the result: it is far from float. Give a --target, more samples or fewer options."
+_NOTHING_MEASURED = "Nothing was measured: give samples with --data to check accuracy and speed."
+_CHECKED_SAMPLES, _LEAST_SELECTION = 32, 16
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,7 @@ class _Choice:
     recipe: Recipe
     built: Built
     trials: list[Trial] = field(default_factory=list)
+    is_ruined: bool = False
 
 
 class Search:
@@ -60,14 +66,17 @@ class Search:
         self.goal, self.weights = goal, weights
         self.original = Loaded.of(goal.source, weights)
         self.notes: list[str] = []
+        self._asks_for_blocks = bool(goal.pinned.keys() & BLOCK_OPTIONS)
 
     def without_samples(self) -> QuantizeResult:
         builder = self._builder(Samples({}))
-        choice = _Choice(*builder.build(self._recipes(builder, judged=())[0]))
+        recipe = next(each for each in self._recipes(builder, judged=()) if each.dynamic or self._asks_for_blocks)
+        choice = _Choice(*builder.build(replace(recipe, passes=())))
         quantized, facts = self._describe(choice)
-        self.goal.profile.hardware.open(quantized.path, quantized.label, 1)  # It must load, at least.
+        self.goal.profile.hardware.open(choice.built.path, quantized.label, 1)  # It must load, at least.
         ok = is_quantized(quantized.model, choice.recipe)
-        found = CompareResult(ok=ok, verdict=_NOTHING_MEASURED if ok else _NOTHING_QUANTIZED, comparison=facts)
+        text = f"Quantized {'in blocks' if recipe.bits else 'dynamically'}. {_NOTHING_MEASURED}"
+        found = CompareResult(ok=ok, verdict=text if ok else _NOTHING_QUANTIZED, comparison=facts)
         return self._finish(choice, quantized, found, None)
 
     def with_samples(self, data: Any, eval_data: Any) -> QuantizeResult:
@@ -78,11 +87,10 @@ class Search:
         parts = self._split(given, for_verdict, judge)
         self.notes += [*inputs.notices, *parts.notes]
         builder = self._builder(parts.calibration)
+        trials = RealTrials(builder, judge, parts, goal.profile, goal.clock, goal.outputs)
         recipes = self._recipes(builder, judge.pairing.names)
-        if goal.target:
-            choice = self._search(goal.target, recipes, builder, judge, parts)
-        else:
-            choice = _Choice(*builder.build(replace(recipes[0], passes=())))
+        choice = self._search(goal.target, recipes, trials) if goal.target else self._first_sound(recipes, trials)
+        del trials  # With its sessions.
         quantized, facts = self._describe(choice)
         found = self._judge(choice, quantized, facts, judge, parts)
         deadline = min(time.monotonic() + goal.clock.tracing_seconds, goal.clock.end)
@@ -99,7 +107,7 @@ class Search:
     def _split(self, data: Samples, for_verdict: Samples | None, judge: Judge) -> Split:
         """Also refuses what cannot be measured, and keeps the selection short enough for many candidates."""
         parts = split(data, for_verdict, selects=self.goal.target is not None)
-        checked, start = parts.calibration.spread(THRESHOLDS.checked_samples), time.monotonic()
+        checked, start = parts.calibration.spread(_CHECKED_SAMPLES), time.monotonic()
         judge.require_finite(checked)
         seconds = max(time.monotonic() - start, 1e-9) / len(checked)
         for samples in parts.not_finite:
@@ -107,57 +115,68 @@ class Search:
         judge.require_judgeable(parts.selection)
         if for_verdict is not None:
             judge.probe_own_metric(parts.held_out)
-        most = min(
-            max(THRESHOLDS.time_for_one_selection * self.goal.clock.limit / seconds, THRESHOLDS.least_selection),
-            len(data),
-        )
+        most = min(max(self.goal.clock.selecting_seconds / seconds, _LEAST_SELECTION), len(data))
         return replace(parts, selection=parts.selection.take(parts.selection.indexes[: int(most)]))
 
     def _recipes(self, builder: Builder, judged: Sequence[str]) -> list[Recipe]:
         """The profile's recipes, fitted to the model. `judged` names the outputs that count."""
         goal, model = self.goal, builder.float_model(Recipe())
-        recipes = goal.profile.recipes(model, goal.objective, goal.pinned)
-        wants_tables = goal.profile.takes_embeddings and (goal.target or goal.objective == SIZE)
-        if wants_tables and "op_types" not in goal.pinned and embeddings.tables(model.graph, recipes[0].exclude):
-            recipes = [replace(recipe, embeddings=True) for recipe in recipes]
+        # Only a target can tell whether the smallest recipes, which have 4 bits, are accurate enough.
+        recipes = goal.profile.recipes(model, goal.objective if goal.target else SPEED, goal.pinned)
+        known = {name for node in walk.nodes(model.graph) for name in (node.name, node_name(node))}
+        if unknown := [repr(name) for name in goal.pinned.get("exclude", ()) if name not in known]:
+            self.notes.append(f"Not excluded, as the preprocessed model has no node of that name: {listing(unknown)}.")
+            recipes = [replace(r, exclude=tuple(name for name in r.exclude if name in known)) for r in recipes]
         # One scale cannot serve the boxes and the scores that a detector's head joins.
         head = head_nodes(model.graph, list(joined_parts(model.graph, judged)))
         in_float = [(node_name(node), Precision.FLOAT) for node in head]
-        return [r.raising(in_float) if r.is_static and not (r.inputs_only or r.for_qnn) else r for r in recipes]
+        return [r.raising(in_float) if r.rounds_every_tensor and not r.for_qnn else r for r in recipes]
 
-    def _search(self, target: Target, recipes: list[Recipe], builder: Builder, judge: Judge, parts: Split) -> _Choice:
-        goal = self.goal
-        trials = RealTrials(builder, judge, parts, goal.profile, goal.objective, goal.clock)
-        if any(recipe.block_bits for recipe in recipes):
-            if reason := program.blocks_missing():
-                self.notes.append(f"Block-wise weights were not tried: {reason}.")
-                recipes = [recipe for recipe in recipes if not recipe.block_bits]
-            trials.takes_blocks = reason is None
-        exponent = 0.5 if target.metric.are_counts else 1  # Answers change with the noise's amplitude.
-        strategy = Strategy(trials, target.allowed_loss, goal.objective, self.original.size, exponent)
-        strategy.run(recipes)
+    def _best(self, strategy: Strategy, trials: RealTrials) -> Candidate:
         if not strategy.tried:
             raise trials.failures[0][1]
-        chosen, rows = strategy.best(), []
         self.notes += trials.failure_notes()
         if trials.ran_out:
             self.notes.append("The time limit ended the search; raise --time-limit to try more.")
+        return strategy.best()
+
+    def _first_sound(self, recipes: list[Recipe], trials: RealTrials) -> _Choice:
+        """As with `quantize_static`, the first result stands unless it is ruined, and then a good one is sought."""
+        ruinous, good = (Clarity(db, "").noise for db in (RUINED_DB, GOOD_DB))
+        strategy, first = Strategy(trials, good, None), trials.attempt(recipes[0])
+        if first and first.is_quantized and first.loss <= ruinous:
+            return _Choice(first.recipe, trials.built[first])
+        if first and first.is_quantized:
+            self.notes.append(f"The usual recipe ('{first.recipe.title}') ruined the model, so others were tried.")
+        strategy.run(recipes)
+        chosen = self._best(strategy, trials)
+        return _Choice(chosen.recipe, trials.built[chosen], is_ruined=chosen.loss > ruinous)
+
+    def _search(self, target: Target, recipes: list[Recipe], trials: RealTrials) -> _Choice:
+        exponent = 0.5 if target.metric.are_counts else 1  # Answers change with the noise's amplitude.
+        strategy = Strategy(trials, target.allowed_loss, self.goal.objective, exponent)
+        strategy.run(recipes)
+        chosen, rows = self._best(strategy, trials), []
         if cheaper := strategy.held_back_by_few_samples(chosen):
             self.notes.append(
-                f"A much faster or smaller candidate ('{cheaper.recipe.title}') reached the target too, but by too "
+                f"A faster or smaller candidate ('{cheaper.recipe.title}') reached the target too, but by too "
                 "little for these samples to confirm it. With more samples it may be chosen."
             )
         for each in strategy.tried:
             row = Trial(each.recipe.title, target.score(each.loss), None, each is chosen, bytes=each.size)
-            row.bound = target.score(trials.results[each][1].bound)
+            row.bound = target.score(each.bound)
             if each.speed:
                 row.speedup, row.speedup_interval = each.speed.ratio, [each.speed.low, each.speed.high]
             rows.append(row)
-        return _Choice(chosen.recipe, trials.results[chosen][0], rows)
+        return _Choice(chosen.recipe, trials.built[chosen], rows)
 
     def _describe(self, choice: _Choice) -> tuple[Loaded, Comparison]:
         quantized = Loaded.of(choice.built.path, self.weights, "the quantized model")
         facts = comparison.describe(self.original, quantized, self.goal.profile.hardware, self.weights)
+        in_int8 = facts.float_nodes - len(float_layers(quantized.model.graph))
+        facts.quantized_nodes, facts.float_nodes = facts.quantized_nodes + in_int8, facts.float_nodes - in_int8
+        if in_int8 and not choice.recipe.weights_only:
+            facts.notes.append(f"Of the quantized nodes, {in_int8} store their weights in int8 and compute in float.")
         facts.notes = [*self.notes, *dict.fromkeys(choice.built.notes), *facts.notes]
         return quantized, facts
 
@@ -166,7 +185,7 @@ class Search:
     ) -> CompareResult:
         """On samples that played no part so far, and with a timing that chose nothing."""
         goal, hardware, samples = self.goal, self.goal.profile.hardware, parts.held_out
-        runner = hardware.open(quantized.path, quantized.label, goal.threads)
+        runner = hardware.open(choice.built.path, quantized.label, goal.threads)
         evaluation = judge.evaluate(runner, samples, final=True, deadline=goal.clock.end)
         speed = time_against(judge.original, runner, samples, goal.clock.timing_seconds) if hardware.is_timed else None
         comparison.add_measurements(facts, judge, evaluation, speed)
@@ -178,8 +197,13 @@ class Search:
             choice.trials = [
                 Trial(choice.recipe.title, None, facts.speedup, True, None, facts.speedup_interval, quantized.size)
             ]
-            text = f"{'Quantized.' if quantizes else _NOTHING_QUANTIZED} {pace}".strip()
-            return CompareResult(ok=quantizes and not facts.broken_rules, verdict=text, comparison=facts)
+            is_ruined = choice.is_ruined or bool(evaluation.ruined)
+            text = _NOTHING_QUANTIZED if not quantizes else _RUINED if is_ruined else "Quantized."
+            text = " ".join(
+                filter(None, [text, verdict.ruin_note(evaluation.ruined) if evaluation.ruined else "", pace])
+            )
+            ok = quantizes and not (is_ruined or facts.broken_rules)
+            return CompareResult(ok=ok, verdict=text, comparison=facts)
         found = comparison.judge_model(goal.target, evaluation, facts, judge, samples is not parts.calibration)
         if not quantizes:
             found = replace(found, outcome=verdict.MISSED, reasons=_NOTHING_QUANTIZED, samples_needed=None)

@@ -10,17 +10,17 @@ from typing import Any
 
 from onnx import ModelProto
 
-from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.types import dims_of
 from ortquant_fixes.measure import hardware
-from ortquant_fixes.search.recipes import CORRECT_BIAS, DENSE, EQUALIZE, STATIC_OPTIONS, Precision, Recipe
-from ortquant_fixes.search.thresholds import THRESHOLDS
+from ortquant_fixes.search.options import BLOCK_OPTIONS, SHARED_OPTIONS, STATIC_OPTIONS
+from ortquant_fixes.search.recipes import COMPENSATE, CORRECT_BIAS, DENSE, EQUALIZE, Precision, Recipe
 
 SPEED, SIZE = OBJECTIVES = ("speed", "size")
 _BOTH_PASSES = (EQUALIZE, CORRECT_BIAS)
 # Conv is left out, as it has no fast dynamic form.
 DYNAMIC = Recipe(dynamic=True, op_types=("MatMul", "LSTM", "Attention"))
+WEIGHTS = Recipe(weights_only=True)
 
 
 def _share_of_convolutions(model: ModelProto) -> float:
@@ -38,26 +38,26 @@ def _share_of_convolutions(model: ModelProto) -> float:
 
 
 def _for_cpu(model: ModelProto, objective: str) -> list[Recipe]:
-    share = _share_of_convolutions(model)
     dynamic = [DYNAMIC, replace(DYNAMIC, passes=(EQUALIZE,))]
-    blocks = [Recipe(block_bits=8), Recipe(block_bits=8, passes=(EQUALIZE,)), Recipe(block_bits=4)]
-    percentile = Recipe(method="Percentile")
-    static = [percentile, replace(percentile, passes=_BOTH_PASSES), Recipe(passes=_BOTH_PASSES)]
-    if objective == SIZE:  # It has no fast kernels, and keeps the weights small where 8 bits are too few.
-        static.append(Recipe(activation_type="QUInt16", passes=_BOTH_PASSES))
-    if share > THRESHOLDS.mostly_convolutions:
-        return [*static, *dynamic, *blocks] if objective == SIZE else [*static, *dynamic]
-    if share > THRESHOLDS.some_convolutions:
-        return [*dynamic, *static, *blocks]
-    # An integer Conv needs its result quantized too, so quantizing only inputs suits only these models.
-    inputs = Recipe(op_types=DENSE, inputs_only=True, passes=(EQUALIZE,))
-    return [*dynamic, inputs, *blocks, *static[2:], static[1]]
+    every, layers = Recipe(method="Percentile"), Recipe(layers_only=True)
+    blocks = [Recipe(bits=bits, passes=passes) for bits in (8, 4) for passes in [(COMPENSATE,), (EQUALIZE, COMPENSATE)]]
+    if objective == SIZE:
+        blocks = [*blocks[2:], *blocks[:2]]
+    else:  # Blocks are slow on whole sequences. That shows as well without compensation, which takes long.
+        blocks = [Recipe(bits=8), *blocks[:2], Recipe(bits=4), *blocks[2:]]
+    if _share_of_convolutions(model) > 1 / 2:
+        static = [every, layers, replace(layers, method="Percentile"), replace(every, passes=_BOTH_PASSES)]
+        return [*static, Recipe(passes=_BOTH_PASSES), DYNAMIC, WEIGHTS, *(blocks if objective == SIZE else [])]
+    static = [replace(layers, passes=(EQUALIZE,)), replace(every, passes=_BOTH_PASSES)]
+    if objective == SIZE:
+        return [blocks[0], WEIGHTS, blocks[1], *dynamic, static[0], *blocks[2:]]
+    return [*dynamic, static[0], WEIGHTS, *blocks, static[1]]
 
 
 def _for_arm(model: ModelProto, objective: str) -> list[Recipe]:
     """Arm's kernels do not saturate, so weights get all 8 bits. Only a timing can tell whether blocks are fast."""
     takes_blocks = objective == SIZE or hardware.ARM.is_timed
-    return [replace(r, reduce_range=False) for r in _for_cpu(model, objective) if takes_blocks or not r.block_bits]
+    return [replace(r, reduce_range=False) for r in _for_cpu(model, objective) if takes_blocks or not r.bits]
 
 
 def _for_tensorrt(_model: ModelProto, _objective: str) -> list[Recipe]:
@@ -90,50 +90,43 @@ def _for_qnn(_model: ModelProto, _objective: str) -> list[Recipe]:
     ]
 
 
-def _cpu_steps(recipe: Recipe, objective: str) -> list[Precision]:
-    if recipe.dynamic or recipe.block_bits == 4:
-        return [Precision.BLOCKS_8]
-    return [Precision.BITS_16] if recipe.is_static and objective == SIZE else []
-
-
 @dataclass(frozen=True)
 class Profile:
     hardware: hardware.Hardware
-    first_recipes: Callable[[ModelProto, str], list[Recipe]]  # The likeliest to be fast and accurate comes first.
-    steps_below_float: Callable[[Recipe, str], list[Precision]]
-    takes_embeddings: bool = False
+    first_recipes: Callable[[ModelProto, str], list[Recipe]]  # The likeliest to win comes first.
+    is_cpu: bool = False
 
     def recipes(self, model: ModelProto, objective: str, pinned: Mapping[str, Any]) -> list[Recipe]:
         """`pinned` holds the fields that the user set, which hold for every recipe."""
-        found = [replace(r, **pinned) for r in self.first_recipes(model, objective) if _allows(pinned, r)]
-        if not found:
-            raise OrtQuantError(
-                f"The profile {self.hardware.name} cannot use dynamic quantization. Leave out --dynamic."
-            )
-        return list(dict.fromkeys(found))
+        # Whoever lists operators, or asks for wider weights, wants no others in int8.
+        in_int8 = self.is_cpu and "op_types" not in pinned and not pinned.get("weight_type", "").endswith("16")
+        listed = self.first_recipes(model, SIZE if pinned.keys() & BLOCK_OPTIONS else objective)
+        return list(dict.fromkeys(replace(r, **pinned, rest_in_int8=in_int8) for r in listed if _allows(pinned, r)))
 
-    def ladder(self, recipe: Recipe, objective: str, takes_blocks: bool) -> list[Precision]:
-        steps = self.steps_below_float(recipe, objective)
-        possible = {
-            Precision.BLOCKS_8: takes_blocks,
-            Precision.BITS_16: recipe.quant_format == "QDQ" and not recipe.has_16_bit_activations,
-        }
-        return [*(step for step in steps if possible[step]), Precision.FLOAT]
+    def ladder(self, recipe: Recipe) -> list[Precision]:
+        if recipe.bits == 4:
+            return [Precision.BLOCKS_8]
+        if recipe.for_qnn and not recipe.has_16_bit_activations:
+            return [Precision.BITS_16, Precision.FLOAT]
+        has_step = recipe.rest_in_int8 and (recipe.is_static or recipe.dynamic)
+        return [Precision.WEIGHTS_8, Precision.FLOAT] if has_step else [Precision.FLOAT]
 
 
 def _allows(pinned: Mapping[str, Any], recipe: Recipe) -> bool:
-    if recipe.block_bits:
-        return pinned.keys() <= {"exclude", "external_data"}
-    if pinned.get("dynamic"):
-        return recipe.dynamic
+    own = pinned.keys() - SHARED_OPTIONS
+    if own & BLOCK_OPTIONS:
+        return bool(recipe.bits) and recipe.bits == pinned.get("bits", recipe.bits)
+    if recipe.bits or recipe.weights_only:
+        return not own
     if recipe.dynamic:
-        return not ("dynamic" in pinned or pinned.keys() & STATIC_OPTIONS)
-    return not (recipe.op_types == DENSE and pinned.get("quant_format") == "QOperator")
+        is_wide = pinned.get("weight_type", "").endswith("16")
+        return pinned.get("dynamic", True) and not (own & STATIC_OPTIONS or is_wide)
+    return not pinned.get("dynamic")
 
 
 PROFILES = {
-    "cpu": Profile(hardware.CPU, _for_cpu, _cpu_steps, takes_embeddings=True),
-    "arm": Profile(hardware.ARM, _for_arm, _cpu_steps, takes_embeddings=True),
-    "tensorrt": Profile(hardware.TENSORRT, _for_tensorrt, lambda *_: []),
-    "qnn": Profile(hardware.QNN, _for_qnn, lambda *_: [Precision.BITS_16]),
+    "cpu": Profile(hardware.CPU, _for_cpu, is_cpu=True),
+    "arm": Profile(hardware.ARM, _for_arm, is_cpu=True),
+    "tensorrt": Profile(hardware.TENSORRT, _for_tensorrt),
+    "qnn": Profile(hardware.QNN, _for_qnn),
 }

@@ -1,101 +1,90 @@
-"""Which tensors to raise first, and which nodes that takes."""
+"""Which nodes to raise first: those that cause the most noise per weight, as in the repair of a ruined result."""
 
 from __future__ import annotations
 
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Mapping
 
-from onnx import ModelProto, NodeProto
+import numpy as np
+from onnx import GraphProto, ModelProto, NodeProto
 
-from ortquant_fixes.graph import walk
-from ortquant_fixes.runtime.tracing import Trace, scale_groups, with_nested
-from ortquant_fixes.search.recipes import Precision, Recipe
+from ortquant_fixes.graph import dataflow, walk
+from ortquant_fixes.graph.qdq import Encoding, activation_encodings, heavy_nodes
+from ortquant_fixes.runtime.layer_noise import Levels, Rounding
+from ortquant_fixes.runtime.tracing import ScaleGroup, Trace, scale_groups, with_nested
+from ortquant_fixes.search.recipes import DENSE, Precision, Recipe
 from ortquant_fixes.search.steps import node_name
 
-Raised = frozenset[tuple[str, Precision]]
+
+def _levels(encoding: Encoding | None) -> Levels | None:
+    if encoding is None:
+        return None
+    limits, scale, zero = np.iinfo(encoding.zero_point.dtype), encoding.scale.item(), encoding.zero_point.item()
+    return Levels((limits.min - zero) * scale, (limits.max - zero) * scale, limits.max - limits.min)
 
 
-@dataclass(frozen=True)
-class Culprit:
-    """A source of error. `remedies` holds, for each step that can help, groups of nodes or tensors to put on it.
+def roundings(recipe: Recipe, original: ModelProto, quantized: ModelProto) -> dict[str, Rounding]:
+    """How a static recipe rounds each layer with weights, by the layer's output."""
+    graph = quantized.graph
+    flat = GraphProto(node=walk.nodes(graph), initializer=walk.initializers(graph), output=graph.output)
+    encodings, nodes = activation_encodings(flat), list(walk.nodes(original.graph))
+    stored = {tensor.name for tensor in walk.initializers(original.graph)}
+    clamped = {node.input[0]: node.output[0] for node in nodes if walk.is_op(node, "Relu", "Clip")}
+    in_float = {node.name for node in heavy_nodes(graph)[1] if node.name}
 
-    Culprits share their groups, as an unrolled loop has thousands of culprits and one weight that all of them use.
-    """
+    def rounding(layer: NodeProto) -> Rounding:
+        result = encodings.get(layer.output[0]) or encodings.get(clamped.get(layer.output[0], ""))
+        ends = _levels(encodings.get(layer.input[0])), _levels(result if layer.op_type == "Conv" else None)
+        return Rounding(*ends, 64 if recipe.reduce_range else 127, recipe.per_channel)
 
-    harm: float
-    remedies: Mapping[Precision, Sequence[Raised]]
-
-
-@dataclass(eq=False)
-class _Group:
-    """Nodes that change their precision together."""
-
-    nodes: list[NodeProto]
-    weights: dict[str, int]  # The sizes of those that they read.
-    tensors: Collection[str] = ()
-
-    @cached_property
-    def raised(self) -> dict[Precision, Raised]:
-        names = [node_name(node) for node in self.nodes]
-        steps = {Precision.FLOAT: names, Precision.BLOCKS_8: names, Precision.BITS_16: self.tensors}
-        return {step: frozenset((name, step) for name in each) for step, each in steps.items()}
+    layers = (node for node in nodes if walk.is_op(node, *DENSE) and node.input[1] in stored)
+    return {node.output[0]: rounding(node) for node in layers if node.name not in in_float}
 
 
-class _Wiring:
-    def __init__(self, model: ModelProto) -> None:
-        scopes = walk.graphs(model.graph)
-        self._sizes = {t.name: math.prod(t.dims) for scope in scopes for t in scope.initializer if len(t.dims) > 1}
-        users = defaultdict(list)
-        for node in walk.nodes(model.graph):
-            for name in filter(self._sizes.__contains__, node.input):
-                users[name].append(node)
-        self._users = {name: self._group(nodes) for name, nodes in users.items()}
-
-    def _group(self, nodes: list[NodeProto], tensors: Collection[str] = ()) -> _Group:
-        read = (name for node in nodes for name in node.input)
-        return _Group(nodes, {name: self._sizes[name] for name in read if name in self._sizes}, tensors)
-
-    def with_sharers(self, nodes: list[NodeProto], tensors: Collection[str] = ()) -> tuple[list[_Group], int]:
-        """With the nodes that use the same weights, as a merged decoder's other branch does; and all their weights."""
-        own = self._group(nodes, tensors)
-        groups = [own, *(self._users[name] for name in own.weights)]
-        return groups, sum({name: size for group in groups for name, size in group.weights.items()}.values())
+def harms_of_layers(model: ModelProto, noises: Mapping[str, float]) -> dict[ScaleGroup, float]:
+    producers = dataflow.producers(walk.nodes(model.graph))
+    return {ScaleGroup(set(), [producers[name]]): noise for name, noise in noises.items()}
 
 
-def _size_exponent(recipe: Recipe, node: NodeProto) -> float:
-    """Where speed is the objective, the power to which the size of its weights makes a node dear to raise."""
-    if recipe.is_static:
-        return 0  # A Conv's time goes mostly with its input's size.
-    # A MatMul's time goes with the size of its weight. A lookup's does not, but a float table can double the file.
-    return 0.5 if node.op_type == "Gather" else 1
-
-
-def culprits(recipe: Recipe, model: ModelProto, trace: Trace, size_matters: bool) -> list[Culprit]:
-    """The most harm for the least cost comes first. `model` is the float one, and `trace` has run."""
-    wiring, found = _Wiring(model), []
+def harms_of_tensors(trace: Trace) -> dict[ScaleGroup, float]:
+    """A rounded tensor stays float only with all that shares its scale. `trace` has run."""
     around = scale_groups(trace.graph, (name for name in trace.harm if name in trace.encodings))
-    known = {
-        each: wiring.with_sharers(each.nodes, [name for name in each.tensors if name in trace.encodings])
-        for each in set(around.values())
-    }
+    harms = defaultdict[ScaleGroup, float](float)
     for name, harm in trace.harm.items():
-        producer, is_encoded = trace.producers.get(name), name in trace.encodings
-        groups, size = known[around[name]] if is_encoded else wiring.with_sharers(with_nested(trace.producers[name]))
-        node = producer or groups[0].nodes[0]
-        remedies = {step: [group.raised[step] for group in groups] for step in Precision}
-        if not is_encoded:
-            del remedies[Precision.BITS_16]
-        if node.op_type not in ("MatMul", "Gemm"):
-            remedies[Precision.BLOCKS_8] = remedies[Precision.FLOAT]
-        found.append((Culprit(harm, remedies), size, 1 if size_matters else _size_exponent(recipe, node)))
-    usual = statistics.median([size for _, size, exponent in found if size and exponent == 1] or [1])
+        group = around[name] if name in trace.encodings else ScaleGroup(set(), with_nested(trace.producers[name]))
+        harms[group] += harm
+    for group in harms:
+        group.tensors &= trace.encodings.keys()
+    return harms
 
-    def harm_for_cost(entry: tuple[Culprit, int, float]) -> float:
-        culprit, size, exponent = entry
-        return float(culprit.harm / ((size or usual) / usual) ** exponent)
 
-    return [culprit for culprit, _, _ in sorted(found, key=harm_for_cost, reverse=True)]
+class Ranking:
+    """`model` is the float one that `recipe` quantizes."""
+
+    def __init__(self, recipe: Recipe, model: ModelProto, harms: Mapping[ScaleGroup, float]) -> None:
+        self._recipe, self._nodes = recipe, list(walk.nodes(model.graph))
+        self._sizes = {t.name: math.prod(t.dims) for t in walk.initializers(model.graph) if len(t.dims) > 1}
+        sizes = {group: sum(map(self._sizes.__getitem__, self._weights(group.nodes))) for group in harms}
+        usual = statistics.median([size for size in sizes.values() if size] or [1])
+        self._groups = sorted(harms, key=lambda group: harms[group] / (sizes[group] or usual), reverse=True)
+        # A layer that alone ruins everything may have no finite harm.
+        self.harms = [min(harms[group], 1e6) if harms[group] >= 0 else 1e6 for group in self._groups]
+
+    def _weights(self, nodes: list[NodeProto]) -> set[str]:
+        return {name for node in nodes for name in node.input if name in self._sizes}
+
+    def raising(self, count: int, step: Precision) -> Recipe:
+        """The recipe with its worst culprits on that step, or in float where they have no such step."""
+        groups = self._groups[:count]
+        if step is Precision.BITS_16:
+            return self._recipe.raising((name, step) for group in groups for name in group.tensors)
+        nodes = [node for group in groups for node in group.nodes]
+        weights = self._weights(nodes)
+        nodes += (node for node in self._nodes if not weights.isdisjoint(node.input))  # As in a merged decoder.
+
+        def has_step(node: NodeProto) -> bool:
+            return node.op_type in ("Gemm", "MatMul") if step is Precision.BLOCKS_8 else node.op_type != "Gather"
+
+        return self._recipe.raising((node_name(node), step if has_step(node) else Precision.FLOAT) for node in nodes)

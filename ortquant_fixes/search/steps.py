@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from onnx import ModelProto, NodeProto
+from onnx import NodeProto
 from onnxruntime import quantization
-from onnxruntime.quantization.onnx_model import ONNXModel
 
 from ortquant_fixes.fixes.api import keeping_opset
-from ortquant_fixes.graph import walk
+from ortquant_fixes.graph import float_neighbours, walk
 from ortquant_fixes.graph.weights import scratch
+from ortquant_fixes.measure.conforming import Feed, Inputs
+from ortquant_fixes.measure.samples import read_samples
+from ortquant_fixes.search.int8_storage import editing, store_layers, store_tables
 from ortquant_fixes.storage.loading import load
-
-BLOCKS_MODULE = "onnxruntime.quantization.matmul_nbits_quantizer"
 
 
 def node_name(node: NodeProto) -> str:
@@ -23,19 +24,16 @@ def node_name(node: NodeProto) -> str:
     return str(node.name or f"{node.op_type}#{max(node.output)}")
 
 
-def _with_weights(source: str) -> ModelProto:
-    """`onnx.load` refuses data behind a symbolic link, which is how the Hugging Face cache keeps it."""
-    with scratch() as weights:
-        model = load(source, weights)
-        weights.bring_all_in(model)
-    return model
-
-
 def name_nodes(source: str, output: str) -> None:
-    model = _with_weights(source)
-    for node in walk.nodes(model.graph):
-        node.name = node_name(node)
-    ONNXModel(model).save_model_to_file(output)
+    with editing(source, output, external_data=False) as graph:
+        for node in walk.nodes(graph):
+            node.name = node_name(node)
+
+
+def read_feeds(model: str, data: str, indexes: Sequence[int]) -> list[Feed]:
+    """These samples of `data`, as the search has read them."""
+    with scratch() as weights:
+        return list(read_samples(data, Inputs(load(Path(model), weights)), weights.folder).take(indexes))
 
 
 def quantize_for_qnn(source: str, output: str, reader: Any, changes: Mapping[str, Any] = {}, **options: Any) -> None:
@@ -47,12 +45,16 @@ def quantize_for_qnn(source: str, output: str, reader: Any, changes: Mapping[str
         quantization.quantize(source, output, config)
 
 
-def quantize_in_blocks(source: str, output: str, use_external_data_format: bool = False, **options: Any) -> None:
-    """`options` are those of `MatMulNBitsQuantizer`."""
-    quantizer = importlib.import_module(BLOCKS_MODULE).MatMulNBitsQuantizer(_with_weights(source), **options)
-    quantizer.process()
-    weights = quantizer.model.graph().initializer  # A weight is written again for each node that shares it.
-    last = {weight.name: index for index, weight in enumerate(weights)}
-    for index in sorted(set(range(len(weights))) - set(last.values()), reverse=True):
-        del weights[index]
-    quantizer.model.save_model_to_file(output, use_external_data_format)
+def spare_float_nodes(source: str, output: str, *, layers_only: bool = False, external_data: bool = False) -> None:
+    """Keep the quantized nodes of a QDQ model from costing the others their precision."""
+    with editing(source, output, external_data) as graph:
+        if layers_only:
+            float_neighbours.read_before_rounding(graph)
+        float_neighbours.keep_weights_float(graph)
+
+
+def store_in_int8(source: str, output: str, *, exclude: Collection[str] = (), external_data: bool = False) -> None:
+    """The tables, and the weights of the layers that compute in float. `exclude` names nodes."""
+    with editing(source, output, external_data) as graph:
+        store_tables(graph, set(exclude))
+        store_layers(graph, set(exclude))

@@ -9,11 +9,12 @@ from typing import Protocol
 
 from ortquant_fixes.measure.running import Speed
 from ortquant_fixes.search.profiles import SIZE
-from ortquant_fixes.search.ranking import Culprit
+from ortquant_fixes.search.ranking import Ranking
 from ortquant_fixes.search.recipes import Precision, Recipe
-from ortquant_fixes.search.thresholds import THRESHOLDS
 
-_FLOAT_BITS = 32
+_SAME_COST = 1.05  # Timings differ by this much from run to run, and so small a gain is not worth any accuracy.
+# Each step of a refinement divides the noise by a factor within these. A smaller one would be lost in chance.
+_LEAST_STEP, _MOST_STEP = 2**0.5, 16
 
 
 @dataclass(frozen=True)
@@ -22,11 +23,11 @@ class Candidate:
 
     recipe: Recipe
     loss: float
-    forecast: float  # What the bound on the held-out samples is likely to stay below.
-    cautious_forecast: float  # What it is all but sure to stay below.
+    bound: float
+    forecast: float  # What the bound on the held-out samples is all but sure to stay below.
     noise: float
     size: int
-    speed: Speed | None  # None where the profile's speed cannot be measured.
+    speed: Speed | None  # None where speed is not measured.
     bits: float = 8  # Then this stands in for time: the mean precision of the nodes.
     is_quantized: bool = True
 
@@ -34,33 +35,90 @@ class Candidate:
     def time(self) -> float:
         return 1 / self.speed.ratio if self.speed else self.bits
 
+    def beats(self, other: Candidate) -> bool:
+        """In speed, size and bound at once."""
+        is_closer = (self.bound, self.loss, self.noise) < (other.bound, other.loss, other.noise)
+        return self.is_quantized and is_closer and self.time <= other.time and self.size <= other.size
+
 
 class Trials(Protocol):
     def attempt(self, recipe: Recipe) -> Candidate | None:
         """None if the recipe fails, or there is no time for it."""
 
-    def rank(self, base: Candidate) -> list[Culprit]:
-        """Empty if there is no time for it."""
+    def rank(self, base: Candidate) -> Ranking | None:
+        """None if there is no time for it."""
 
     def ladder(self, recipe: Recipe) -> list[Precision]: ...
 
-    def share_of_time_used(self) -> float: ...
-
-
-def _near_least(
-    candidates: Sequence[Candidate], cost: Callable[[Candidate], float], tolerance: float
-) -> list[Candidate]:
-    least = min(map(cost, candidates))
-    return [each for each in candidates if cost(each) <= least * tolerance]
+    def is_time_to_refine(self) -> bool:
+        """Whether more whole recipes would leave too little time for that."""
 
 
 class Strategy:
-    """`allowed` is the target as a loss. That loss grows as the noise's energy to the power `exponent`."""
+    """`allowed` is the target as a loss. That loss grows as the noise's energy to the power `exponent`.
 
-    def __init__(self, trials: Trials, allowed: float, objective: str, float_size: int, exponent: float = 1) -> None:
-        self.trials, self.allowed, self.by_size, self.exponent = trials, allowed, objective == SIZE, exponent
-        self.float_size = float_size
+    Without an `objective`, the first candidate that is accurate enough ends the search.
+    """
+
+    def __init__(self, trials: Trials, allowed: float, objective: str | None, exponent: float = 1) -> None:
+        self.trials, self.allowed, self.objective, self.exponent = trials, allowed, objective, exponent
         self.tried: list[Candidate] = []
+
+    def _is_slow(self, candidate: Candidate) -> bool:
+        """Whether its speed may fail the verdict."""
+        return self.objective != SIZE and candidate.speed is not None and candidate.speed.low < 1
+
+    def _shortfall(self, each: Candidate) -> tuple[bool, float, bool, float]:
+        """What stands between a candidate and "met", the gravest first. It is equal for all that are sure of it."""
+        return (
+            not each.is_quantized,
+            max(each.loss, self.allowed),
+            self._is_slow(each),
+            max(each.forecast, self.allowed),
+        )
+
+    def _is_accurate(self, candidate: Candidate) -> bool:
+        return candidate.is_quantized and max(candidate.loss, candidate.forecast) <= self.allowed
+
+    def _is_sure(self, candidate: Candidate) -> bool:
+        return self._is_accurate(candidate) and not self._is_slow(candidate)
+
+    def _choose(self, candidates: Sequence[Candidate]) -> Candidate:
+        """Of those that cost the same, the one that is better in the other of speed and size, then the least noisy."""
+        costs: list[Callable[[Candidate], float]] = [lambda each: each.time, lambda each: each.size]
+        if self.objective == SIZE or all(map(self._is_slow, candidates)):
+            costs.reverse()
+        for cost in costs:
+            least = min(map(cost, candidates))
+            candidates = [each for each in candidates if cost(each) <= least * _SAME_COST]
+        return min(candidates, key=lambda each: each.noise)
+
+    def best(self) -> Candidate:
+        """The cheapest that the verdict is all but sure to confirm, or else the one that comes nearest to that."""
+        unbeaten = [each for each in self.tried if not any(other.beats(each) for other in self.tried)]
+        least = min(map(self._shortfall, unbeaten))
+        return self._choose([each for each in unbeaten if self._shortfall(each) == least])
+
+    def _could_win(self, candidate: Candidate) -> bool:
+        """Whether it would be cheaper than every sure candidate, if it were accurate at the same cost."""
+        sure = [each for each in self.tried if self._is_sure(each)]
+        if not sure or not self.objective:
+            return not sure
+        if self.objective == SIZE:
+            return candidate.size * _SAME_COST < min(each.size for each in sure)
+        return candidate.time * _SAME_COST < min(each.time for each in sure)
+
+    def _is_worth_trying(self, recipe: Recipe) -> bool:
+        """As far as that is known without building it."""
+        sure = [each for each in self.tried if self._is_sure(each)]
+        twins = [each for each in self.tried if each.recipe.structure == recipe.structure]
+        if twins:
+            return all(self._could_win(each) and not self._is_accurate(each) for each in twins)
+        if not sure or not self.objective:
+            return not sure
+        if self.objective == SIZE:
+            return not any(each.recipe.bits == 4 for each in sure)
+        return not recipe.weights_only  # It is as fast as float.
 
     def _attempt(self, recipe: Recipe) -> Candidate | None:
         candidate = self.trials.attempt(recipe)
@@ -68,145 +126,50 @@ class Strategy:
             self.tried.append(candidate)
         return candidate
 
-    def _is_likely(self, candidate: Candidate) -> bool:
-        """Whether the held-out samples are likely to confirm it."""
-        return candidate.is_quantized and candidate.forecast <= self.allowed
-
-    def _is_sure(self, candidate: Candidate) -> bool:
-        return candidate.is_quantized and candidate.cautious_forecast <= self.allowed
-
-    def _is_fast_enough(self, candidate: Candidate) -> bool:
-        return self.by_size or candidate.speed is None or candidate.speed.low >= 1
-
-    def _is_cheaper(self, first: Candidate, second: Candidate) -> bool:
-        """By a margin that counts."""
-        is_smaller = first.size * THRESHOLDS.same_size < second.size
-        if self.by_size or not (self._is_fast_enough(first) or self._is_fast_enough(second)):
-            return is_smaller
-        return first.time * THRESHOLDS.same_speed < second.time or (
-            is_smaller and first.time <= second.time * THRESHOLDS.same_speed
-        )
-
-    def _keeps_half_the_gain(self, candidate: Candidate, other: Candidate) -> bool:
-        """The cheapest of many is often one that was lucky, and being sure is worth up to half of its gain."""
-
-        def gain(each: Candidate) -> float:
-            if self.by_size or not self._is_fast_enough(other):
-                return 1 - each.size / self.float_size
-            return 1 - (each.time if each.speed else each.bits / _FLOAT_BITS)
-
-        return gain(candidate) >= min(gain(other), gain(other) * THRESHOLDS.gain_kept_to_be_sure)
-
-    def _could_win(self, candidate: Candidate) -> bool:
-        """Whether a more precise, and so dearer, version of it could still be chosen."""
-        beats_the_sure = all(self._is_cheaper(candidate, other) for other in self.tried if self._is_sure(other))
-        likely = (other for other in self.tried if self._is_likely(other))
-        return beats_the_sure and all(self._keeps_half_the_gain(candidate, other) for other in likely)
-
     def run(self, recipes: Sequence[Recipe]) -> None:
-        """Whole recipes first. If they take long, the rest of them wait until the promising ones are refined."""
-        waiting, refined = list(recipes), list[Candidate]()
-        wholes: list[Candidate] = []
+        """Each whole recipe, then the least noisy of each kind with its worst layers raised, while that could win."""
+        waiting, wholes, refined = list(recipes), list[Candidate](), set[Recipe]()
         while True:
-            bases = [each for each in wholes if each not in refined and self._is_worth_refining(each)]
-            is_early = (
-                len(recipes) - len(waiting) < 2 or self.trials.share_of_time_used() < THRESHOLDS.time_for_whole_recipes
-            )
-            if waiting and (is_early or not bases):
+            done = refined | {each.recipe.structure for each in wholes if self._is_accurate(each)}
+            bases = [each for each in wholes if each.is_quantized and each.recipe.structure not in done]
+            bases = [each for each in bases if self._could_win(each)]
+            if waiting and not (bases and len(wholes) > 1 and self.trials.is_time_to_refine()):
                 recipe = waiting.pop(0)
-                if not self._is_beaten(recipe) and (candidate := self._attempt(recipe)):
+                if self._is_worth_trying(recipe) and (candidate := self._attempt(recipe)):
                     wholes.append(candidate)
             elif bases:
-                refined.append(base := self._most_promising(bases))
-                ranked = self.trials.rank(base)
-                for step in self.trials.ladder(base.recipe):
-                    if self._could_win(base):
-                        self._refine(base, [each for each in ranked if step in each.remedies], step)
+                base = min(bases, key=lambda each: (self._is_slow(each), each.noise))
+                refined.add(base.recipe.structure)
+                if ranking := self.trials.rank(base):
+                    any(self._refine(base, ranking, step) for step in self.trials.ladder(base.recipe))
             else:
                 return
 
-    def _is_beaten(self, recipe: Recipe) -> bool:
-        """Known without building it, from a candidate that differs only in its numbers."""
-        twins = [each for each in self.tried if each.recipe.structure == recipe.structure]
-        sure = [each for each in self.tried if self._is_sure(each)]
+    def _step_up(self, candidate: Candidate) -> float:
+        """How many times less noise it would take."""
+        excess = max(candidate.loss, candidate.forecast) / self.allowed if self.allowed > 0 else _MOST_STEP
+        return float(min(max(min(excess, _MOST_STEP) ** (1 / self.exponent), _LEAST_STEP), _MOST_STEP))
 
-        def beats(winner: Candidate, twin: Candidate) -> bool:
-            is_far_noisier = twin.noise > winner.noise * THRESHOLDS.similar_noise
-            return self._is_cheaper(winner, twin) or (is_far_noisier and not self._is_cheaper(twin, winner))
-
-        return any(beats(winner, twin) for twin in twins for winner in sure)
-
-    def _is_worth_refining(self, base: Candidate) -> bool:
-        return base.is_quantized and not self._is_sure(base) and self._could_win(base)
-
-    def _most_promising(self, bases: Sequence[Candidate]) -> Candidate:
-        """Of those that are about as accurate as any, the cheapest."""
-        bases = [each for each in bases if self._is_fast_enough(each)] or bases
-        close = _near_least(bases, lambda each: each.noise, THRESHOLDS.similar_noise)
-        return min(self._cheapest(close, THRESHOLDS.same_speed_before_refining), key=lambda each: each.noise)
-
-    def _cheapest(self, candidates: Sequence[Candidate], same_speed: float = THRESHOLDS.same_speed) -> list[Candidate]:
-        """Among candidates as fast, the smallest. Where none is faster than float, only size tells them apart."""
-        if not self.by_size and any(map(self._is_fast_enough, candidates)):
-            fastest = _near_least(candidates, lambda each: each.time, same_speed)
-            # On a busy machine timings differ by more, which their intervals show.
-            best = 1 / min(each.time for each in candidates)
-            candidates = [each for each in candidates if each in fastest or (each.speed and each.speed.high >= best)]
-        return _near_least(candidates, lambda each: each.size, THRESHOLDS.same_size)
-
-    def _first_count(self, base: Candidate, ranked: Sequence[Culprit]) -> int:
-        """Harms add up, so the loss that must go tells roughly how many to raise."""
-        forecast = base.cautious_forecast
-        share_left = min(max(self.allowed / forecast, 0), 1) ** (1 / self.exponent) if forecast > 0 else 0
-        removed = list(itertools.accumulate(each.harm for each in ranked))
-        count = next(count for count, harm in enumerate(removed, 1) if harm >= removed[-1] * (1 - share_left))
-        return min(count, max(int(len(ranked) * THRESHOLDS.most_culprits_at_first), 1))
-
-    def _refine(self, base: Candidate, ranked: Sequence[Culprit], step: Precision) -> None:
-        """Double the number of raised tensors until that is enough or too dear, then halve the gap."""
-        if not ranked:
-            return
-        too_few, enough, count, cheap = 0, None, self._first_count(base, ranked), base
-        dear: Candidate | None = None
-        while count not in (too_few, enough):
-            groups = {group for each in ranked[:count] for group in each.remedies[step]}
-            candidate = self._attempt(base.recipe.raising(itertools.chain(*groups)))
+    def _refine(self, base: Candidate, ranking: Ranking, step: Precision) -> bool:
+        """Close in on the fewest culprits that must be raised. Return False if a higher step could still win."""
+        # Noises add up, so this is what is left with so many raised.
+        left = list(itertools.accumulate(reversed(ranking.harms), initial=0.0))[::-1]
+        too_few, enough, cheap, is_settled = 0, len(left), base, False
+        left.append(0)
+        while too_few + 1 < enough and left[too_few] > left[enough] * _LEAST_STEP and self._could_win(cheap):
+            wanted = max(left[too_few] / self._step_up(cheap), (left[too_few] * left[enough]) ** 0.5)
+            count = next((count for count in range(too_few + 1, enough) if left[count] <= wanted), enough - 1)
+            candidate = self._attempt(ranking.raising(count, step))
             if candidate is None:
-                return
-            if self._is_sure(candidate) or not candidate.is_quantized or not self._could_win(candidate):
-                enough, dear = count, candidate
+                return True
+            if self._is_accurate(candidate) or not (candidate.is_quantized and self._could_win(candidate)):
+                enough, is_settled = count, is_settled or candidate.is_quantized
             else:
                 too_few, cheap = count, candidate
-            if dear and self._is_sure(dear) and not self._could_win(cheap):
-                return
-            count = min(2 * count, len(ranked)) if enough is None else (too_few + enough) // 2
-            if enough is not None and enough - too_few <= enough * THRESHOLDS.gap_left_open:
-                return
-
-    def _surest_of_the_cheap(self, likely: Sequence[Candidate]) -> Candidate:
-        cheapest = min(self._cheapest(likely), key=lambda each: each.noise)
-        sure = [each for each in likely if self._is_sure(each) and self._keeps_half_the_gain(each, cheapest)]
-        # Where float nodes are a little faster than the step below them, they would buy the margin with much size.
-        sure = [each for each in sure if each.size <= cheapest.size * THRESHOLDS.much_larger] or sure
-        return min(self._cheapest(sure), key=lambda each: each.noise) if sure else cheapest
-
-    def best(self) -> Candidate:
-        """The cheapest that is likely to be confirmed; else the one with the best chance; else the most accurate."""
-        usable = [each for each in self.tried if each.is_quantized] or self.tried
-        fast = [each for each in usable if self._is_fast_enough(each)]
-        # The verdict times the model afresh, so the speed needs a margin too.
-        surely_fast = [
-            each for each in fast if self.by_size or not each.speed or each.speed.low >= THRESHOLDS.same_speed
-        ]
-        for group in (surely_fast, fast, usable):
-            if likely := [each for each in group if self._is_likely(each)]:
-                return self._surest_of_the_cheap(likely)
-            if reaching := [each for each in group if each.loss <= self.allowed]:
-                return min(reaching, key=lambda each: (each.forecast, each.noise))
-        return min(usable, key=lambda each: (each.loss, each.noise))
+        return is_settled
 
     def held_back_by_few_samples(self, chosen: Candidate) -> Candidate | None:
-        """The surest candidate that reached the target without a margin, and gains over twice what `chosen` does."""
+        """The cheapest candidate that reached the target without a margin, if it is cheaper than a sure choice."""
         reaching = [each for each in self.tried if each.is_quantized and each.loss <= self.allowed]
-        far_cheaper = [each for each in reaching if not self._keeps_half_the_gain(chosen, each)]
-        return min(far_cheaper, key=lambda each: (each.forecast, each.noise), default=None)
+        cheaper = [each for each in reaching if self._could_win(each) and not self._is_slow(each)]
+        return self._choose(cheaper) if cheaper and self._is_sure(chosen) else None

@@ -92,6 +92,8 @@ def test_without_flags_each_command_has_the_librarys_defaults(calls):
         ("--calibrate-method minmax", "method", "MinMax"),
         ("--calibrate-method PERCENTILE", "method", "Percentile"),
         ("--calibrate-method entropy", "method", "Entropy"),
+        ("--bits 4", "bits", 4),
+        ("--block-size 64", "block_size", 64),
         ("--op-types-to-quantize Conv Add", "op_types", ["Conv", "Add"]),
         ("--nodes-to-exclude n m", "exclude", ["n", "m"]),
         ("--use-external-data-format", "external_data", True),
@@ -143,7 +145,7 @@ def test_each_command_and_flag_has_help(name, capsys, monkeypatch):
         assert action.help or not action.option_strings
         # Help says what to give, such as PATH, and not the name of our variable.
         assert action.nargs == 0 or action.choices or action.dest in ("input", "output") or action.metavar
-        assert re.fullmatch(r"[A-Z=]+|FILE\.html|FILE\.py:FUNCTION", action.metavar or "N")
+        assert re.fullmatch(r"[A-Z=]+|FILE\.html|FILE\.py|FILE\.py:FUNCTION", action.metavar or "N")
 
 
 def test_the_version(capsys):
@@ -156,9 +158,8 @@ def test_findings_in_the_terminal(calls, capsys):
         "Fine.",
         "  Wrote          b",
         "  Size           2",
+        "  Program        --script FILE.py writes one that makes the same model",
         "",
-        "The same as a program, where `reader` gives the samples 3, 5:",
-        *("", "    first", "", "    last", ""),
     ]
     main.main(["compare", "a", "b"])
     harms = [f"  Harms most     t{index} (Gemm): alone it leaves the outputs {index}.0 dB" for index in range(5)]

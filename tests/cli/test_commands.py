@@ -103,6 +103,16 @@ def test_a_missed_target_still_writes_a_model_and_exits_1(model, capsys):
 
 
 @needs_quantizer
+def test_the_script_runs_as_it_is_from_another_folder(model, capsys):
+    assert main([*QUANTIZE, "--calibrate-method", "minmax", "--script", "make.py"]) == 0
+    assert "quantize_static" not in capsys.readouterr().out
+    written = files()
+    Path("out.onnx").unlink()
+    python("-c", "import os, runpy; path = os.path.abspath('make.py'); os.chdir('..'); runpy.run_path(path)")
+    assert files() == written
+
+
+@needs_quantizer
 def test_without_data_nothing_is_measured(model, capsys):
     assert main(["quantize", "in.onnx", "out.onnx"]) == 0
     assert "Nothing was measured" in capsys.readouterr().out and "MatMulInteger" in op_types(onnx.load("out.onnx"))
@@ -157,6 +167,8 @@ def lowest_label(expected, actual, labels):
         "quantize in.onnx data.npy --data data.npy",
         "quantize in.onnx out.onnx --data data.npy --report data.npy",
         "quantize in.onnx out.onnx --report out.onnx.data",
+        "quantize in.onnx out.onnx --script in.onnx",
+        "quantize in.onnx out.onnx --report a --script a",
         "compare in.onnx in.onnx --data data.npy --report data.npy",
     ],
 )

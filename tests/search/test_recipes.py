@@ -7,17 +7,17 @@ from unittest import mock
 
 import pytest
 from onnxruntime.quantization import CalibrationMethod, QuantFormat, QuantType
-from support import dense, needs_quantizer, refuses
+from support import dense, needs_quantizer
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.search import profiles, program
 from ortquant_fixes.search.float_reasons import float_reasons
-from ortquant_fixes.search.profiles import DYNAMIC, PROFILES
-from ortquant_fixes.search.recipes import CORRECT_BIAS, DENSE, EQUALIZE, Precision, Recipe
+from ortquant_fixes.search.profiles import DYNAMIC, PROFILES, WEIGHTS
+from ortquant_fixes.search.recipes import COMPENSATE, CORRECT_BIAS, DENSE, EQUALIZE, STORE, Precision, Recipe
 
 pytestmark = needs_quantizer
 BOTH = (EQUALIZE, CORRECT_BIAS)
-BLOCKS, BITS_16, FLOAT = Precision
+BLOCKS, BITS_16, WEIGHTS_8, FLOAT = Precision
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,9 @@ BLOCKS, BITS_16, FLOAT = Precision
             Recipe(for_qnn=True, per_channel=False, passes=BOTH),
             "static; every operator; MinMax; equalized; biases corrected",
         ),
-        (Recipe(block_bits=4, embeddings=True), "weights in 4-bit blocks; 8-bit embeddings"),
+        (Recipe(bits=4, passes=(STORE,)), "weights in 4-bit blocks of 32; other weights in int8"),
+        (replace(WEIGHTS, passes=(STORE,)), "int8 weights, float arithmetic"),
+        (Recipe(layers_only=True), "static; layers with weights; MinMax"),
         (
             Recipe(dynamic=True).raising([("a", BLOCKS)]).raising([("b", FLOAT), ("c", FLOAT)]),
             "dynamic; every operator; 1 node in 8-bit blocks; 2 nodes kept float",
@@ -52,42 +54,26 @@ def test_the_share_of_convolutions_counts_multiplications():
     assert profiles._share_of_convolutions(probing.model("g (float x) => (float y) { y = Neg(x) }")) == 0
 
 
-@pytest.mark.parametrize("op_type", ["Gemm", "LSTM", "Attention"])
-def test_the_other_weighted_layers_count_too_and_need_a_step_before_blocks(op_type):
-    model = probing.model(f"g (float x) => (float y) {{ c = Conv(x, w)  y = {op_type}(x, w) }}", w=(2, 2))
-    assert profiles._share_of_convolutions(model) == 0.5
-    steps = program.quantizing_calls(Recipe(block_bits=8), model)
-    # The first step leaves the MatMul weights float, and its warning of that would be false of the result.
-    assert [(step.name, step.is_quiet) for step in steps] == [("lowered", True), ("blocks of 8", False)]
-
-
 def kinds(recipes):
-    return " ".join(
-        dict.fromkeys(
-            "dynamic" if r.dynamic else f"blocks{r.block_bits}" if r.block_bits else "static" for r in recipes
-        )
-    )
+    def kind(r):
+        return "static" if r.is_static else "dynamic" if r.dynamic else f"blocks{r.bits}" if r.bits else "weights"
+
+    return " ".join(dict.fromkeys(map(kind, recipes)))
 
 
 @pytest.mark.parametrize(
     ("share", "objective", "expected"),
     [
-        (0.51, "speed", "static dynamic"),
-        (0.51, "size", "static dynamic blocks8 blocks4"),
-        (0.5, "speed", "dynamic static blocks8 blocks4"),
-        (0.1, "size", "dynamic static blocks8 blocks4"),
+        (0.51, "speed", "static dynamic weights"),
+        (0.51, "size", "static dynamic weights blocks4 blocks8"),
+        (0.5, "speed", "dynamic static weights blocks8 blocks4"),
+        (0.5, "size", "blocks4 weights dynamic static blocks8"),
     ],
 )
 def test_the_order_of_recipes_on_a_cpu(share, objective, expected, monkeypatch):
     monkeypatch.setattr(profiles, "_share_of_convolutions", lambda model: model.share)
     recipes = PROFILES["cpu"].recipes(SimpleNamespace(share=share), objective, {})
-    assert kinds(recipes) == expected and replace(DYNAMIC, passes=(EQUALIZE,)) in recipes
-    assert Recipe(passes=BOTH) in recipes and Recipe(method="Percentile", passes=BOTH) in recipes
-    assert (Recipe(activation_type="QUInt16", passes=BOTH) in recipes) == (objective == "size")
-    assert (Recipe(op_types=DENSE, inputs_only=True, passes=(EQUALIZE,)) in recipes) == (share <= 0.1)
-    assert (Recipe(method="Percentile") in recipes) == (share > 0.1) and len(recipes) == 5 + 3 * (
-        "blocks" in expected
-    ) + (objective == "size")
+    assert kinds(recipes) == expected and all(recipe.rest_in_int8 for recipe in recipes)
 
 
 @pytest.mark.parametrize(("objective", "is_timed"), [("size", False), ("speed", False), ("speed", True)])
@@ -115,34 +101,40 @@ def test_the_recipes_for_accelerators():
         ("MinMax", "QUInt16", "QUInt8", False, BOTH),
         ("MinMax", "QUInt16", "QInt8", True, BOTH),
     ]
-    with refuses("^The profile qnn cannot use dynamic quantization"):
-        PROFILES["qnn"].recipes(dense(), "speed", {"dynamic": True})
-
-
-def test_which_options_of_the_user_rule_out_a_recipe():
-    def recipes(**pinned):
-        return PROFILES["cpu"].recipes(dense(), "speed", pinned)
-
-    assert "blocks" in kinds(recipes(exclude=("a",), external_data=True)) and kinds(recipes(dynamic=False)) == "static"
-    assert any(recipe.inputs_only for recipe in recipes(quant_format="QDQ"))
-    assert not any(recipe.inputs_only for recipe in recipes(quant_format="QOperator"))
 
 
 @pytest.mark.parametrize(
-    ("recipe", "objective", "steps"),
+    ("pinned", "expected"),
     [
-        (DYNAMIC, "speed", [BLOCKS]),
-        (Recipe(block_bits=4), "size", [BLOCKS]),
-        (Recipe(block_bits=8), "size", []),
-        (Recipe(), "speed", []),
-        (Recipe(), "size", [BITS_16]),
-        (Recipe(quant_format="QOperator"), "size", []),
-        (Recipe(activation_type="QInt16"), "size", []),
+        ({"exclude": ("a",), "external_data": True}, "dynamic static weights blocks8 blocks4"),
+        ({"per_channel": False}, "dynamic static"),
+        ({"dynamic": True}, "dynamic"),
+        ({"dynamic": False}, "static"),
+        ({"method": "Entropy"}, "static"),
+        ({"weight_type": "QInt16"}, "static"),
+        ({"bits": 4}, "blocks4"),
+        ({"block_size": 64}, "blocks4 blocks8"),
     ],
 )
-def test_the_steps_below_float(recipe, objective, steps):
-    assert PROFILES["cpu"].ladder(recipe, objective, True) == [*steps, FLOAT]
-    assert BLOCKS not in PROFILES["cpu"].ladder(recipe, objective, False)
+def test_an_option_of_the_users_holds_for_every_recipe(pinned, expected):
+    recipes = PROFILES["cpu"].recipes(dense(), "speed", pinned)
+    assert kinds(recipes) == expected
+    assert all(getattr(recipe, key) == value for recipe in recipes for key, value in pinned.items())
+
+
+@pytest.mark.parametrize(
+    ("recipe", "steps"),
+    [
+        (replace(DYNAMIC, rest_in_int8=True), [WEIGHTS_8, FLOAT]),
+        (Recipe(bits=4), [BLOCKS]),
+        (Recipe(bits=8, rest_in_int8=True), [FLOAT]),
+        (Recipe(), [FLOAT]),
+        (Recipe(for_qnn=True), [BITS_16, FLOAT]),
+        (Recipe(for_qnn=True, activation_type="QInt16"), [FLOAT]),
+    ],
+)
+def test_the_ladder(recipe, steps):
+    assert PROFILES["cpu"].ladder(recipe) == steps
 
 
 def calls(recipe, model=None):
@@ -156,7 +148,7 @@ def calls(recipe, model=None):
         for call in program.quantizing_calls(recipe, model or dense()):
             assert call.spelling.rpartition(".")[2] == call.function.__name__
             replace(call, function=attrgetter(call.spelling)(made)).run("in", "out", [1])
-            exec(call.code("in", "out"), names | types | {"Reader": tuple, "feeds": [1]})
+            exec(call.code("'in'", "'out'"), names | types | {"Reader": tuple, "feeds": [1]})
     assert made.mock_calls == printed.mock_calls
     return made
 
@@ -204,56 +196,25 @@ def test_a_recipe_for_qnn_as_calls():
 
 
 def test_blocks_as_calls():
-    found = calls(Recipe(block_bits=4, exclude=("second",), external_data=True).raising([("first", BLOCKS)]))
-    options = COMMON | {"use_external_data_format": True, "nodes_to_exclude": ["second"]}
-    found.quantize_dynamic.assert_called_once_with("in", "out", **options, op_types_to_quantize=["LSTM", "Attention"])
-    blocks = {"block_size": 32, "is_symmetric": True, "accuracy_level": 4}
-    blocks["use_external_data_format"] = True
-    assert found.steps.quantize_in_blocks.call_args_list == [
-        mock.call("in", "out", bits=4, **blocks, nodes_to_exclude=["second", "first_MatMul"]),
-        mock.call("in", "out", bits=8, **blocks, nodes_to_exclude=["second"]),
-    ]
-
-
-def test_only_excluded_lookups_are_named_to_the_embedding_step():
-    model = dense()
-    model.graph.node[1].op_type = "Gather"
-    found = calls(replace(DYNAMIC, embeddings=True, exclude=("first", "squash")), model)
-    found.ortquant_fixes.quantize_embeddings.assert_called_once_with(
-        "in", "out", exclude=["squash"], external_data=False
+    recipe = Recipe(bits=4, block_size=64, passes=(COMPENSATE,), exclude=("second",), rest_in_int8=True)
+    found = calls(recipe.raising([("first", BLOCKS)]))
+    shared = {"exclude": ["second"], "external_data": False}
+    found.ortquant_fixes.quantize_blocks.assert_called_once_with(
+        "in", "out", [1], bits=4, block_size=64, in_8_bits=["first"], **shared
     )
+    found.steps.store_in_int8.assert_called_once_with("in", "out", **shared)
 
 
-def test_the_program_chains_its_steps_through_files():
+def test_the_program_chains_its_steps_through_files_that_it_removes():
     recipe = replace(DYNAMIC, passes=(EQUALIZE,))
-    first, last = program.Call("the first", print, "first"), program.Call("last", print, "steps.last")
-    assert program.script([first, *program.float_calls(recipe, True), last], "a", "b").split("\n") == [
-        "import ortquant_fixes.apply",
-        "from onnxruntime.quantization import *",
-        "from ortquant_fixes.search import steps",
-        "",
-        "feeds = list(iter(reader.get_next, None))",
-        "first('a', 'b.the-first.onnx')",
-        "shape_inference.quant_pre_process('b.the-first.onnx', 'b.preprocessed.onnx')",
-        "ortquant_fixes.equalize('b.preprocessed.onnx', 'b.equalized.onnx', feeds)",
-        "steps.last('b.equalized.onnx', 'b')",
-    ]
-    alone = program.script(program.quantizing_calls(Recipe(), dense()), "a", "b")
-    assert "    'a', 'b', reader,\n" in alone and "feeds" not in alone
-
-
-@pytest.mark.parametrize(
-    ("missing", "reason"),
-    [
-        ("onnx_ir", "they need the package onnx_ir."),
-        ("ml_dtypes", "they need the package ml"),
-        ("x", "they need a later"),
-    ],
-)
-def test_why_blocks_cannot_be_used(missing, reason, monkeypatch):
-    failing = mock.Mock(side_effect=ImportError(name=missing))
-    monkeypatch.setattr(program, "importlib", SimpleNamespace(import_module=failing))
-    assert program.blocks_missing().startswith(reason)
+    assert program.script([*program.float_calls(recipe, True), program.Call("", print, "last")], "a", "b").endswith(
+        """
+feeds = list(iter(reader.get_next, None))
+with tempfile.TemporaryDirectory() as folder:
+    shape_inference.quant_pre_process('a', folder + '/preprocessed.onnx')
+    ortquant_fixes.equalize(folder + '/preprocessed.onnx', folder + '/equalized.onnx', feeds)
+    last(folder + '/equalized.onnx', 'b')"""
+    )
 
 
 def test_each_float_layer_has_one_reason():
@@ -275,6 +236,5 @@ def test_each_float_layer_has_one_reason():
         "onnxruntime's quantizer skips it": 1,
         "inside a subgraph": 2,
     }
-    for each in (recipe, replace(recipe, dynamic=False, block_bits=8, op_types=())):
-        assert float_reasons(model.graph, each, ["Left in float: 'f' ''."]) == expected
+    assert float_reasons(model.graph, recipe, ["Left in float: 'f' ''."]) == expected
     assert float_reasons(model.graph, Recipe(), [])["onnxruntime's quantizer skips it"] == 6

@@ -16,14 +16,10 @@ from ortquant_fixes.graph import walk
 from ortquant_fixes.measure.hardware import Hardware
 from ortquant_fixes.measure.running import Speed
 from ortquant_fixes.runtime.running import Runner
-from ortquant_fixes.search import program
-from ortquant_fixes.search.profiles import DYNAMIC, PROFILES
-from ortquant_fixes.search.recipes import CORRECT_BIAS, EQUALIZE, Precision, Recipe
+from ortquant_fixes.search.profiles import DYNAMIC, PROFILES, WEIGHTS
+from ortquant_fixes.search.recipes import COMPENSATE, CORRECT_BIAS, EQUALIZE, STORE, Precision, Recipe
 
 pytestmark = needs_quantizer
-needs_blocks = pytest.mark.skipif(
-    bool(program.blocks_missing()), reason="onnxruntime's block-wise quantizer is missing"
-)
 OUTLIERS = np.float32([300] + [1] * 31)
 
 
@@ -89,35 +85,34 @@ KINDS = {
     "operators": Recipe(quant_format="QOperator").raising([("Gemm#h", Precision.FLOAT)]),
     "external": replace(DYNAMIC, external_data=True),
     "16 bits": Recipe().raising([("n", Precision.BITS_16)]),
-    "8-bit blocks": Recipe(block_bits=8),
-    "4-bit blocks": Recipe(block_bits=4).raising([("Gemm#h", Precision.BLOCKS_8)]),
-    "dynamic and blocks": DYNAMIC.raising([("Gemm#h", Precision.BLOCKS_8), ("Gather#e", Precision.FLOAT)]),
+    "layers": Recipe(layers_only=True).raising([("Gemm#h", Precision.WEIGHTS_8), ("Gather#e", Precision.FLOAT)]),
+    "weights": WEIGHTS,
+    "8-bit blocks": Recipe(bits=8),
+    "4-bit blocks": Recipe(bits=4, passes=(EQUALIZE, COMPENSATE)).raising([("Gemm#h", Precision.BLOCKS_8)]),
 }
 
 
-@pytest.mark.parametrize("kind", [pytest.param(kind, marks=[needs_blocks] * ("blocks" in kind)) for kind in KINDS])
+@pytest.mark.parametrize("kind", KINDS)
 def test_the_printed_program_writes_the_same_bytes(kind, only):
-    feeds = language_model()
-    only(KINDS[kind])
+    feeds, recipe = language_model(), KINDS[kind]
+    only(recipe)
     result = quantize(feeds, "sqnr=-50")
-    assert result.recipe == replace(KINDS[kind], embeddings=True).title
+    assert result.recipe.replace(f"; {STORE}", "") == recipe.title
     onnx.checker.check_model("out.onnx")
-    assert op_types(onnx.load("out.onnx")).count("MatMulNBits") == {"8-": 3, "4-": 3, "dy": "blocks" in kind}.get(
-        kind[:2], 0
-    )
+    assert op_types(onnx.load("out.onnx")).count("MatMulNBits") == (3 if recipe.bits else 0)
     assert_the_program_writes_the_same(result, feeds)
 
 
 @pytest.mark.parametrize("exclude", [(), ("MatMul#a",)], ids=["as it is", "with nodes to name"])
-@needs_blocks
 def test_blocks_take_a_model_whose_files_are_links_as_in_the_hugging_face_cache(exclude, only):
     Path("snapshot").mkdir(), Path("blobs").mkdir()
-    feeds = probing.samples(spiky(1), 24)
-    onnx.save(spiky(1), "blobs/model.onnx", save_as_external_data=True, location="data", size_threshold=0)
+    model = probing.model("g (float[N, 32] x) => (float[N, 32] y) { a = MatMul(x, w)  y = MatMul(a, w) }", w=(32, 32))
+    feeds = probing.samples(model, 24)
+    onnx.save(model, "blobs/model.onnx", save_as_external_data=True, location="data", size_threshold=0)
     for name, blob in (("model.onnx", "first"), ("data", "second")):
         Path("blobs", name).rename(f"blobs/{blob}")
         Path("snapshot", name).symlink_to(f"../blobs/{blob}")
-    only(Recipe(block_bits=8, exclude=exclude))
+    only(Recipe(bits=8, exclude=exclude))
     result = quantize_to_target("snapshot/model.onnx", "out.onnx", feeds, target="cosine=0.9", preprocess=False)
     assert result.ok and op_types(onnx.load("out.onnx")).count("MatMulNBits") == 2 - len(exclude)
     assert_the_program_writes_the_same(result, feeds)
@@ -125,41 +120,78 @@ def test_blocks_take_a_model_whose_files_are_links_as_in_the_hugging_face_cache(
 
 def test_equalization_and_the_table_are_used_where_they_help():
     result = quantize(language_model(), dynamic=True)
-    assert result.ok and result.recipe == "dynamic; MatMul, LSTM, Attention; equalized; 8-bit embeddings"
+    assert result.ok and result.recipe == "dynamic; MatMul, LSTM, Attention; equalized; other weights in int8"
     assert result.candidates[0].score < 0.99 < result.candidates[1].score and len(result.calibration_samples) == 6
     assert Path("out.onnx").stat().st_size == result.comparison.quantized_bytes == result.candidates[1].bytes
 
 
 @pytest.mark.parametrize(
-    ("step", "options"),
-    [(Precision.FLOAT, {"dynamic": True}), pytest.param(Precision.BLOCKS_8, {}, marks=needs_blocks)],
+    ("recipe", "words"),
+    [
+        (DYNAMIC, "1 node computed in float"),
+        (Recipe(layers_only=True), "1 node computed in float"),
+        (Recipe(bits=4), "1 node in 8-bit blocks"),
+    ],
 )
-def test_a_dynamic_recipe_is_refined(only, step, options):
-    feeds = language_model()
-    only(DYNAMIC, Recipe(block_bits=4))
-    result = quantize(feeds, "cosine=0.93" if step is Precision.BLOCKS_8 else "cosine=0.99", **options)
-    assert result.ok and any(f"1 node {step.value[6:]}" in each.recipe for each in result.candidates)
-    assert result.float_reasons in ({}, {"kept float to meet the target": 1})
+def test_the_harmful_layer_goes_up_the_ladder(only, recipe, words):
+    text = "g (float[N, 64] x) => (float[N, 64] y) { big = Mul(x, scale)  h = MatMul(big, w)  y = MatMul(h, v) }"
+    scale, w = np.tile(OUTLIERS, 2) ** 0.6, np.random.default_rng(0).standard_normal((64, 64), "f")
+    only(recipe)
+    feeds = saved(
+        probing.model(text, scale=scale, w=w / scale[:, None] if not recipe.bits else w, v=np.eye(64, dtype="f")), 40
+    )
+    result = quantize(feeds, "cosine=0.998")
+    assert result.ok and words in result.recipe and result.float_reasons == {}
+    assert result.comparison.quantized_bytes < 0.45 * result.comparison.float_bytes
+    assert_the_program_writes_the_same(result, feeds)
 
 
 @pytest.mark.parametrize(
-    ("height", "options", "words"),
-    [
-        (900, {"quant_format": "QOperator"}, "nodes kept float"),
-        (1e6, {"activation_type": "QUInt16"}, "nodes kept float"),
-        (900, {"objective": "size"}, "at 16 bits"),
-    ],
+    ("height", "options"), [(900, {"quant_format": "QOperator"}), (1e6, {"activation_type": "QUInt16"})]
 )
-def test_the_harmful_tensor_goes_up_the_ladder(only, height, options, words):
+def test_the_harmful_tensor_stays_float(only, height, options):
     only(Recipe())
     feeds = saved(spiky(height), 60)
     result = quantize(feeds, preprocess=False, **options)
-    assert (
-        result.ok
-        and result.comparison.quantized_nodes == 2
-        and any(words in c.recipe for c in result.candidates if c.score > 0.99)
-    )
+    assert result.ok and result.comparison.quantized_nodes == 2 and "nodes computed in float" in result.recipe
     assert_the_program_writes_the_same(result, feeds)
+
+
+@pytest.mark.parametrize("target", ["sqnr=-50", None])
+def test_the_program_does_not_repair_what_the_search_did_not(only, target):
+    only(Recipe(method="Percentile", op_types=("Conv",)), Recipe(method="Percentile"))
+    result = quantize(feeds := saved(spiky()), target, preprocess=False)
+    assert result.recipe.startswith("static; every operator") and ("float" in result.recipe) == (target is None)
+    assert_the_program_writes_the_same(result, feeds)
+
+
+def test_without_a_target_a_ruined_model_is_not_handed_over(only):
+    only(Recipe(), Recipe(layers_only=True), WEIGHTS)
+    result = quantize(saved(spiky()), None, preprocess=False)
+    assert result.ok and result.recipe == "static; layers with weights; MinMax"
+    assert result.comparison.agreement["y"]["sqnr"] > 20 and "ruined the model" in result.comparison.notes[0]
+
+
+def test_without_a_target_a_model_that_no_recipe_suits_is_not_ok():
+    text = "g (float[N, 32] x) => (float[N, 32] y) { big = Mul(x, scale)  y = MatMul(big, w) }"
+    scale = OUTLIERS**2
+    result = quantize(
+        saved(probing.model(text, scale=scale, w=np.eye(32, dtype="f") / scale[:, None])),
+        None,
+        dynamic=True,
+        time_limit=1e-3,
+    )
+    assert not result.ok and result.verdict.startswith("Do not use the result")
+
+
+def test_users_can_ask_for_4_bits_and_a_tied_head_is_stored_once():
+    text = """g (int64[N] ids) => (float[N, 400] y) {
+        e = Gather(table, ids)  h = MatMul(e, w)  head = Transpose(table)  y = MatMul(h, head) }"""
+    onnx.save(probing.model(text, table=(400, 64), w=(64, 64)), "in.onnx")
+    feeds = [{"ids": ids} for ids in np.random.default_rng(0).integers(0, 400, (8, 32))]
+    result = quantize(feeds, None, bits=4, block_size=64)
+    assert result.ok and result.recipe == "weights in 4-bit blocks of 64; compensated"
+    assert result.comparison.quantized_bytes < 0.28 * result.comparison.float_bytes
 
 
 def test_branches_are_quantized_and_refined(only):
@@ -251,22 +283,18 @@ def test_nothing_global_is_touched_or_printed(only, capsys):
         seen.append((sys.stdout, list(warnings.filters), list(logging.getLogger().handlers)))
         return 1.0
 
-    only(Recipe(method="Percentile"), Recipe(block_bits=8))
+    only(Recipe(method="Percentile"), Recipe(bits=8))
     seen, feeds = [], saved(dense())
     metric([], [])
     quantize(feeds, 0.5, metric=metric)
     assert all(each == seen[0] for each in seen) and capsys.readouterr().out == ""
 
 
-def test_a_missing_package_and_a_failing_recipe_are_noted(only, monkeypatch):
-    def missing(name):
-        raise ImportError(name="onnx_ir")
-
-    monkeypatch.setattr(program, "importlib", type("", (), {"import_module": missing}))
-    only(Recipe(weight_type="Unheard"), DYNAMIC, Recipe(block_bits=8))
+def test_a_failing_recipe_is_noted(only):
+    only(Recipe(weight_type="Unheard"), DYNAMIC)
     feeds = saved(dense())
     notes = " ".join(quantize(feeds).comparison.notes)
-    assert "not tried: they need the package onnx_ir" in notes and "'static; every operator; MinMax' failed" in notes
+    assert "'static; every operator; MinMax' failed" in notes
     only(Recipe(weight_type="Unheard"))
     with pytest.raises(KeyError):
         quantize(feeds)
@@ -341,7 +369,7 @@ def test_for_qnn_16_bits_are_the_next_step():
     feeds = saved(spiky(), 60)
     result = quantize(feeds, profile="qnn", preprocess=False, method="MinMax")
     scores = {each.recipe.rpartition(" ")[2]: each.score for each in result.candidates}
-    assert result.ok and scores["MinMax"] < 0.99 < min(scores["bits"], scores["float"])
+    assert result.ok and scores["MinMax"] < 0.99 < scores["bits"]
     assert any("fixed shapes" in note for note in result.comparison.notes)
     assert_the_program_writes_the_same(result, feeds)
 
@@ -442,23 +470,6 @@ def test_a_table_that_is_small_excluded_or_read_otherwise_stays(body, table, exc
     assert onnx.load("out.onnx") == onnx.load("in.onnx")
 
 
-@pytest.mark.parametrize(
-    ("pinned", "kinds"),
-    [
-        ({}, {"dynamic", "weights", "static"}),
-        ({"exclude": ("a",)}, {"dynamic", "weights", "static"}),
-        ({"per_channel": False}, {"dynamic", "static"}),
-        ({"dynamic": True}, {"dynamic"}),
-        ({"dynamic": False}, {"static"}),
-        ({"method": "Entropy"}, {"static"}),
-    ],
-)
-def test_an_option_of_the_users_holds_for_every_recipe(pinned, kinds):
-    recipes = PROFILES["cpu"].recipes(dense(), "speed", pinned)
-    assert {recipe.title.split()[0].rstrip(";") for recipe in recipes} == kinds
-    assert all(getattr(recipe, key) == value for recipe in recipes for key, value in pinned.items())
-
-
 def test_the_first_recipe_suits_the_model():
-    assert PROFILES["cpu"].recipes(dense(), "speed", {})[0] == DYNAMIC
-    assert PROFILES["cpu"].recipes(convolutional(), "speed", {})[0] == Recipe(method="Percentile")
+    assert PROFILES["cpu"].recipes(dense(), "speed", {})[0].dynamic
+    assert PROFILES["cpu"].recipes(convolutional(), "speed", {})[0].rounds_every_tensor
