@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from ortquant_fixes.search.int8_storage import quantize_embeddings
     from ortquant_fixes.search.search import quantize_to_target
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "CompareResult",
     "Equalization",

@@ -133,6 +133,7 @@ from ortquant_fixes.fixes.speed import (
     single_numbers,
     subgraph_ranges,
 )
+from ortquant_fixes.fixes.tools import catalogue as tools
 from ortquant_fixes.patching.fingerprints import Fingerprints
 from ortquant_fixes.patching.installer import Installer
 from ortquant_fixes.runtime import release
@@ -259,8 +260,11 @@ CATALOGUE = (
     percentile_tail.FIX,
     entropy_one_pass.FIX,
     entropy_search.FIX,
+    # The other tools
+    *tools.FIXES,
 )
 
 FINGERPRINTS = Fingerprints(Path(__file__).with_name("fingerprints.json"))
 # onnxruntime.transformers imports the shape inference a second time, under its bare name.
-INSTALLER = Installer(CATALOGUE, release.version, FINGERPRINTS, aliases={shape_view.MODULE: "symbolic_shape_infer"})
+_ALIASES = {shape_view.MODULE: "symbolic_shape_infer", **tools.ALIASES}
+INSTALLER = Installer(CATALOGUE, release.version, FINGERPRINTS, _ALIASES)
