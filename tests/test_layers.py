@@ -59,7 +59,21 @@ def test_imports_point_down():
     assert wrong == []
 
 
-@pytest.mark.parametrize(("layer", "unknown"), [("graph", {"onnxruntime"}), ("patching", {"onnx", "onnxruntime"})])
+def test_only_the_commands_use_the_public_names():
+    public = {"ortquant_fixes", *(f"ortquant_fixes.{name}" for name in [*ortquant_fixes.__all__, "__version__"])}
+    below = {module: path for module, path in MODULES.items() if place(module) and place(module)[0] > 1}
+    assert [module for module, path in below.items() if public.intersection(imports(path))] == []
+
+
+def test_the_search_knows_the_fixes_only_by_their_api():
+    used = {name for path in (PACKAGE / "search").glob("*.py") for name in imports(path)}
+    assert {name.split(".")[2] for name in used if name.startswith("ortquant_fixes.fixes.")} == {"api"}
+
+
+@pytest.mark.parametrize(
+    ("layer", "unknown"),
+    [("storage", {"onnxruntime"}), ("graph", {"onnxruntime"}), ("patching", {"onnx", "onnxruntime"})],
+)
 def test_the_lowest_layers_stand_alone(layer, unknown):
     used = {name.partition(".")[0] for path in (PACKAGE / layer).glob("*.py") for name in imports(path)}
     assert used.isdisjoint(unknown)

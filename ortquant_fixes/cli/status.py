@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     distributions, statuses = diagnosis.onnxruntime_distributions(), ortquant_fixes.status()
     if len(distributions) > 1:
         warn(f"{' and '.join(distributions)} overlap: they write the same files. Uninstall all, then install one.")
-    versions = diagnosis.versions()
+    versions = {"ortquant_fixes": ortquant_fixes.__version__, **diagnosis.versions()}
     if arguments.json:
         fixes: list[dict[str, Any]] = [{**asdict(each), "probe": probes[each.name] or None} for each in statuses]
         findings.print_json(

@@ -21,10 +21,7 @@ _SIBLINGS = re.compile(r"onnxruntime(?:[-_](?:gpu|openvino|directml|training|sil
 
 
 def versions() -> dict[str, str]:
-    found = {
-        name: importlib.import_module(name).__version__
-        for name in ("ortquant_fixes", "onnxruntime", "onnx", "numpy", "sympy")
-    }
+    found = {name: importlib.import_module(name).__version__ for name in ("onnxruntime", "onnx", "numpy", "sympy")}
     return found | {"python": platform.python_version()}
 
 

@@ -84,7 +84,7 @@ def _harmful_tensors(original: GraphProto, quantized: GraphProto, tensors: Seque
 
 def advise(original: ModelProto, quantized: ModelProto, facts: Comparison, is_accurate: bool) -> list[Advice]:
     """The causes of error come first, and then those of slowness."""
-    found = []
+    found: list[Advice] = []
     if not is_accurate:
         found += _uneven_channels(original.graph, quantized.graph)
         for each in _harmful_tensors(original.graph, quantized.graph, facts.tensors):

@@ -45,9 +45,16 @@ def name_patch(error: Exception) -> None:
             return
 
 
+def _is_from_a_session(error: Exception) -> bool:
+    """It is about the model or its samples, whichever fix has opened the session."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_globals.get("__name__", "").startswith("onnxruntime.capi.") for frame, _ in frames)
+
+
 def _name_fix(error: Exception, fix: Fix) -> None:
     """The error keeps its class, so that a caller's `except` still works."""
-    if isinstance(error, _EXPECTED) or foreign.is_foreign_error(error) or _FIX_OF_ERROR in vars(error):
+    is_expected = isinstance(error, _EXPECTED) or foreign.is_foreign_error(error) or _is_from_a_session(error)
+    if is_expected or _FIX_OF_ERROR in vars(error):
         return
     vars(error)[_FIX_OF_ERROR] = fix.name
     note = f"[in the fix {fix.name} of ortquant-fixes: please report this; ORTQUANT_FIXES_SKIP={fix.name} turns it off]"

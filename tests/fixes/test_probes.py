@@ -64,7 +64,6 @@ CURED_TWICE = {
     "gemm-bias-shape": ["channel-axes"],
     "borrowed-scales": ["bias-copies"],
     "memory-pattern": ["run-order"],
-    "skipped-softmax": ["one-class-softmax"],
 }
 
 

@@ -151,6 +151,7 @@ def test_timing_takes_turns_until_the_time_is_up(seconds, pairs, monkeypatch):
         return SimpleNamespace(session=SimpleNamespace(run=run))
 
     monkeypatch.setattr(running, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(running, "_clock", lambda _runner: running.time.perf_counter)
     samples = SimpleNamespace(spread=lambda most: "abc"[:most])
     assert running.time_against(runner(3), runner(1), samples, seconds) == running.Speed(3, 3, 3)
     assert "".join(fed) == ("aabbcc" * pairs)[: 2 * pairs]

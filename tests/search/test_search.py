@@ -406,6 +406,7 @@ def test_compare_lists_what_breaks_a_profiles_rules(make, profile, words):
     assert compare("in.onnx", "out.onnx", feeds, profile=profile, target="cosine=0.5").ok == (not words)
 
 
+@pytest.mark.usefixtures("unchecked")
 @pytest.mark.parametrize("make", [probing.static, probing.operators])
 def test_compare_finds_the_worst_tensor_and_an_absurd_scale(make):
     feeds = saved(spiky(-1e9))

@@ -12,10 +12,10 @@ from ortquant_fixes.search.strategy import Candidate, Strategy
 FLOAT, WEIGHTS = Precision.FLOAT, Precision.WEIGHTS_8
 
 
-def made_up(name, loss=0.5, speed=2.0, size=100, kind={}, **fields):
+def made_up(name, loss=0.5, speed=2.0, size=100, kind=(), **fields):
     fields = {"bound": loss * 1.1, "forecast": loss * 1.2, "noise": loss, **fields}
     timing = speed and Speed(speed, speed - 0.02, speed + 0.02)
-    return Candidate(Recipe(method=name, weight_type=name, **kind), loss=loss, size=size, speed=timing, **fields)
+    return Candidate(Recipe(method=name, weight_type=name, **dict(kind)), loss=loss, size=size, speed=timing, **fields)
 
 
 class Trials:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -59,7 +59,8 @@ def mode_of(quantization_mode: Any) -> Mode:
 
 
 def _is_empty(value: Any) -> bool:
-    return isinstance(value, Sized) and not value
+    """Other objects are not asked: a CalibrationDataReader raises when it is asked for its length."""
+    return type(value) in (list, tuple, set, frozenset, dict) and not value
 
 
 class NameList:

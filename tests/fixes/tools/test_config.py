@@ -50,6 +50,7 @@ def test_unnamed_nodes_are_excluded_by_type_or_not_at_all():
 
 
 @static_modes
+@pytest.mark.usefixtures("unchecked")  # These ranges clip much.
 @pytest.mark.parametrize("number", [float, np.float32, np.float64, np.array, lambda value: np.array([value])])
 def test_overrides_in_any_kind_of_number(quantize, number):
     table = {

@@ -29,15 +29,15 @@ def _check(plan: Plan) -> None:
 
 
 def _probe() -> bool:
-    source = probing.model("g (float[2, 4] x) => (float[2, 4] y) { y = MatMul(x, w) }", w=(4, 4))
+    """The quantizer is told to remove a node whose result is an output."""
+    source = probing.model("g (float[2, 4] x) => (float[2, 4] y) { h = MatMul(x, w)  y = Neg(h) }", w=(4, 4))
     tools, calibrate = probing.upstream(), probing.upstream("quantization.calibrate")
-    # A scale of another type than its tensor is invalid.
-    overrides = {"x": [{"scale": np.array(0.1, np.float16), "zero_point": np.array(0, np.int8)}]}
     bounds = (np.float32(-1), np.float32(1))
-    ranges = calibrate.TensorsData(tools.CalibrationMethod.MinMax, {"x": bounds, "y": bounds})
-    signed, options = tools.QuantType.QInt8, {"TensorQuantOverrides": overrides}
-    quantizer = tools.QDQQuantizer(source, False, False, signed, signed, ranges, [], [], ["MatMul"], options)
-    return not probing.complains(quantizer.quantize_model, "QuantizeLinear")
+    ranges = calibrate.TensorsData(tools.CalibrationMethod.MinMax, {"x": bounds, "h": bounds})
+    signed = tools.QuantType.QInt8
+    quantizer = tools.QDQQuantizer(source, False, False, signed, signed, ranges, [], [], ["MatMul"], {})
+    quantizer.remove_node(quantizer.model.nodes()[-1])
+    return not probing.complains(quantizer.quantize_model, "'y'")
 
 
 FIX = Fix(
