@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 RISK = 0.05
 LEAST_SAMPLES = 10  # Fewer say too little about their own spread for a bootstrap.
 _RESAMPLES, _VALUES_AT_ONCE = 2000, 2**20
-_NORMAL_80, _NORMAL_95 = 0.842, 1.645
+_NORMAL_95, _NORMAL_99 = 1.645, 2.326
 _LEAST_ERRING = 5
-_TAIL, _SHARES_TAIL, _MOST_BEYOND_WORST = 4, 2, 25  # benchmarks/verdicts.py shows what these are worth.
+_TAIL, _MOST_BEYOND_WORST = 4, 25  # benchmarks/verdicts.py shows what these are worth.
 _OUTLIER_FACTOR = 20
 _MOST_SAMPLES_ADVISED = 10**5
 
@@ -125,21 +125,26 @@ class Losses:
         """The true mean loss is below this, with 95% confidence. Infinite if the samples are too few to tell."""
         return self._bound(len(self)) if self.are_counts or len(self) >= LEAST_SAMPLES else math.inf
 
-    def forecast(self, count: int, allowed: float, cautious: bool = False) -> float:
-        """What the bound on `count` other samples stays below, about 4 times in 5, or if `cautious` 19 in 20.
+    def drift(self, count: int) -> float:
+        """The standard deviation of the difference between this mean and that of `count` other samples."""
+        return self._error * math.sqrt(1 + len(self) / count)
 
+    def forecast(self, count: int, allowed: float) -> float:
+        """What the bound on `count` other samples stays below, nearly always.
+
+        The margin is wide, as worse samples also spread more, and a search picks the luckiest of many forecasts.
         Where even a flawless model's bound would not come down to `allowed`, it is the mean's forecast instead.
         """
-        drift = (_NORMAL_95 if cautious else _NORMAL_80) * self._error * math.sqrt(1 + len(self) / count)
+        drift = _NORMAL_99 * self.drift(count)
         if self._is_binomial(count):
             return drift + (self._bound(count) if binomial_bound(0, count) <= allowed else self.mean)
         if len(self) < LEAST_SAMPLES <= count:  # A bootstrap of so few is erratic.
             return drift + self.mean + 2 * _NORMAL_95 * self._error * math.sqrt(len(self) / count)
-        return drift + (self._bound(count) if count >= LEAST_SAMPLES else self.mean)
+        return drift + (self._bound(count) + self._outlier_allowance(count) if count >= LEAST_SAMPLES else self.mean)
 
-    def outlier_allowance(self, count: int) -> float:
+    def _outlier_allowance(self, count: int) -> float:
         """How much one sample that is far worse than any of these would add to the bound on `count` others."""
-        is_amount = not self.are_counts and self.loss.min() >= 0 and count >= LEAST_SAMPLES
+        is_amount = not self.are_counts and self.loss.min() >= 0
         return self.mean * _OUTLIER_FACTOR * binomial_bound(0, count) if is_amount else 0
 
     def samples_needed(self, allowed: float) -> int | None:
@@ -155,16 +160,30 @@ class Shares(Losses):
     """Counts of wrong objects, characters or pixels, of which one sample can have few or many."""
 
     are_counts: bool = True
-    unseen_share: float = 1  # How wrong the unseen sample is, while too few samples err to suggest that.
+    unseen_share: float = 1  # How wrong a kind of sample can be that none of these suggests.
 
     def _is_binomial(self, count: int) -> bool:
         return count < LEAST_SAMPLES or bool(self.weight.max() == 1)
 
+    def _resampled_bound(self, count: int) -> float:
+        """The unseen sample has twice the errors of the worst one, or three times among very few."""
+        repeats, factor = count / len(self), 3 if count < 2 * LEAST_SAMPLES else 2
+        unseen = min(factor * float(self.loss.max()) * len(self) / self._total_weight, 1)
+        normal = self.mean + _NORMAL_95 * self._error / math.sqrt(repeats)
+        return min(max(self._bootstrap(unseen, repeats), normal), 1)
+
+    def _least_bound(self, count: int) -> float:
+        """While hardly a sample errs, a bootstrap says little. The bound is then no better than a flawless model's."""
+        is_too_little = np.count_nonzero(self.loss) * count / len(self) < _LEAST_ERRING
+        return self.unseen_share * binomial_bound(0, count) if is_too_little else 0
+
     def _bound(self, count: int) -> float:
         if self._is_binomial(count):
             return self._binomial_bound(count)
-        repeats = count / len(self)
-        is_too_little = np.count_nonzero(self.loss) * repeats < _LEAST_ERRING
-        unseen = min(max(_SHARES_TAIL * self._unseen_loss(), self.unseen_share if is_too_little else 0), 1)
-        normal = self.mean + _NORMAL_95 * self._error / math.sqrt(repeats)
-        return min(max(self._bootstrap(unseen, repeats), normal), 1)
+        return max(self._resampled_bound(count), self._least_bound(count))
+
+    def forecast(self, count: int, allowed: float) -> float:
+        """The least bound is the same for all accurate models, and so tells none from another."""
+        if self._is_binomial(count):
+            return super().forecast(count, allowed)
+        return self._resampled_bound(count) + _NORMAL_99 * self.drift(count)

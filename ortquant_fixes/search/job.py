@@ -24,7 +24,6 @@ from ortquant_fixes.runtime.soundness import GOOD_DB, RUINED_DB, Clarity
 from ortquant_fixes.search import program
 from ortquant_fixes.search.building import Builder, Built
 from ortquant_fixes.search.float_reasons import float_layers, float_reasons
-from ortquant_fixes.search.options import BLOCK_OPTIONS
 from ortquant_fixes.search.profiles import SIZE, SPEED, Profile
 from ortquant_fixes.search.recipes import Precision, Recipe
 from ortquant_fixes.search.steps import node_name
@@ -66,16 +65,16 @@ class Search:
         self.goal, self.weights = goal, weights
         self.original = Loaded.of(goal.source, weights)
         self.notes: list[str] = []
-        self._asks_for_blocks = bool(goal.pinned.keys() & BLOCK_OPTIONS)
 
     def without_samples(self) -> QuantizeResult:
         builder = self._builder(Samples({}))
-        recipe = next(each for each in self._recipes(builder, judged=()) if each.dynamic or self._asks_for_blocks)
+        recipe = next(each for each in self._recipes(builder, judged=()) if not each.is_static)
         choice = _Choice(*builder.build(replace(recipe, passes=())))
         quantized, facts = self._describe(choice)
         self.goal.profile.hardware.open(choice.built.path, quantized.label, 1)  # It must load, at least.
         ok = is_quantized(quantized.model, choice.recipe)
-        text = f"Quantized {'in blocks' if recipe.bits else 'dynamically'}. {_NOTHING_MEASURED}"
+        how = "in blocks" if recipe.bits else "dynamically" if recipe.dynamic else "the weights"
+        text = f"Quantized {how}. {_NOTHING_MEASURED}"
         found = CompareResult(ok=ok, verdict=text if ok else _NOTHING_QUANTIZED, comparison=facts)
         return self._finish(choice, quantized, found, None)
 
@@ -176,7 +175,7 @@ class Search:
         in_int8 = facts.float_nodes - len(float_layers(quantized.model.graph))
         facts.quantized_nodes, facts.float_nodes = facts.quantized_nodes + in_int8, facts.float_nodes - in_int8
         if in_int8 and not choice.recipe.weights_only:
-            facts.notes.append(f"Of the quantized nodes, {in_int8} store their weights in int8 and compute in float.")
+            facts.notes.append(f"Quantized nodes that store their weights in int8 and compute in float: {in_int8}.")
         facts.notes = [*self.notes, *dict.fromkeys(choice.built.notes), *facts.notes]
         return quantized, facts
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from onnx import ModelProto
+from onnx import ModelProto, NodeProto
 
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.types import dims_of
@@ -101,6 +101,8 @@ class Profile:
         # Whoever lists operators, or asks for wider weights, wants no others in int8.
         in_int8 = self.is_cpu and "op_types" not in pinned and not pinned.get("weight_type", "").endswith("16")
         listed = self.first_recipes(model, SIZE if pinned.keys() & BLOCK_OPTIONS else objective)
+        if not pinned.keys() - SHARED_OPTIONS and not any(map(_has_dynamic_form, walk.nodes(model.graph))):
+            listed = [recipe for recipe in listed if not recipe.dynamic]
         return list(dict.fromkeys(replace(r, **pinned, rest_in_int8=in_int8) for r in listed if _allows(pinned, r)))
 
     def ladder(self, recipe: Recipe) -> list[Precision]:
@@ -110,6 +112,10 @@ class Profile:
             return [Precision.BITS_16, Precision.FLOAT]
         has_step = recipe.rest_in_int8 and (recipe.is_static or recipe.dynamic)
         return [Precision.WEIGHTS_8, Precision.FLOAT] if has_step else [Precision.FLOAT]
+
+
+def _has_dynamic_form(node: NodeProto) -> bool:
+    return node.op_type in (*DYNAMIC.op_types, "Gemm")
 
 
 def _allows(pinned: Mapping[str, Any], recipe: Recipe) -> bool:

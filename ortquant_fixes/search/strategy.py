@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import math
+import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from ortquant_fixes.measure.running import Speed
@@ -13,6 +15,7 @@ from ortquant_fixes.search.ranking import Ranking
 from ortquant_fixes.search.recipes import Precision, Recipe
 
 _SAME_COST = 1.05  # Timings differ by this much from run to run, and so small a gain is not worth any accuracy.
+_NEAR = 3  # A loss of up to this many times the target's tells how noise turns into loss near the target.
 # Each step of a refinement divides the noise by a factor within these. A smaller one would be lost in chance.
 _LEAST_STEP, _MOST_STEP = 2**0.5, 16
 
@@ -30,6 +33,7 @@ class Candidate:
     speed: Speed | None  # None where speed is not measured.
     bits: float = 8  # Then this stands in for time: the mean precision of the nodes.
     is_quantized: bool = True
+    drift: float = 0  # The part of the forecast that is chance: one standard deviation.
 
     @property
     def time(self) -> float:
@@ -65,20 +69,29 @@ class Strategy:
         self.tried: list[Candidate] = []
 
     def _is_slow(self, candidate: Candidate) -> bool:
-        """Whether its speed may fail the verdict."""
-        return self.objective != SIZE and candidate.speed is not None and candidate.speed.low < 1
+        """Whether it gains no speed to speak of, which may fail the verdict."""
+        speed = None if self.objective == SIZE else candidate.speed
+        return speed is not None and (speed.low < 1 or speed.ratio < _SAME_COST)
 
-    def _shortfall(self, each: Candidate) -> tuple[bool, float, bool, float]:
-        """What stands between a candidate and "met", the gravest first. It is equal for all that are sure of it."""
-        return (
-            not each.is_quantized,
-            max(each.loss, self.allowed),
-            self._is_slow(each),
-            max(each.forecast, self.allowed),
-        )
+    def _forecast(self, candidate: Candidate) -> float:
+        """Its own, without its luck.
+
+        A few wrong answers more or less are chance, and among many candidates one is bound to be lucky. The noise is
+        measured far better, and all candidates together show how much loss it causes.
+        """
+        near = [each for each in self.tried if each.loss <= _NEAR * self.allowed and math.isfinite(each.noise)]
+        total = sum(each.noise**self.exponent for each in near)
+        if self.exponent == 1 or not total or candidate not in near:
+            return candidate.forecast
+        usual = sum(each.loss for each in near) * candidate.noise**self.exponent / total
+        return float(candidate.forecast + max(usual - candidate.loss, 0))
+
+    def _shortfall(self, each: Candidate) -> tuple[bool, float, bool]:
+        """What rules out "met" for a candidate, the gravest first."""
+        return not each.is_quantized, max(each.loss, self.allowed), self._is_slow(each)
 
     def _is_accurate(self, candidate: Candidate) -> bool:
-        return candidate.is_quantized and max(candidate.loss, candidate.forecast) <= self.allowed
+        return candidate.is_quantized and max(candidate.loss, self._forecast(candidate)) <= self.allowed
 
     def _is_sure(self, candidate: Candidate) -> bool:
         return self._is_accurate(candidate) and not self._is_slow(candidate)
@@ -94,16 +107,22 @@ class Strategy:
         return min(candidates, key=lambda each: each.noise)
 
     def best(self) -> Candidate:
-        """The cheapest that the verdict is all but sure to confirm, or else the one that comes nearest to that."""
+        """The cheapest that the verdict is all but sure to confirm, or else of those with about the best chance."""
         unbeaten = [each for each in self.tried if not any(other.beats(each) for other in self.tried)]
         least = min(map(self._shortfall, unbeaten))
-        return self._choose([each for each in unbeaten if self._shortfall(each) == least])
+        rivals = [each for each in unbeaten if self._shortfall(each) == least]
+        forecast, drift = min((self._forecast(each), each.drift) for each in rivals)
+        if forecast > self.allowed:  # A lucky count has no spread, so the usual one stands in.
+            forecast += max(drift, statistics.median(each.drift for each in rivals)) / 2
+        return self._choose([each for each in rivals if self._forecast(each) <= max(forecast, self.allowed)])
 
     def _could_win(self, candidate: Candidate) -> bool:
-        """Whether it would be cheaper than every sure candidate, if it were accurate at the same cost."""
+        """Whether it would be chosen, if it were accurate at the same cost."""
         sure = [each for each in self.tried if self._is_sure(each)]
-        if not sure or not self.objective:
+        if not self.objective:
             return not sure
+        if not sure:
+            return self._shortfall(replace(candidate, loss=0)) <= min(map(self._shortfall, self.tried))
         if self.objective == SIZE:
             return candidate.size * _SAME_COST < min(each.size for each in sure)
         return candidate.time * _SAME_COST < min(each.time for each in sure)
@@ -147,7 +166,7 @@ class Strategy:
 
     def _step_up(self, candidate: Candidate) -> float:
         """How many times less noise it would take."""
-        excess = max(candidate.loss, candidate.forecast) / self.allowed if self.allowed > 0 else _MOST_STEP
+        excess = max(candidate.loss, self._forecast(candidate)) / self.allowed if self.allowed > 0 else _MOST_STEP
         return float(min(max(min(excess, _MOST_STEP) ** (1 / self.exponent), _LEAST_STEP), _MOST_STEP))
 
     def _refine(self, base: Candidate, ranking: Ranking, step: Precision) -> bool:
@@ -156,6 +175,7 @@ class Strategy:
         left = list(itertools.accumulate(reversed(ranking.harms), initial=0.0))[::-1]
         too_few, enough, cheap, is_settled = 0, len(left), base, False
         left.append(0)
+        progress, noise = 0, base.noise  # Where the noise last fell, and to what.
         while too_few + 1 < enough and left[too_few] > left[enough] * _LEAST_STEP and self._could_win(cheap):
             wanted = max(left[too_few] / self._step_up(cheap), (left[too_few] * left[enough]) ** 0.5)
             count = next((count for count in range(too_few + 1, enough) if left[count] <= wanted), enough - 1)
@@ -164,8 +184,12 @@ class Strategy:
                 return True
             if self._is_accurate(candidate) or not (candidate.is_quantized and self._could_win(candidate)):
                 enough, is_settled = count, is_settled or candidate.is_quantized
+            elif left[count] * _MOST_STEP <= left[progress] and candidate.noise * _LEAST_STEP > noise:
+                break  # What is left of the noise has a cause that this step does not cure.
             else:
                 too_few, cheap = count, candidate
+                if candidate.noise * _LEAST_STEP <= noise:
+                    progress, noise = count, candidate.noise
         return is_settled
 
     def held_back_by_few_samples(self, chosen: Candidate) -> Candidate | None:

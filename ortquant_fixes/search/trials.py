@@ -91,6 +91,7 @@ class _Accuracy(NamedTuple):
     loss: float
     bound: float
     forecast: float
+    drift: float
     noise: dict[int, float]  # By the sample's index.
 
 
@@ -167,10 +168,11 @@ class RealTrials:
         if (target := self.judge.target) is None:
             trial = Trial(self._soundness, model, self.profile.hardware.level, runner)
             noise = self._soundness.clarity(trial.noises(0, _SOUNDNESS_SAMPLES)).noise
-            return _Accuracy(noise, noise, noise, dict.fromkeys(self.selection.indexes, noise))
+            return _Accuracy(noise, noise, noise, 0, dict.fromkeys(self.selection.indexes, noise))
         found = self.judge.evaluate(runner, self.selection, final=False)
-        forecasts = (each.forecast(self.held_out_count, target.allowed_loss, cautious=True) for each in found.losses)
-        return _Accuracy(found.loss, found.bound, max(forecasts, default=math.inf), found.noise)
+        count = self.held_out_count
+        forecasts = ((each.forecast(count, target.allowed_loss), each.drift(count)) for each in found.losses)
+        return _Accuracy(found.loss, found.bound, *max(forecasts, default=(math.inf, 0)), found.noise)
 
     def _speed(self, recipe: Recipe, model: ModelProto, runner: Runner) -> Speed | None:
         """Models that differ only in their numbers are equally fast, so noise in timing must not choose among them."""
@@ -195,14 +197,16 @@ class RealTrials:
             raise _RecipeError(error) from error
         built_at = time.monotonic()
         try:
-            loss, bound, forecast, noise = self._accuracy(model, runner)
+            loss, bound, forecast, drift, noise = self._accuracy(model, runner)
         except RunError as error:
             if error.label != runner.label:
                 raise
             raise _RecipeError(error) from error
         seconds_per_sample = (time.monotonic() - built_at) / len(self.selection)
         costs = model_bytes(built.path, model), self._speed(recipe, model, runner), _mean_bits(recipe, model)
-        candidate = Candidate(recipe, loss, bound, forecast, fmean(noise.values()), *costs, is_quantized(model, recipe))
+        candidate = Candidate(
+            recipe, loss, bound, forecast, fmean(noise.values()), *costs, is_quantized(model, recipe), drift
+        )
         self._durations.append(time.monotonic() - self.builder.seconds_in_float_steps - start)
         self._seconds_per_sample = seconds_per_sample
         if not self.built:

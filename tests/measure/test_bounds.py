@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from ortquant_fixes.measure.bounds import Losses, binomial_bound
+from ortquant_fixes.measure.bounds import Losses, Shares, binomial_bound
 
 
 def counts(errors, each=1):
@@ -89,13 +89,9 @@ def test_a_bootstrap_of_counts_needs_five_samples_that_err():
     assert counts([1] * 5 + [0] * 35, 100).bound < 0.01
 
 
-def test_room_for_an_outlier_is_for_amounts_only():
-    assert amounts([1, 3]).outlier_allowance(59) == pytest.approx(2 * 20 * 0.0495, rel=1e-3)
-    assert [
-        amounts([1, 3]).outlier_allowance(9),
-        amounts([-1, 3]).outlier_allowance(59),
-        counts([1]).outlier_allowance(59),
-    ] == [0] * 3
+def test_more_lost_objects_never_give_a_better_bound_and_a_few_do_not_hide_a_good_model():
+    bounds = [Shares(np.arange(24) < lost, np.tile([2.0, 2, 4, 6], 6)).bound for lost in range(5)]
+    assert bounds == sorted(bounds) and bounds[0] == binomial_bound(0, 24) and bounds[-1] < 0.15
 
 
 def test_the_bound_covers_a_long_tail():
@@ -113,12 +109,11 @@ def test_how_many_samples_would_settle_it():
 
 def test_the_forecast_leaves_a_margin_that_shrinks_with_more_samples():
     losses = amounts([1, 3] * 10)
-    error = math.sqrt(1 / 19)
-    assert losses.forecast(20, 9) == pytest.approx(losses.bound + 0.842 * error * math.sqrt(2))
-    assert losses.forecast(20, 9, cautious=True) == pytest.approx(losses.bound + 1.645 * error * math.sqrt(2))
+    error, outlier = math.sqrt(1 / 19), 20 * losses.mean * binomial_bound(0, 20)
+    assert losses.forecast(20, 9) == pytest.approx(losses.bound + 2.326 * error * math.sqrt(2) + outlier)
     assert losses.mean < losses.forecast(80, 9) < losses.forecast(20, 9)
-    assert losses.forecast(5, 9) == pytest.approx(2 + 0.842 * error * math.sqrt(5))
-    assert amounts([1, 3]).forecast(50, 9) == pytest.approx(2 + 0.842 * math.sqrt(1.04) + 2 * 1.645 * 0.2)
+    assert losses.forecast(5, 9) == pytest.approx(2 + 2.326 * error * math.sqrt(5))
+    assert amounts([1, 3]).forecast(50, 9) == pytest.approx(2 + 2.326 * math.sqrt(1.04) + 2 * 1.645 * 0.2)
 
 
 def test_the_forecast_asks_for_no_bound_that_nothing_could_reach():

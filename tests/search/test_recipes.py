@@ -71,9 +71,15 @@ def kinds(recipes):
     ],
 )
 def test_the_order_of_recipes_on_a_cpu(share, objective, expected, monkeypatch):
-    monkeypatch.setattr(profiles, "_share_of_convolutions", lambda model: model.share)
-    recipes = PROFILES["cpu"].recipes(SimpleNamespace(share=share), objective, {})
+    monkeypatch.setattr(profiles, "_share_of_convolutions", lambda _model: share)
+    recipes = PROFILES["cpu"].recipes(dense(), objective, {})
     assert kinds(recipes) == expected and all(recipe.rest_in_int8 for recipe in recipes)
+
+
+def test_a_model_without_a_layer_that_has_a_dynamic_form_gets_no_dynamic_recipe():
+    model = probing.model("g (float[1, 2, 4] x) => (float[1, 2, 4] y) { y = Conv(x, w) }", w=(2, 2, 1))
+    assert kinds(PROFILES["cpu"].recipes(model, "speed", {})) == "static weights"
+    assert kinds(PROFILES["cpu"].recipes(model, "speed", {"dynamic": True})) == "dynamic"
 
 
 @pytest.mark.parametrize(("objective", "is_timed"), [("size", False), ("speed", False), ("speed", True)])

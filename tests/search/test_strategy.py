@@ -57,6 +57,11 @@ CHOICES = {
     "as fast and small, the least noisy": (made_up("", 0.8, 2.09, size=98), made_up("winner", 0.1, 2)),
     "a margin beats speed": (made_up("", 0.95, 3), made_up("winner", 0.5, 1.5)),
     "without a margin, the best chance": (made_up("", 0.97, 3, forecast=1.5), made_up("winner", 0.95, 2)),
+    "chances that differ by chance, the fastest": (
+        made_up("", 0.9, 1.2, forecast=1.2, drift=0.2),
+        made_up("winner", 0.95, 2, forecast=1.25, drift=0.2),
+    ),
+    "a gain of 2% is none": (replace(made_up("", 0.1), speed=Speed(1.02, 1.01, 1.03)), made_up("winner", 0.95, 1.5)),
     "a chance beats being slower than float": (made_up("", 0.1, 0.9), made_up("winner", 1, 1.5)),
     "a speed that may be noise is not fast": (made_up("", 0.1, 1.01), made_up("winner", 0.95, 1.5)),
     "accurate and slow beats fast and wrong": (made_up("", 2, 3), made_up("winner", 0.5, 0.5)),
@@ -95,6 +100,18 @@ def test_a_refinement_closes_in_on_the_fewest_nodes_in_a_few_steps():
     harms = [8 / 2 ** (index / 2) * 0.3 for index in range(30)]
     trials = Trials([made_up("a", sum(harms), 9)], harms)
     assert len(search(trials).raised) == 7 and len(trials.log) <= 5
+
+
+def test_a_refinement_ends_where_raising_nodes_no_longer_lowers_the_noise():
+    trials = Trials([made_up("a", 1.1, 9)], harms=[2**-index for index in range(40)], helpful=())
+    assert search(trials).raised == set() and len(trials.log) <= 6
+
+
+def test_a_lucky_count_of_errors_does_not_make_a_noisy_candidate_sure():
+    lucky, quiet = made_up("lucky", 0.4, 3, noise=4, forecast=0.9), made_up("quiet", 0.3, 2, noise=0.25)
+    strategy = Strategy(Trials([lucky, made_up("as noisy", 1.6, 3, noise=4), quiet]), 1, "speed", exponent=0.5)
+    strategy.run(list(strategy.trials.wholes))
+    assert strategy.best() == quiet
 
 
 def test_a_ruined_recipe_is_refined_too():
