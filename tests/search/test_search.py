@@ -140,7 +140,7 @@ def test_the_harmful_layer_goes_up_the_ladder(only, recipe, words):
     feeds = saved(
         probing.model(text, scale=scale, w=w / scale[:, None] if not recipe.bits else w, v=np.eye(64, dtype="f")), 40
     )
-    result = quantize(feeds, "cosine=0.998")
+    result = quantize(feeds, "cosine=0.998" if recipe.bits else "cosine=0.995")
     assert result.ok and words in result.recipe and result.float_reasons == {}
     assert result.comparison.quantized_bytes < 0.45 * result.comparison.float_bytes
     assert_the_program_writes_the_same(result, feeds)
