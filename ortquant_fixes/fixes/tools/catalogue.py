@@ -5,6 +5,7 @@ from __future__ import annotations
 from ortquant_fixes.fixes.tools import seams
 from ortquant_fixes.fixes.tools.config import (
     config_exclusions,
+    config_inner_operators,
     config_misspelt_arguments,
     misspelt_overrides,
     override_numbers,
@@ -83,6 +84,7 @@ FIXES = (
     qnn_channel_last.FIX,
     # Configurations
     config_exclusions.FIX,
+    config_inner_operators.FIX,
     config_misspelt_arguments.FIX,
     override_numbers.FIX,
     misspelt_overrides.FIX,

@@ -23,6 +23,8 @@ GELU = f"{_PACKAGE}.fusions.fusion_gelu"
 LAYER_NORM = f"{_PACKAGE}.fusions.fusion_layernorm"
 LP_NORM = f"{_PACKAGE}.execution_providers.qnn.fusion_lpnorm"
 SPACE_TO_DEPTH = f"{_PACKAGE}.execution_providers.qnn.fusion_spacetodepth"
+CONFIG_RELEASES = ">=1.20.1"
+QDQ_CONFIG = Target(f"{_PACKAGE}.quantize", "get_qdq_config", "model_input")
 RUNNER_RELEASES = ">=1.22"
 RUNNER = f"{_PACKAGE}.static_quantize_runner"
 DEBUGGER = f"{_PACKAGE}.qdq_loss_debug"

@@ -49,6 +49,18 @@ def test_unnamed_nodes_are_excluded_by_type_or_not_at_all():
         excluded(source, lambda _, node: node.output[0] == "y")
 
 
+@needs_config
+def test_a_configuration_reaches_the_layers_in_branches():
+    text = """g (float[2, 16] x) => (float[2, 16] y) <bool c = {1}> { y = If(c) <
+        then_branch = a () => (float[2, 16] u) { u = MatMul(x, w) },
+        else_branch = b () => (float[2, 16] v) { v = Neg(x) }> }"""
+    source, tools = probing.model(text, w=(16, 16)), probing.upstream()
+    onnx.save(source, "in.onnx")
+    tools.quantize("in.onnx", "out.onnx", tools.get_qdq_config("in.onnx", probing.Reader(probing.samples(source))))
+    assert "w" not in {tensor.name for tensor in onnx.load("out.onnx").graph.initializer}
+    assert_close(source, onnx.load("out.onnx"))
+
+
 @static_modes
 @pytest.mark.usefixtures("unchecked")  # These ranges clip much.
 @pytest.mark.parametrize("number", [float, np.float32, np.float64, np.array, lambda value: np.array([value])])

@@ -12,13 +12,13 @@ import onnx
 from onnx import ModelProto
 
 from ortquant_fixes.errors import OrtQuantError
-from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes.hosts.request import static_op_types
+from ortquant_fixes.fixes.tools import seams
 from ortquant_fixes.graph import walk
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
 from ortquant_fixes.patching.selection import bind
 from ortquant_fixes.runtime.release import release_is
-
-_RELEASES = ">=1.20.1"
 
 
 def _by_function(proceed: Any, call: Any) -> Any:
@@ -29,7 +29,7 @@ def _by_function(proceed: Any, call: Any) -> Any:
     nodes = [node for scope in (model.graph, *walk.branches(model.graph)) for node in scope.node]
     choices = [(node, excludes(model, node)) for node in nodes if not op_types or node.op_type in op_types]
     kept = [node for node, is_excluded in choices if not is_excluded]
-    kept_types, quantizable = {node.op_type for node in kept}, _quantizable()
+    kept_types, quantizable = {node.op_type for node in kept}, static_op_types()
     namesakes = {node.name: node for node in kept if node.op_type in quantizable}
     names, whole_types = [], set()
     for node in (node for node, is_excluded in choices if is_excluded):
@@ -49,11 +49,6 @@ def _by_function(proceed: Any, call: Any) -> Any:
     return config
 
 
-def _quantizable() -> set[str]:
-    registry = probing.upstream("quantization.registry")
-    return {*registry.QDQRegistry, *registry.QLinearOpsRegistry}
-
-
 def _configure(proceed: Any, *args: Any, **kwargs: Any) -> Any:
     call = bind(proceed, *args, **kwargs)
     excluded = call.arguments["nodes_to_exclude"]
@@ -66,7 +61,7 @@ def _configure(proceed: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _probe() -> bool:
     source = probing.model("g (float[2, 4] x) => (float[2, 4] y) { y = MatMul(x, w) }", w=(4, 4))
-    return release_is(_RELEASES) and not (
+    return release_is(seams.CONFIG_RELEASES) and not (
         probing.upstream().get_qdq_config(source, probing.Reader([]), nodes_to_exclude=("head",)).nodes_to_exclude
     )
 
@@ -75,7 +70,7 @@ FIX = Fix(
     name="config-exclusions",
     kind=Kind.CORRECTNESS,
     fault="`get_qdq_config` ignores a tuple or set of nodes to exclude, and excludes all unnamed nodes for one.",
-    releases=_RELEASES,
+    releases=seams.CONFIG_RELEASES,
     probe=_probe,
-    cure=(Patch(seams.seam("quantize", "get_qdq_config", "model_input"), _configure),),
+    cure=(Patch(seams.QDQ_CONFIG, _configure),),
 )

@@ -6,11 +6,11 @@ from typing import Any
 
 from ortquant_fixes.errors import warn_of_unknown
 from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes.tools.seams import CONFIG_RELEASES, QDQ_CONFIG
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
 from ortquant_fixes.patching.selection import bind
 from ortquant_fixes.runtime.release import release_is
 
-_RELEASES = ">=1.20.1"
 _PASSED_ON = ("symmetric", "moving_average", "averaging_constant", "max_intermediate_outputs", "percentile")
 
 
@@ -23,7 +23,7 @@ def _configure(proceed: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _probe() -> bool:
     source = probing.model("g (float[2, 4] x) => (float[2, 4] y) { y = MatMul(x, w) }", w=(4, 4))
-    return release_is(_RELEASES) and not probing.complains(
+    return release_is(CONFIG_RELEASES) and not probing.complains(
         lambda: probing.upstream().get_qdq_config(source, None, calibrate_args={"symetric": True}), "symetric"
     )
 
@@ -32,9 +32,9 @@ FIX = Fix(
     name="config-misspelt-arguments",
     kind=Kind.DIAGNOSIS,
     fault="`get_qdq_config` drops an unknown key of `calibrate_args` in silence.",
-    releases=_RELEASES,
+    releases=CONFIG_RELEASES,
     probe=_probe,
-    cure=(Patch(seams.seam("quantize", "get_qdq_config", "model_input"), _configure),),
+    cure=(Patch(QDQ_CONFIG, _configure),),
     relies_on=(seams.QUANTIZER.only("get_qdq_config"),),
     fallback=(),
 )
