@@ -90,7 +90,7 @@ def advise(original: ModelProto, quantized: ModelProto, facts: Comparison, is_ac
         for each in _harmful_tensors(original.graph, quantized.graph, facts.tensors):
             cure = f"If the above is not enough, {each.cure[0].lower()}{each.cure[1:]}" if found else each.cure
             found.append(replace(each, cure=cure))
-    if facts.saturating_nodes and not is_accurate:
+    if facts.saturated_elsewhere or (facts.saturating_nodes and not is_accurate):
         cause = f"Full-range weights in {_layers(facts.saturating_nodes)} can saturate on x86 processors without VNNI."
         found.append(Advice(cause, "Pass reduce_range=True.", {"reduce_range": True}))
     pairs = Pairs(quantized.graph)

@@ -20,9 +20,9 @@ from ortquant_fixes.measure.conforming import Inputs
 from ortquant_fixes.measure.hardware import Hardware, hardware_named
 from ortquant_fixes.measure.judging import Evaluation, Judge
 from ortquant_fixes.measure.results import CompareResult, Comparison
-from ortquant_fixes.measure.rules import saturating_layers
 from ortquant_fixes.measure.running import Loaded, Speed, time_against
 from ortquant_fixes.measure.samples import Samples, read_samples
+from ortquant_fixes.measure.saturation import full_range_layers, harmed_elsewhere
 from ortquant_fixes.measure.splitting import distinct
 from ortquant_fixes.measure.targets import MetricSource, Target, parse_target
 from ortquant_fixes.runtime import sessions
@@ -31,7 +31,7 @@ from ortquant_fixes.runtime.output_error import MOST_DECIBELS
 from ortquant_fixes.runtime.tracing import FEEDS_TO_CHOOSE_FROM, Trace
 
 TIMING_SECONDS, TRACING_SECONDS = 3.0, 20.0
-_WORST, _FEW_SAMPLES = 10, 20
+_WORST, _FEW_SAMPLES, _SATURATION_SAMPLES = 10, 20, 4
 # With a step this large all ordinary values round to zero; an additive mask of -10000 already gives 39.
 _ABSURD_SCALE = 1e4
 _CLOSE, _NOTICEABLE = 0.99, 0.9  # Cosines.
@@ -57,7 +57,7 @@ def describe(original: Loaded, quantized: Loaded, hardware: Hardware, weights: W
             facts.absurd_scales[name] = f"{absurd.flat[0]:.3g}"
     facts.broken_rules = hardware.check(quantized.model, binding=True)
     facts.notes = hardware.check(quantized.model, binding=False)
-    if hardware.can_saturate and (layers := list(saturating_layers(quantized.model))):
+    if hardware.can_saturate and (layers := [walk.describe(n) for n, _ in full_range_layers(quantized.model.graph)]):
         facts.saturating_nodes = len(layers)
         facts.notes.append(
             f"Full-range int8 weights can saturate on x86 processors without VNNI: {listing(layers, 3)}. "
@@ -92,6 +92,11 @@ def add_measurements(facts: Comparison, judge: Judge, evaluation: Evaluation, sp
         )
 
 
+def add_saturation(facts: Comparison, quantized: Loaded, samples: Samples, weights: Weights) -> None:
+    if facts.saturating_nodes:
+        facts.saturated_elsewhere = harmed_elsewhere(quantized.model, samples.spread(_SATURATION_SAMPLES), weights)
+
+
 def add_trace(
     facts: Comparison, models: Sequence[ModelProto], samples: Samples, judge: Judge, weights: Weights, deadline: float
 ) -> None:
@@ -120,7 +125,11 @@ def judge_model(
         found = verdict.Verdict(verdict.NOT_SHOWN, reasons, found.score)
     if evaluation.ruined:
         found = found.also(verdict.MISSED, f"{verdict.ruin_note(evaluation.ruined)} --outputs chooses which count.")
-    if facts.saturating_nodes and found.outcome == verdict.MET:
+    if facts.saturated_elsewhere and found.outcome == verdict.MET:
+        layers = listing([f"{name} ({db:.0f} dB)" for name, db in facts.saturated_elsewhere.items()], 3)
+        reason = f"But on x86 processors without VNNI, full-range weights saturate in {layers}. Use reduce_range=True."
+        found = found.also(verdict.NOT_SHOWN, reason)
+    elif facts.saturating_nodes and found.outcome == verdict.MET:
         found = found.also(verdict.MET, _SATURATION)
     if facts.broken_rules:
         found = found.also(verdict.MISSED, f"It breaks {len(facts.broken_rules)} of the rules for {facts.profile}.")
@@ -212,6 +221,7 @@ def compare(
         del runner
         facts.notes += [*inputs.notices, *notes]
         add_measurements(facts, judge, evaluation, speed)
+        add_saturation(facts, second, samples, weights)
         add_trace(facts, (first.model, second.model), samples, judge, weights, time.monotonic() + TRACING_SECONDS)
         if goal is None:
             result = CompareResult(ok=True, verdict=_summary(facts, evaluation), comparison=facts)

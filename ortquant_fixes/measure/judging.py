@@ -164,6 +164,8 @@ class Judge:
             key: each for key, each in tally.ruin().items() if key in state_names or not (self.own or key in judged)
         }
         result.guarded, result.ruined = list(ruin), {key: figure for key, figure in ruin.items() if figure}
+        if self.target and wanted and not (wanted.are_counts or wanted.judges_answers):
+            result.ruined = tally.hidden_ruin(self.target.allowed_loss) | result.ruined
         if result.ruined and not final:
             return result
         if self.own and not self.own_needs_all:

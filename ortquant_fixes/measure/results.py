@@ -35,6 +35,7 @@ class Comparison:
     assumptions: list[str] = field(default_factory=list)  # How the outputs were read.
     ruined_outputs: dict[str, str] = field(default_factory=dict)  # Among those that the target's metric does not fit.
     saturating_nodes: int = 0
+    saturated_elsewhere: dict[str, float] = field(default_factory=dict)  # A layer's SQNR without VNNI.
     advice: list[Advice] = field(default_factory=list)
 
     @property

@@ -1,4 +1,4 @@
-"""What a quantized model must be like for TensorRT, QNN and x86 processors. docs/profiles.md has the sources."""
+"""What a quantized model must be like for TensorRT and QNN. docs/profiles.md has the sources."""
 
 from __future__ import annotations
 
@@ -17,7 +17,6 @@ from ortquant_fixes.graph.weights import to_array
 
 _QDQ = ("QuantizeLinear", "DequantizeLinear")
 _WEIGHT_SLOTS = {"QLinearConv": 3, "QLinearMatMul": 3, "QGemm": 3}
-_LARGEST_SAFE_WEIGHT = 64  # Twice 255 times this fits the int16 in which AVX2 adds two products.
 
 _TENSORRT_OPSETS = range(9, 25)
 _TENSORRT_TYPES = ("int8", "int4", "float8e4m3fn", "float4e2m1")
@@ -64,15 +63,6 @@ def integer_weights(graph: GraphProto) -> Iterator[tuple[NodeProto, NDArray[Any]
             continue
         if tensor.data_type in (TensorProto.INT8, TensorProto.UINT8):
             yield node, to_array(tensor)
-
-
-def saturating_layers(model: ModelProto) -> Iterator[str]:
-    for node, values in integer_weights(model.graph):
-        if (
-            values.dtype.kind == "i"
-            and max(int(values.max(initial=0)), -int(values.min(initial=0))) > _LARGEST_SAFE_WEIGHT
-        ):
-            yield walk.describe(node)
 
 
 def _nodes_where(breaks: Callable[[NodeProto], bool]) -> Offenders:

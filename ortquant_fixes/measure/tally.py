@@ -7,18 +7,21 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ortquant_fixes.errors import OrtQuantError, listing
 from ortquant_fixes.measure.bounds import Losses
 from ortquant_fixes.measure.labels import LabelCheck
 from ortquant_fixes.measure.metrics import METRICS, Loss, Metric
 from ortquant_fixes.measure.study import Study
-from ortquant_fixes.runtime.output_error import RUINOUS_NOISE, Pair
+from ortquant_fixes.runtime.output_error import RUINOUS_NOISE, Pair, decibels
 from ortquant_fixes.runtime.pairing import as_array
 from ortquant_fixes.runtime.reference import Outputs
 
 # What the target's metric does not fit is held to the first of these that does: to the loss at which it is ruined.
 _RUINOUS = {METRICS["sqnr"]: RUINOUS_NOISE, METRICS["top1"]: 0.25}
+
+_TYPICAL_RUIN, _HIDDEN_FACTOR = 0.25, 16  # Most errors are half as large as the values, and the score hides that.
 
 
 class Tally:
@@ -26,6 +29,7 @@ class Tally:
         self.study, self.metrics = study, metrics
         self.resized = Counter[str]()  # In how many samples an output's shape is not float's.
         self._rows: dict[str, dict[Metric, list[tuple[Any, Any]]]] = defaultdict(lambda: defaultdict(list))
+        self._typical = defaultdict[str, NDArray[np.float64]](lambda: np.zeros(2))
         self._labels = defaultdict[str, LabelCheck](LabelCheck)
         self._small, self._guardable = set(study.small), dict[str, Metric]()
 
@@ -40,6 +44,8 @@ class Tally:
             self._guardable[key + suffix], metrics = guard, list(dict.fromkeys([*metrics, guard]))
         if key in self._small:
             self._small.add(key + suffix)
+        elif pair.is_float and key not in self.study.read:
+            self._typical[key + suffix] += pair.typical_energies()
         for metric in metrics:
             is_answerless = key in self.study.read or (pair.is_float and key in self.study.answerless)
             if not (metric.are_counts and is_answerless):
@@ -97,4 +103,14 @@ class Tally:
                 found[key] = (
                     None if losses.mean <= _RUINOUS[metric] else f"{metric.name} {metric.score(losses.mean):.3g}"
                 )
+        return found
+
+    def hidden_ruin(self, allowed: float) -> dict[str, str]:
+        """The outputs in which a few large values, or an offset, give a good score while most values are ruined."""
+        found = {}
+        for key, (signal, noise) in self._typical.items():
+            overall = self._losses(key, METRICS["sqnr"])
+            limit = max(_TYPICAL_RUIN, _HIDDEN_FACTOR * max(overall.mean, allowed)) if overall else np.inf
+            if signal and noise / signal > limit:
+                found[key] = f"sqnr {decibels(signal, noise):.3g} in most of its values, which large ones hide"
         return found

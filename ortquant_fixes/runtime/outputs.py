@@ -20,6 +20,7 @@ from ortquant_fixes.graph.types import FLOAT_TYPES, dims_of
 _MOVES = ("Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten")
 _RECURRENT = ("LSTM", "GRU", "RNN")
 _KEEPING_PARTS = (*_MOVES, "Cast", "CastLike")
+_ELEMENTWISE = ("Relu", "Clip", "Add", "Sub", "Mul", "Div")  # Where all other operands are constant.
 _MOST_PARTS = 32
 # `present.0.key` goes back in as `past_key_values.0.key`, `stateN` as `state`, and `h_out` as `h_in`.
 _STEP_WORDS = re.compile(r"past_key_values|present|past|new|next|prev|updated|output|input|out|in|[\W_]|[n0]$")
@@ -136,11 +137,14 @@ def choose_outputs(graph: GraphProto, wanted: Sequence[str] | None) -> tuple[lis
 def joined_parts(graph: GraphProto, names: Sequence[str]) -> dict[str, list[str]]:
     """For each float output that Concat nodes put together, the tensors that they join."""
     parts: dict[str, list[str]] = {}
+    constants = constant_names(graph) | {""}
     for node in _in_order(graph):
         if walk.is_op(node, "Concat"):
             joined = dict.fromkeys(part for name in node.input for part in parts.get(name, [name]))
             parts[node.output[0]] = list(joined)[: _MOST_PARTS + 1]
-        elif node.op_type in _KEEPING_PARTS and node.input[0] in parts:
+        elif node.op_type in (*_KEEPING_PARTS, *_ELEMENTWISE) and node.input[0] in parts:
+            if node.op_type in _ELEMENTWISE and not constants.issuperset(node.input[1:]):
+                continue
             parts[node.output[0]] = parts[node.input[0]]
     floats = {value.name for value in graph.output if value.type.tensor_type.elem_type in FLOAT_TYPES}
     return {name: parts[name] for name in names if name in floats and 1 < len(parts.get(name, ())) <= _MOST_PARTS}
@@ -163,7 +167,11 @@ def with_part_maps(model: ModelProto, parts: Mapping[str, Sequence[str]]) -> tup
             sources = node.input[: None if node.op_type == "Concat" else 1]
             maps.update({source: names.fresh(f"{source}_part") for source in sources if source not in maps})
             inputs = [maps[source] for source in sources]
-            if node.op_type.startswith("Cast"):
+            if node.op_type in _ELEMENTWISE:  # The constant may broadcast it.
+                shape = names.fresh(maps[name])
+                joining.append(helper.make_node("Expand", [*inputs, shape], [maps[name]]))
+                joining.append(helper.make_node("Shape", [name], [shape]))
+            elif node.op_type.startswith("Cast"):
                 joining.append(helper.make_node("Identity", inputs, [maps[name]]))
             else:
                 joining.append(helper.make_node(node.op_type, inputs + node.input[len(inputs) :], [maps[name]]))

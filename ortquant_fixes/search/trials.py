@@ -172,7 +172,8 @@ class RealTrials:
         found = self.judge.evaluate(runner, self.selection, final=False)
         count = self.held_out_count
         forecasts = ((each.forecast(count, target.allowed_loss), each.drift(count)) for each in found.losses)
-        return _Accuracy(found.loss, found.bound, *max(forecasts, default=(math.inf, 0)), found.noise)
+        forecast, drift = max(forecasts, default=(math.inf, 0))
+        return _Accuracy(found.loss, found.bound, forecast, drift, found.noise)
 
     def _speed(self, recipe: Recipe, model: ModelProto, runner: Runner) -> Speed | None:
         """Models that differ only in their numbers are equally fast, so noise in timing must not choose among them."""

@@ -41,6 +41,25 @@ def test_huge_values_do_not_hide_the_others(huge, target):
     assert compared(text, rows(), target, mask=np.float32(huge + [0] * (8 - len(huge)))).outcome == "missed"
 
 
+@pytest.mark.parametrize("target", ["cosine=0.99", "sqnr=20"])
+def test_an_offset_or_one_large_token_does_not_hide_the_rest(target):
+    text = "g (float[N, 8] x) => (float[N, 8] y) { h = MatMul(x, w)  y = Add(h, offset) }"
+    assert "large ones hide" in compared(text, rows(), target, offset=np.full(8, 900, "f")).verdict
+    right, offset = normal(8, 8), np.full(8, 900, "f")
+    assert compared(text, rows(), target, right, right * 1.01, offset=offset).ok
+    tokens = [each[None] * np.float32([[300]] + [[1]] * 7) for each in rows(size=8)]
+    text = "g (float[1, N, 8] x) => (float[1, N, 8] y) { y = Add(x, w) }"
+    assert compared(text, tokens, target, np.zeros(8), np.full(8, 2)).outcome == "missed"
+
+
+@pytest.mark.parametrize("tail", ["Mul(c, one)", "Relu(c)", "Clip(c, , size)"])
+def test_parts_are_followed_through_arithmetic_with_constants(tail):
+    text = f"""g (float[N, 8] x) => (float[N, 32] y) <float size = {{640}}, float[1, 1] one = {{1}}> {{
+        u = Sigmoid(x)  boxes = Mul(u, size)  l = MatMul(x, w)  scores = Sigmoid(l)
+        c = Concat<axis = 1>(boxes, boxes, boxes, scores)  y = {tail} }}"""
+    assert compared(text, rows(), "cosine=0.99").outcome == "missed"
+
+
 def test_huge_values_are_judged_too():
     text, right = "g (float[N, 8] x) => (float[N, 8] y) { y = Add(x, w) }", np.array([1e6] + [0] * 7)
     assert compared(text, rows(), "sqnr=10", right, -right).outcome == "missed"

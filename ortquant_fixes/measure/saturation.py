@@ -1,0 +1,93 @@
+"""What full-range int8 weights cost on x86 processors without VNNI, which a measurement on another does not show.
+
+Their kernels add each two neighbouring products of a uint8 activation and an int8 weight in an int16, which saturates.
+Here the same sums are taken in numpy, for some rows and columns of each layer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+
+from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.edit import copy_of
+from ortquant_fixes.graph.exposing import expose
+from ortquant_fixes.graph.qdq import Pairs
+from ortquant_fixes.graph.weights import Weights
+from ortquant_fixes.measure.rules import integer_weights
+from ortquant_fixes.runtime import sessions
+from ortquant_fixes.runtime.output_error import decibels
+from ortquant_fixes.runtime.running import Feed
+from ortquant_fixes.runtime.soundness import open_runner
+
+_LARGEST_SAFE_WEIGHT = 64  # Twice 255 times this fits an int16.
+_HARMFUL_DB = 30  # Rounding to 8 bits leaves a layer at about 35 to 40 dB, so below this saturation dominates.
+_ROWS, _COLUMNS = 32, 128
+_INT16 = np.iinfo(np.int16)
+
+
+def full_range_layers(graph: GraphProto) -> Iterator[tuple[NodeProto, NDArray[Any]]]:
+    for node, values in integer_weights(graph):
+        largest = max(int(values.max(initial=0)), -int(values.min(initial=0)))
+        if values.dtype.kind == "i" and largest > _LARGEST_SAFE_WEIGHT:
+            yield node, values
+
+
+def _saturates_here(weights: Weights) -> bool:
+    weight = helper.make_tensor("w", TensorProto.INT8, [16, 16], [127] * 256)
+    x = helper.make_tensor_value_info("x", TensorProto.UINT8, [16, 16])
+    y = helper.make_tensor_value_info("y", TensorProto.INT32, [16, 16])
+    graph = helper.make_graph([helper.make_node("MatMulInteger", ["x", "w"], ["y"])], "probe", [x], [y], [weight])
+    model = helper.make_model(graph, ir_version=7, opset_imports=[helper.make_opsetid("", 13)])
+    sums = open_runner(model, weights, "a probe", sessions.NONE).run({"x": np.full((16, 16), 255, np.uint8)})["y"]
+    return bool(sums[0, 0] != 16 * 255 * 127)
+
+
+def _matrix(node: NodeProto, weight: NDArray[Any]) -> NDArray[Any] | None:
+    """Some of the columns, with the rows in the kernel's order. None for a layer that is no plain matrix product."""
+    if "Conv" in node.op_type:
+        is_plain = walk.attribute(node, "group", 1) == 1 and node.op_type != "ConvTranspose"
+        matrix = np.moveaxis(weight, 1, -1).reshape(len(weight), -1).T
+    else:
+        is_plain = weight.ndim == 2 and not walk.attribute(node, "transA", 0)
+        matrix = weight.T if walk.attribute(node, "transB", 0) else weight
+    return matrix[:, :: -(-matrix.shape[1] // _COLUMNS)].astype(np.int32) if is_plain else None
+
+
+def _energies(node: NodeProto, matrix: NDArray[Any], integers: NDArray[Any]) -> NDArray[np.float64]:
+    """Of the layer's sums, and of what saturation takes from them. A Conv's window is made of random pixels."""
+    if integers.dtype.itemsize != 1 or not integers.size:
+        return np.zeros(2)
+    vectors = np.moveaxis(integers, 1, -1) if "Conv" in node.op_type else integers
+    vectors = vectors.reshape(-1, vectors.shape[-1])
+    chosen = np.random.default_rng(0).integers(len(vectors), size=(_ROWS, len(matrix) // vectors.shape[1]))
+    rows = vectors[chosen].reshape(_ROWS, -1).astype(np.int32) - np.iinfo(integers.dtype).min  # As uint8.
+    even = len(matrix) // 2 * 2
+    sums = sum(rows[:, start:even:2, None] * matrix[start:even:2] for start in (0, 1))
+    lost = (sums - np.clip(sums, _INT16.min, _INT16.max)).sum(1, dtype=np.float64)
+    return np.array([np.square((rows - rows.mean()) @ matrix).sum(), np.square(lost).sum()])
+
+
+def harmed_elsewhere(model: ModelProto, feeds: Iterable[Feed], weights: Weights) -> dict[str, float]:
+    """The layers of the main graph that saturation would harm, with their SQNR. None if it is measured here anyway."""
+    if _saturates_here(weights):
+        return {}
+    pairs, outer, layers = Pairs(model.graph), {node.output[0] for node in model.graph.node}, []
+    for node, weight in full_range_layers(model.graph):
+        if node.output[0] in outer and (matrix := _matrix(node, weight)) is not None:
+            dequantizer = pairs.dequantizers.get(node.input[0])
+            layers.append((node, matrix, (dequantizer or node).input[0]))
+    if not layers:
+        return {}
+    model, names = copy_of(model), list(dict.fromkeys(name for _, _, name in layers))
+    expose(model.graph, names)
+    runner, totals = open_runner(model, weights, "the quantized model", sessions.NONE), np.zeros((len(layers), 2))
+    for feed in feeds:
+        inputs = runner.run(feed, names)
+        totals += [_energies(node, matrix, inputs[name]) for node, matrix, name in layers]
+    figures = ((walk.describe(layer[0]), decibels(*total)) for layer, total in zip(layers, totals, strict=True))
+    return {name: figure for name, figure in sorted(figures, key=lambda each: each[1]) if figure < _HARMFUL_DB}
