@@ -92,9 +92,10 @@ def add_measurements(facts: Comparison, judge: Judge, evaluation: Evaluation, sp
         )
 
 
-def add_saturation(facts: Comparison, quantized: Loaded, samples: Samples, weights: Weights) -> None:
+def add_saturation(facts: Comparison, quantized: Loaded, samples: Samples, judge: Judge, weights: Weights) -> None:
     if facts.saturating_nodes:
-        facts.saturated_elsewhere = harmed_elsewhere(quantized.model, samples.spread(_SATURATION_SAMPLES), weights)
+        feeds = samples.spread(_SATURATION_SAMPLES)
+        facts.saturated_elsewhere = harmed_elsewhere(quantized.model, feeds, weights, judge.target)
 
 
 def add_trace(
@@ -221,7 +222,7 @@ def compare(
         del runner
         facts.notes += [*inputs.notices, *notes]
         add_measurements(facts, judge, evaluation, speed)
-        add_saturation(facts, second, samples, weights)
+        add_saturation(facts, second, samples, judge, weights)
         add_trace(facts, (first.model, second.model), samples, judge, weights, time.monotonic() + TRACING_SECONDS)
         if goal is None:
             result = CompareResult(ok=True, verdict=_summary(facts, evaluation), comparison=facts)

@@ -19,13 +19,14 @@ from ortquant_fixes.graph.exposing import expose
 from ortquant_fixes.graph.qdq import Pairs
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.measure.rules import integer_weights
+from ortquant_fixes.measure.targets import Target
 from ortquant_fixes.runtime import sessions
 from ortquant_fixes.runtime.output_error import decibels
 from ortquant_fixes.runtime.running import Feed
 from ortquant_fixes.runtime.soundness import open_runner
 
 _LARGEST_SAFE_WEIGHT = 64  # Twice 255 times this fits an int16.
-_HARMFUL_DB = 30  # Rounding to 8 bits leaves a layer at about 35 to 40 dB, so below this saturation dominates.
+_HARMFUL_DB = 20  # Whatever the target. Later layers dilute one layer's noise, so milder harm seldom shows.
 _ROWS, _COLUMNS = 32, 128
 _INT16 = np.iinfo(np.int16)
 
@@ -72,8 +73,16 @@ def _energies(node: NodeProto, matrix: NDArray[Any], integers: NDArray[Any]) -> 
     return np.array([np.square((rows - rows.mean()) @ matrix).sum(), np.square(lost).sum()])
 
 
-def harmed_elsewhere(model: ModelProto, feeds: Iterable[Feed], weights: Weights) -> dict[str, float]:
-    """The layers of the main graph that saturation would harm, with their SQNR. None if it is measured here anyway."""
+def _harmful_decibels(target: Target | None) -> float:
+    """No layer may be noisier than the outputs may be. A cosine's distance from 1 is about half of the noise."""
+    noise = {"sqnr": 1, "cosine": 2}.get(target.name, 0) * target.allowed_loss if target and not target.own else 0
+    return max(_HARMFUL_DB, decibels(1, noise)) if noise else _HARMFUL_DB
+
+
+def harmed_elsewhere(
+    model: ModelProto, feeds: Iterable[Feed], weights: Weights, target: Target | None
+) -> dict[str, float]:
+    """The layers of the main graph that saturation would harm, with their SQNR. Empty where it is measured anyway."""
     if _saturates_here(weights):
         return {}
     pairs, outer, layers = Pairs(model.graph), {node.output[0] for node in model.graph.node}, []
@@ -90,4 +99,5 @@ def harmed_elsewhere(model: ModelProto, feeds: Iterable[Feed], weights: Weights)
         inputs = runner.run(feed, names)
         totals += [_energies(node, matrix, inputs[name]) for node, matrix, name in layers]
     figures = ((walk.describe(layer[0]), decibels(*total)) for layer, total in zip(layers, totals, strict=True))
-    return {name: figure for name, figure in sorted(figures, key=lambda each: each[1]) if figure < _HARMFUL_DB}
+    limit = _harmful_decibels(target)
+    return {name: figure for name, figure in sorted(figures, key=lambda each: each[1]) if figure < limit}

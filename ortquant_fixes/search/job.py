@@ -188,7 +188,7 @@ class Search:
         evaluation = judge.evaluate(runner, samples, final=True, deadline=goal.clock.end)
         speed = time_against(judge.original, runner, samples, goal.clock.timing_seconds) if hardware.is_timed else None
         comparison.add_measurements(facts, judge, evaluation, speed)
-        comparison.add_saturation(facts, quantized, samples, self.weights)
+        comparison.add_saturation(facts, quantized, samples, judge, self.weights)
         if evaluation.samples < len(samples):
             facts.notes.append(f"The time limit left {len(samples) - evaluation.samples} held-out samples unjudged.")
         quantizes = is_quantized(quantized.model, choice.recipe)

@@ -90,3 +90,17 @@ def test_weights_that_would_saturate_elsewhere_are_not_met(is_static):
     full = result_of(is_static)
     assert not full.ok and {"reduce_range": True} in [each.arguments for each in full.comparison.advice]
     assert result_of(is_static, reduce_range=True).ok
+
+
+@pytest.mark.parametrize("is_static", [True, False])
+def test_saturation_is_imitated_where_it_cannot_be_measured(is_static, monkeypatch):
+    monkeypatch.setattr("ortquant_fixes.measure.saturation._saturates_here", lambda _: False)
+    weight = np.random.default_rng(0).standard_normal((16, 16), "f")
+    save("y = MatMul(x, w)", w=np.sign(weight))
+    assert len(result_of(is_static).comparison.saturated_elsewhere) == 1
+    lax = compare("in.onnx", "out.onnx", FEEDS, target="cosine=0.1")
+    assert lax.outcome == "not shown" and "reduce_range=True" in lax.verdict
+    weight[0, 0] = 9  # Only one weight is large, so no two products overflow.
+    save("y = MatMul(x, w)", w=weight)
+    facts = result_of(is_static).comparison
+    assert facts.saturating_nodes == 1 and not facts.saturated_elsewhere
