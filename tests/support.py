@@ -19,6 +19,10 @@ from ortquant_fixes.runtime.release import release_is
 
 ROOT = Path(__file__).parents[1]
 needs_quantizer = pytest.mark.skipif(release_is("<1.18"), reason="the quantizer's fixes start at onnxruntime 1.18")
+needs_matching_onnx = pytest.mark.skipif(
+    release_is("<1.24") and not hasattr(onnx.numpy_helper, "float8e4m3_to_float32"),
+    reason="this release cannot write float8 or int4 with so recent an onnx",
+)
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX links, pipes or file modes")
 MODES = {"qdq": probing.static, "operators": probing.operators, "dynamic": probing.dynamic}
 every_mode = pytest.mark.parametrize("quantize", MODES.values(), ids=MODES)

@@ -8,13 +8,15 @@ import onnx
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from ortquant_fixes.errors import OrtQuantError, one_line
-from ortquant_fixes.graph import walk
+from ortquant_fixes.graph import verify, walk
 from ortquant_fixes.graph.constants import constant_tensor, densify_constants, densify_initializers
 from ortquant_fixes.graph.edit import copy_of, remove_named, remove_where, replace_nodes, set_attribute, set_nodes
 from ortquant_fixes.graph.functions import inline_functions
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.unconverted import HIDDEN_DOMAIN, Unconverted, hidden
 from ortquant_fixes.graph.weights import is_external
+
+_FIRST_IR_VERSION = {"FLOAT8E4M3FN": 9, "INT4": 10, "UINT4": 10}
 
 
 def fit_ir_version(model: ModelProto) -> bool:
@@ -26,6 +28,19 @@ def fit_ir_version(model: ModelProto) -> bool:
     for scope in scopes:
         # From IR 4 on, being listed would make them overridable, and so no longer constant.
         remove_named(scope.input, {tensor.name for tensor in scope.initializer})
+    return True
+
+
+def admit_new_types(model: ModelProto) -> bool:
+    """Raise the IR version for float8 and 4-bit initializers, if the installed onnx insists.
+
+    onnxruntime runs the model either way, so its bytes can stand where onnx accepts them too.
+    """
+    types = {TensorProto.DataType.Name(tensor.data_type) for tensor in walk.initializers(model.graph)}
+    needed = max((_FIRST_IR_VERSION.get(name, 0) for name in types), default=0)
+    if needed <= model.ir_version or "IR version" not in (verify.structure_fault(verify.sorted_stub(model)) or ""):
+        return False
+    model.ir_version = needed
     return True
 
 

@@ -14,6 +14,7 @@ from ortquant_fixes.graph.int8_weights import channel_axis
 from ortquant_fixes.graph.qdq import Pairs, activation_encodings
 from ortquant_fixes.measure.results import Advice, Comparison
 from ortquant_fixes.measure.rules import integer_weights
+from ortquant_fixes.runtime.release import release_is
 from ortquant_fixes.runtime.tracing import ScaleGroup, TensorError, scale_groups, with_nested
 
 _LEAST_SPREAD = 8  # Of the widest channel over the median one, which then has lost 3 of its bits.
@@ -92,7 +93,10 @@ def advise(original: ModelProto, quantized: ModelProto, facts: Comparison, is_ac
             found.append(replace(each, cure=cure))
     if facts.saturated_elsewhere or (facts.saturating_nodes and not is_accurate):
         cause = f"Full-range weights in {_layers(facts.saturating_nodes)} can saturate on x86 processors without VNNI."
-        found.append(Advice(cause, "Pass reduce_range=True.", {"reduce_range": True}))
+        # Older releases ignore reduce_range for a weight with one scale in the QDQ format.
+        names = ["reduce_range", "per_channel"] if release_is("<1.21") else ["reduce_range"]
+        cure = f"Pass {' and '.join(f'{name}=True' for name in names)}."
+        found.append(Advice(cause, cure, dict.fromkeys(names, True)))
     pairs = Pairs(quantized.graph)
     points = (pairs.zero_point(name) for name in pairs.dequantizers if pairs.weight(name) is None)
     if facts.unfused_nodes and any(point is not None and point.data_type == TensorProto.INT8 for point in points):

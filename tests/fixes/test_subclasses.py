@@ -53,7 +53,10 @@ def test_the_quantizer_gives_what_the_shims_give(shims):
 def test_the_quantizer_gets_the_fixes_of_functions_outside_its_class():
     """Each release computes the scale of this tiny float16 range wrongly, in one function or another."""
     text = "g (float16[2, 4] x) => (float16[2, 4] y) { h = Gemm(x, w)  y = Gemm(h, w) }"
-    source, extra = probing.model(text, 19, 9, w=np.eye(4, dtype="f2") / 999), {"ActivationRestrictedAsymmetric": True}
+    source, extra = (
+        probing.model(text, 19, 9, w=(np.eye(4) / 999).astype("f2")),
+        {"ActivationRestrictedAsymmetric": True},
+    )
     _, expected = quantize(quantization.QDQQuantizer, source, extra)
     with upstream():
         assert quantize(ortquant_fixes.QDQQuantizer, source, extra)[1] == expected

@@ -78,7 +78,7 @@ def test_a_harmful_tensor_takes_all_the_nodes_around_it():
 @pytest.mark.parametrize("is_static", [True, False])
 def test_full_range_weights_tie_a_verdict_to_the_processor(is_static):
     save("y = MatMul(x, w)", w=np.eye(16, dtype="f"))
-    full, reduced = result_of(is_static), result_of(is_static, reduce_range=True)
+    full, reduced = result_of(is_static), result_of(is_static, reduce_range=True, per_channel=True)
     assert "without VNNI" in full.verdict and "VNNI" not in reduced.verdict + str(reduced.comparison.notes)
     assert compare("in.onnx", "out.onnx", FEEDS, profile="arm").comparison.saturating_nodes == 0
 
@@ -88,8 +88,8 @@ def test_weights_that_would_saturate_elsewhere_are_not_met(is_static):
     """On a processor without VNNI they saturate here, and the target is missed."""
     save("y = MatMul(x, w)", w=np.sign(np.random.default_rng(0).standard_normal((16, 16), "f")))
     full = result_of(is_static)
-    assert not full.ok and {"reduce_range": True} in [each.arguments for each in full.comparison.advice]
-    assert result_of(is_static, reduce_range=True).ok
+    (cure,) = [each.arguments for each in full.comparison.advice if "VNNI" in each.cause]
+    assert not full.ok and result_of(is_static, **cure).ok
 
 
 @pytest.mark.parametrize("is_static", [True, False])

@@ -28,9 +28,10 @@ def cnn(opset=17):
 
 
 def attention():
+    """Across channels: before 1.32, upstream's Softmax over an open length is wrong where that length is 1."""
     text = """g (float[N, 16] x, int64[N] token) => (float[N, 16] y) {
-        e = Gather(table, token)  a = Add(x, e)  q = MatMul(a, wq)  t = Transpose(q)  s = MatMul(a, t)  p = Softmax(s)
-        c = MatMul(p, a)  h = MatMul(c, w)  y = Add(h, x) }"""
+        e = Gather(table, token)  a = Add(x, e)  q = MatMul(a, wq)  t = Transpose(q)  s = MatMul(t, a)  p = Softmax(s)
+        c = MatMul(a, p)  h = MatMul(c, w)  y = Add(h, x) }"""
     return named(probing.model(text, table=weight(20, 16), wq=weight(16, 16, fan_in=400), w=weight(16, 16)))
 
 

@@ -17,6 +17,14 @@ OUT = Path("m.onnx")
 pytestmark = posix
 
 
+@pytest.fixture(autouse=True)
+def _ctrl_c_is_heard():
+    """A shell starts its background jobs with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def save(width, external=None):
     with weights.scratch() as store:
         saving.save(store.set_aside(dense(width)), OUT, store, external)

@@ -4,18 +4,14 @@ import warnings
 
 import numpy as np
 import pytest
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto
 from onnxruntime.quantization import QuantFormat, QuantType
-from support import assert_close, dense, needs_quantizer, refuses, run
+from support import assert_close, dense, needs_matching_onnx, needs_quantizer, refuses, run
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.runtime.release import release_is
 
 pytestmark = needs_quantizer
-needs_matching_onnx = pytest.mark.skipif(
-    release_is("<1.24") and not hasattr(numpy_helper, "float8e4m3_to_float32"),
-    reason="this release cannot write float8 or int4 with so recent an onnx",
-)
 
 
 class UnreadSamples:

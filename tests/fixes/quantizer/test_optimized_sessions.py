@@ -153,7 +153,9 @@ def test_a_softmax_over_one_class_gives_one(softmax, opset, has_one_class, quant
     source = probing.model(text, opset)
     result = quantize(source)
     assert_close(source, result, optimize=True)
-    is_float = all(tensor.name != "s_scale" for tensor in result.graph.initializer)
+    dequantized = {node.output[0] for node in result.graph.node if node.op_type == "DequantizeLinear"}
+    softmaxes = [node for node in result.graph.node if node.op_type == "Softmax"]
+    is_float = any(node.input[0] not in dequantized or quantize is probing.operators for node in softmaxes)
     assert is_float == (has_one_class and release_is("<1.32"))
 
 

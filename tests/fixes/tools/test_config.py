@@ -51,7 +51,8 @@ def test_unnamed_nodes_are_excluded_by_type_or_not_at_all():
 
 @needs_config
 def test_a_configuration_reaches_the_layers_in_branches():
-    text = """g (float[2, 16] x) => (float[2, 16] y) <bool c = {1}> { y = If(c) <
+    text = """g (float[2, 16] x) => (float[2, 16] y) {
+        m = ReduceMax<keepdims = 0>(x)  c = Cast<to = 9>(m)  y = If(c) <
         then_branch = a () => (float[2, 16] u) { u = MatMul(x, w) },
         else_branch = b () => (float[2, 16] v) { v = Neg(x) }> }"""
     source, tools = probing.model(text, w=(16, 16)), probing.upstream()

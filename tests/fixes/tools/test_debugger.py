@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from onnx import helper
-from support import dense, needs_quantizer, no_warning, warns
+from support import dense, needs_matching_onnx, needs_quantizer, no_warning, warns
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.tools.debugger import calls
@@ -11,7 +11,8 @@ from ortquant_fixes.runtime.release import release_is
 pytestmark = needs_quantizer
 QuantType = probing.upstream().QuantType
 UNSIGNED = {"activation_type": QuantType.QUInt8, "weight_type": QuantType.QUInt8}
-CONTRIB = {"activation_type": QuantType.QUInt16, "extra_options": {"UseQDQContribOps": True}}
+WIDE = getattr(QuantType, "QUInt16", None)  # The oldest releases, which skip these tests, lack it.
+CONTRIB = {"activation_type": WIDE, "extra_options": {"UseQDQContribOps": True}}
 
 
 @pytest.mark.parametrize(
@@ -20,7 +21,7 @@ CONTRIB = {"activation_type": QuantType.QUInt16, "extra_options": {"UseQDQContri
         {**UNSIGNED, "per_channel": True},
         {"extra_options": {"WeightSymmetric": False}},
         {"per_channel": True, "extra_options": {"AddQDQPairToWeight": True}},
-        {**CONTRIB, "weight_type": QuantType.QUInt16},
+        {**CONTRIB, "weight_type": WIDE},
     ],
     ids=["unsigned", "asymmetric", "pairs", "wide"],
 )
@@ -31,6 +32,7 @@ def test_sound_weights_get_sound_figures(options):
     assert errors.keys() == set("wvb") and min(errors.values()) > 35
 
 
+@needs_matching_onnx
 @pytest.mark.skipif(release_is("<1.19"), reason="4-bit types came with 1.19")
 def test_four_bits_whole_and_in_blocks():
     source = probing.model("g (float[2, 32] x) => (float[2, 32] y) { y = MatMul(x, w) }", 21, 10, w=(32, 32))

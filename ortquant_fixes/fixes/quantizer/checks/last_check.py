@@ -30,13 +30,14 @@ def _check(plan: Plan) -> None:
 
 def _probe() -> bool:
     """The quantizer is told to remove a node whose result is an output."""
-    source = probing.model("g (float[2, 4] x) => (float[2, 4] y) { h = MatMul(x, w)  y = Neg(h) }", w=(4, 4))
+    text = "g (float[2, 4] x) => (float[2, 4] y, float[2, 4] z) { h = MatMul(x, w)  z = Abs(h)  y = Neg(h) }"
+    source = probing.model(text, w=(4, 4))
     tools, calibrate = probing.upstream(), probing.upstream("quantization.calibrate")
     bounds = (np.float32(-1), np.float32(1))
     ranges = calibrate.TensorsData(tools.CalibrationMethod.MinMax, {"x": bounds, "h": bounds})
     signed = tools.QuantType.QInt8
     quantizer = tools.QDQQuantizer(source, False, False, signed, signed, ranges, [], [], ["MatMul"], {})
-    quantizer.remove_node(quantizer.model.nodes()[-1])
+    quantizer.remove_node(next(node for node in quantizer.model.nodes() if node.op_type == "Neg"))
     return not probing.complains(quantizer.quantize_model, "'y'")
 
 

@@ -76,7 +76,7 @@ def _veto_uncalibrated(plan: Plan, quantizer: Any, node: NodeProto) -> str | Non
 
 
 def _probe() -> bool:
-    text = "g (float[2, 2] x) => (float[2, 2] y) { t = Add(x, mask)  y = Max(t, x) }"
+    text = "g (float[2, 2] x) => (float[2, 2] y) { t = Add(x, mask)  y = Tanh(t) }"
     source = probing.model(text, mask=np.array([[0, -3.4e38], [0, 0]], np.float32))
     return probing.differs(source, probing.static(source))
 

@@ -31,7 +31,8 @@ def _restore_domains(plan: Plan) -> None:
 
 
 def _probe() -> bool:
-    text = """g (float[2, 1, 4] x) => (float[2, 1, 1, 4] y) <bool c = {1}> { y = If(c) <
+    text = """g (float[2, 1, 4] x) => (float[2, 1, 1, 4] y) {
+        m = ReduceMax<keepdims = 0>(x)  c = Cast<to = 9>(m)  y = If(c) <
         then_branch = a () => (float[2, 1, 1, 4] u) { u = LSTM<hidden_size = 4>(x, w, r) },
         else_branch = b () => (float[2, 1, 1, 4] v) { v = Unsqueeze(x, one) }> }"""
     source = probing.model(text, one=np.array([1], np.int64))

@@ -1,4 +1,4 @@
-"""A model of IR version 3 stays valid, though the new initializers are not listed as inputs."""
+"""The IR version is raised for new initializers that are not listed as inputs, and for 4-bit types."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.tools import seams
 from ortquant_fixes.fixes.tools.nbits import calls
 from ortquant_fixes.fixes.tools.nbits.request import Request
-from ortquant_fixes.graph.opsets import fit_ir_version
+from ortquant_fixes.graph.opsets import admit_new_types, fit_ir_version
 from ortquant_fixes.patching.fix import Fix, Kind
 from ortquant_fixes.patching.runner import log_change
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
@@ -18,7 +18,8 @@ from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 def _process(proceed: Any, quantizer: Any) -> None:
     proceed(quantizer)
-    if fit_ir_version(Request(quantizer).model):
+    model = Request(quantizer).model
+    if fit_ir_version(model) | admit_new_types(model):
         log_change(FIX, ["the IR version"])
 
 
@@ -31,7 +32,7 @@ def _probe() -> bool:
 FIX = Fix(
     name="nbits-ir-version",
     kind=Kind.CORRECTNESS,
-    fault="The 4-bit quantizers make an invalid model of one with IR version 3.",
+    fault="The 4-bit quantizers leave the IR version too old for their new initializers.",
     releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=seams.around_process(_process),
