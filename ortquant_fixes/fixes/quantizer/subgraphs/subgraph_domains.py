@@ -36,7 +36,7 @@ def _probe() -> bool:
         then_branch = a () => (float[2, 1, 1, 4] u) { u = LSTM<hidden_size = 4>(x, w, r) },
         else_branch = b () => (float[2, 1, 1, 4] v) { v = Unsqueeze(x, one) }> }"""
     source = probing.model(text, one=np.array([1], np.int64))
-    source.graph.node[0].attribute[0].g.initializer.extend(
+    source.graph.node[-1].attribute[0].g.initializer.extend(
         numpy_helper.from_array(np.full((1, 16, 4), 0.1, np.float32), name) for name in "wr"
     )
     result = probing.dynamic(source, extra_options={"EnableSubgraph": True})
