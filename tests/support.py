@@ -88,11 +88,19 @@ def assert_close(source, result, tolerance=0.08, feed=None, optimize=False):
         assert np.linalg.norm(got - wanted) <= tolerance * np.linalg.norm(wanted)
 
 
-def assert_parity(job):
+def stable_bytes(model):
+    if release_is("<1.19"):  # These releases order the annotations by memory address.
+        model.graph.value_info.sort(key=lambda value: value.name)
+    return model.SerializeToString()
+
+
+def assert_parity(job, skip=()):
     """`job()` returns a model."""
     with upstream():
         theirs = job()
-    assert job().SerializeToString() == theirs.SerializeToString()
+    if skip:
+        ortquant_fixes.install(skip=skip)
+    assert stable_bytes(job()) == stable_bytes(theirs)
 
 
 def false_annotations(annotated, feed):

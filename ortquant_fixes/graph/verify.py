@@ -34,7 +34,8 @@ def structure_fault(light: ModelProto) -> str | None:
         onnx.checker.check_model(light)
     except onnx.checker.ValidationError as error:
         return one_line(error)
-    return None
+    defined = walk.defined_names(light.graph)  # The checker of onnx 1.16 does not look at the outputs.
+    return next((f"No node writes the output {v.name!r}." for v in light.graph.output if v.name not in defined), None)
 
 
 def _infer_strictly(light: ModelProto) -> ModelProto:

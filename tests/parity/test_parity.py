@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from parity import jobs, models
-from support import assert_close, python, run
+from support import assert_close, python, run, stable_bytes
 
 from ortquant_fixes.runtime.release import release_is
 
@@ -32,9 +32,7 @@ def results(tmp_path_factory):
 def content(path):
     if path.suffix != ".onnx" or release_is(">=1.19"):
         return path.read_bytes()
-    model = onnx.load(str(path), load_external_data=False)
-    model.graph.value_info.sort(key=lambda value: value.name)  # These releases order them by memory address.
-    return model.SerializeToString()
+    return stable_bytes(onnx.load(str(path), load_external_data=False))
 
 
 def written(folder):

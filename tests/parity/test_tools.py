@@ -54,7 +54,9 @@ def assert_quiet_parity(job):
 )
 @pytest.mark.parametrize("opset", [11, 17])
 def test_the_default_algorithm(options, opset):
-    assert_quiet_parity(lambda: nbits.quantized(decoder(opset), **options))
+    source = decoder(opset)
+    source.ir_version = 10  # With less, some releases write 4-bit types that a recent onnx refuses.
+    assert_quiet_parity(lambda: nbits.quantized(copy_of(source), **options))
 
 
 def test_a_shared_weight_in_the_operator_format():

@@ -5,7 +5,6 @@ from hypothesis.extra.numpy import arrays
 from onnxruntime.quantization import QuantType
 from support import MODES, TIES_ZEROS_AND_EXTREMES, assert_parity, needs_quantizer
 
-import ortquant_fixes
 from ortquant_fixes.fixes import probing
 
 pytestmark = needs_quantizer
@@ -20,8 +19,8 @@ pytestmark = needs_quantizer
     st.sampled_from([{}, {"WeightSymmetric": True}, {"WeightSymmetric": False}]),
 )
 def test_weights_get_upstreams_bytes(weight, mode, kind, per_channel, reduce_range, extra):
-    ortquant_fixes.install(skip=["channel-weight-type"])  # Older releases turn these uint8 weights into int8.
     source = probing.model("g (float[2, 3] x) => (float[2, 5] y) { y = MatMul(x, w) }", w=weight)
     options = {"per_channel": per_channel, "reduce_range": reduce_range, "weight_type": kind}
     options |= {} if mode == "dynamic" else {"activation_type": QuantType.QUInt8}
-    assert_parity(lambda: MODES[mode](source, extra_options=dict(extra), **options))
+    # Older releases turn these uint8 weights into int8.
+    assert_parity(lambda: MODES[mode](source, extra_options=dict(extra), **options), skip=["channel-weight-type"])
