@@ -94,7 +94,7 @@ def advise(original: ModelProto, quantized: ModelProto, facts: Comparison, is_ac
     if facts.saturated_elsewhere or (facts.saturating_nodes and not is_accurate):
         cause = f"Full-range weights in {_layers(facts.saturating_nodes)} can saturate on x86 processors without VNNI."
         # Older releases ignore reduce_range for a weight with one scale in the QDQ format.
-        names = ["reduce_range", "per_channel"] if release_is("<1.21") else ["reduce_range"]
+        names = ["reduce_range", "per_channel"] if release_is("<1.20") else ["reduce_range"]
         cure = f"Pass {' and '.join(f'{name}=True' for name in names)}."
         found.append(Advice(cause, cure, dict.fromkeys(names, True)))
     pairs = Pairs(quantized.graph)

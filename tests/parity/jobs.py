@@ -67,6 +67,8 @@ def preprocessing():
     one_file = {"all_tensors_to_one_file": True, "external_data_location": "weights.data"}
     yield Job("preprocess", "cnn", {"save_as_external_data": True, **one_file})
     for name in models.CONSTANTS:
+        if "string" in name and release_is("<1.18"):
+            continue  # A default session cannot load the source model either.
         yield Job("preprocess", f"constant-{name}", {}, upstream_is_right=name == "value")
 
 
