@@ -50,8 +50,8 @@ class KeptSamples:
         self._offered += 1
 
     def add_outputs(self, outputs: Mapping[str, Any]) -> None:
-        """Calibration computes them anyway. Small ones are kept, which saves running the float model again."""
-        if _size(outputs) <= _MOST_BYTES // _MOST:
+        """Calibration computes them anyway. They are kept while there is room, which saves running the float model."""
+        if _size(outputs) + sum(_size(sample.outputs) for sample in self._kept) <= _MOST_BYTES:
             self._kept[-1].outputs.update({name: self._copy(value) for name, value in outputs.items()})
         self.wanted_outputs = ()
 
