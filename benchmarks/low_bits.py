@@ -21,7 +21,7 @@ import onnx
 import task_folder
 from measuring import print_row
 
-from ortquant_fixes import equalize, quantize_blocks
+from ortquant_fixes import equalize, quantize_blocks, quantize_embeddings
 
 CALIBRATION_SAMPLES, BLOCK_SIZE, PASSAGE_TOKENS = 32, 32, 128
 
@@ -37,15 +37,20 @@ def _upstream(config, source, output, _feeds):
 
 def _nncf(source, output, feeds, **algorithms):
     import nncf
+    from onnxruntime.quantization import quant_pre_process
 
+    quant_pre_process(
+        source, output, skip_symbolic_shape=True
+    )  # NNCF fails on a tied head's Transpose, which this folds.
     options = {"dataset": nncf.Dataset(feeds), "subset_size": len(feeds), **algorithms} if algorithms else {}
     mode = nncf.CompressWeightsMode.INT4_ASYM
-    onnx.save(nncf.compress_weights(onnx.load(source), mode=mode, group_size=BLOCK_SIZE, **options), output)
+    onnx.save(nncf.compress_weights(onnx.load(output), mode=mode, group_size=BLOCK_SIZE, **options), output)
 
 
 def _equalized_first(source, output, feeds):
     equalize(source, equalized := output.with_suffix(".float.onnx"), feeds)
     quantize_blocks(equalized, output, feeds, block_size=BLOCK_SIZE)
+    quantize_embeddings(output, output)  # An equalized head is no longer tied to its table.
     equalized.unlink()
 
 

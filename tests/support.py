@@ -89,7 +89,7 @@ def assert_close(source, result, tolerance=0.08, feed=None, optimize=False):
 
 
 def stable_bytes(model):
-    if release_is("<1.19"):  # These releases order the annotations by memory address.
+    if release_is("<1.19") and isinstance(model, onnx.ModelProto):  # These order the annotations by memory address.
         model.graph.value_info.sort(key=lambda value: value.name)
     return model.SerializeToString()
 
