@@ -43,8 +43,9 @@ def _nncf(source, output, feeds, **algorithms):
         source, output, skip_symbolic_shape=True
     )  # NNCF fails on a tied head's Transpose, which this folds.
     options = {"dataset": nncf.Dataset(feeds), "subset_size": len(feeds), **algorithms} if algorithms else {}
-    mode = nncf.CompressWeightsMode.INT4_ASYM
-    onnx.save(nncf.compress_weights(onnx.load(output), mode=mode, group_size=BLOCK_SIZE, **options), output)
+    # Below opset 21 it writes MatMulNBits itself, with zero points of a shape that onnxruntime refuses.
+    model, mode = onnx.version_converter.convert_version(onnx.load(output), 21), nncf.CompressWeightsMode.INT4_ASYM
+    onnx.save(nncf.compress_weights(model, mode=mode, group_size=BLOCK_SIZE, **options), output)
 
 
 def _equalized_first(source, output, feeds):
