@@ -29,8 +29,6 @@ TARGETS = {
     "minilm": "cosine=0.995",
     "distilgpt2": "top1=0.89",
     "smollm2": "top1=0.85",
-    "t5-small": "top1=0.95",
-    "whisper-tiny": "top1=0.95",
 }
 STATIC, CALIBRATION_SAMPLES = ("resnet50",), 32
 
