@@ -13,7 +13,7 @@ from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.measure import comparison, verdict
 from ortquant_fixes.measure.conforming import Inputs
-from ortquant_fixes.measure.judging import Judge
+from ortquant_fixes.measure.judging import Evaluation, Judge
 from ortquant_fixes.measure.results import CompareResult, Comparison, QuantizeResult, Trial
 from ortquant_fixes.measure.running import Loaded, time_against
 from ortquant_fixes.measure.samples import Samples, read_samples
@@ -23,6 +23,7 @@ from ortquant_fixes.runtime.outputs import head_nodes, joined_parts
 from ortquant_fixes.runtime.soundness import GOOD_DB, RUINED_DB, Clarity
 from ortquant_fixes.search import program
 from ortquant_fixes.search.building import Builder, Built
+from ortquant_fixes.search.confirming import confirm
 from ortquant_fixes.search.float_reasons import float_layers, float_reasons
 from ortquant_fixes.search.profiles import SIZE, SPEED, Profile
 from ortquant_fixes.search.recipes import Precision, Recipe
@@ -32,6 +33,7 @@ from ortquant_fixes.search.trials import Clock, RealTrials, is_quantized
 from ortquant_fixes.storage import saving
 from ortquant_fixes.storage.overwrites import is_same_file
 
+_LABEL = "the quantized model"
 _NOTHING_QUANTIZED = "No Conv, MatMul or Gemm could be quantized."
 _RUINED = "Do not use the result: it is far from float. Give a --target, more samples or fewer options."
 _NOTHING_MEASURED = "Nothing was measured: give samples with --data to check accuracy and speed."
@@ -58,6 +60,7 @@ class _Choice:
     built: Built
     trials: list[Trial] = field(default_factory=list)
     is_ruined: bool = False
+    evaluation: Evaluation | None = None  # On the held-out samples.
 
 
 class Search:
@@ -88,7 +91,10 @@ class Search:
         builder = self._builder(parts.calibration)
         trials = RealTrials(builder, judge, parts, goal.profile, goal.clock, goal.outputs)
         recipes = self._recipes(builder, judge.pairing.names)
-        choice = self._search(goal.target, recipes, trials) if goal.target else self._first_sound(recipes, trials)
+        if goal.target:
+            choice = self._search(goal.target, recipes, trials, parts.held_out)
+        else:
+            choice = self._first_sound(recipes, trials)
         del trials  # With its sessions.
         quantized, facts = self._describe(choice)
         found = self._judge(choice, quantized, facts, judge, parts)
@@ -151,15 +157,24 @@ class Search:
         chosen = self._best(strategy, trials)
         return _Choice(chosen.recipe, trials.built[chosen], is_ruined=chosen.loss > ruinous)
 
-    def _search(self, target: Target, recipes: list[Recipe], trials: RealTrials) -> _Choice:
+    def _search(self, target: Target, recipes: list[Recipe], trials: RealTrials, held_out: Samples) -> _Choice:
+        def evaluate(candidate: Candidate) -> Evaluation:
+            runner = goal.profile.hardware.open(trials.built[candidate].path, _LABEL, goal.threads)
+            return trials.judge.evaluate(runner, held_out, final=True, deadline=goal.clock.end)
+
+        goal, rows = self.goal, []
         exponent = 0.5 if target.metric.are_counts else 1  # Answers change with the noise's amplitude.
-        strategy = Strategy(trials, target.allowed_loss, self.goal.objective, exponent)
+        strategy = Strategy(trials, target.allowed_loss, goal.objective, exponent)
         strategy.run(recipes)
-        chosen, rows = self._best(strategy, trials), []
-        if cheaper := strategy.held_back_by_few_samples(chosen):
+        best, finalists = self._best(strategy, trials), strategy.finalists()
+        deadline = goal.clock.end - goal.clock.timing_seconds
+        if time.monotonic() + 2 * trials.judging_seconds > deadline:
+            finalists = finalists[finalists.index(best) :]
+        chosen, evaluation = confirm(finalists, best, evaluate, target, deadline)
+        if chosen is not finalists[-1]:
             self.notes.append(
-                f"A faster or smaller candidate ('{cheaper.recipe.title}') reached the target too, but by too "
-                "little for these samples to confirm it. With more samples it may be chosen."
+                f"A faster or smaller candidate ('{finalists[-1].recipe.title}') reached the target too, but the "
+                "held-out samples did not confirm it. With more samples or time it may be chosen."
             )
         for each in strategy.tried:
             row = Trial(each.recipe.title, target.score(each.loss), None, each is chosen, bytes=each.size)
@@ -167,10 +182,10 @@ class Search:
             if each.speed:
                 row.speedup, row.speedup_interval = each.speed.ratio, [each.speed.low, each.speed.high]
             rows.append(row)
-        return _Choice(chosen.recipe, trials.built[chosen], rows)
+        return _Choice(chosen.recipe, trials.built[chosen], rows, evaluation=evaluation)
 
     def _describe(self, choice: _Choice) -> tuple[Loaded, Comparison]:
-        quantized = Loaded.of(choice.built.path, self.weights, "the quantized model")
+        quantized = Loaded.of(choice.built.path, self.weights, _LABEL)
         facts = comparison.describe(self.original, quantized, self.goal.profile.hardware, self.weights)
         in_int8 = facts.float_nodes - len(float_layers(quantized.model.graph))
         facts.quantized_nodes, facts.float_nodes = facts.quantized_nodes + in_int8, facts.float_nodes - in_int8
@@ -182,10 +197,10 @@ class Search:
     def _judge(
         self, choice: _Choice, quantized: Loaded, facts: Comparison, judge: Judge, parts: Split
     ) -> CompareResult:
-        """On samples that played no part so far, and with a timing that chose nothing."""
+        """On the held-out samples, and with a timing that chose nothing."""
         goal, hardware, samples = self.goal, self.goal.profile.hardware, parts.held_out
         runner = hardware.open(choice.built.path, quantized.label, goal.threads)
-        evaluation = judge.evaluate(runner, samples, final=True, deadline=goal.clock.end)
+        evaluation = choice.evaluation or judge.evaluate(runner, samples, final=True, deadline=goal.clock.end)
         speed = time_against(judge.original, runner, samples, goal.clock.timing_seconds) if hardware.is_timed else None
         comparison.add_measurements(facts, judge, evaluation, speed)
         comparison.add_saturation(facts, quantized, samples, judge, self.weights)

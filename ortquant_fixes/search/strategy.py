@@ -106,9 +106,12 @@ class Strategy:
             candidates = [each for each in candidates if cost(each) <= least * _SAME_COST]
         return min(candidates, key=lambda each: each.noise)
 
+    def _unbeaten(self) -> list[Candidate]:
+        return [each for each in self.tried if not any(other.beats(each) for other in self.tried)]
+
     def best(self) -> Candidate:
         """The cheapest that the verdict is all but sure to confirm, or else of those with about the best chance."""
-        unbeaten = [each for each in self.tried if not any(other.beats(each) for other in self.tried)]
+        unbeaten = self._unbeaten()
         least = min(map(self._shortfall, unbeaten))
         rivals = [each for each in unbeaten if self._shortfall(each) == least]
         forecast, drift = min((self._forecast(each), each.drift) for each in rivals)
@@ -192,8 +195,16 @@ class Strategy:
                     progress, noise = count, candidate.noise
         return is_settled
 
-    def held_back_by_few_samples(self, chosen: Candidate) -> Candidate | None:
-        """The cheapest candidate that reached the target without a margin, if it is cheaper than a sure choice."""
-        reaching = [each for each in self.tried if each.is_quantized and each.loss <= self.allowed]
-        cheaper = [each for each in reaching if self._could_win(each) and not self._is_slow(each)]
-        return self._choose(cheaper) if cheaper and self._is_sure(chosen) else None
+    def finalists(self) -> list[Candidate]:
+        """`best`, after the safest candidate and before the cheapest that reached the target without a margin.
+
+        Few selection samples make a forecast too hopeful at times, and too wary at others.
+        """
+        best = self.best()
+        if not self._is_sure(best):
+            return [best]
+        unbeaten = [each for each in self._unbeaten() if each.is_quantized and not self._is_slow(each)]
+        reaching = [each for each in unbeaten if each.loss <= self.allowed]
+        safest = min(reaching, key=lambda each: (self._forecast(each), each.noise))
+        cheaper = [each for each in reaching if self._could_win(each)]
+        return list(dict.fromkeys([safest, best, self._choose(cheaper or [best])]))

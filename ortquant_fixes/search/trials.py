@@ -129,9 +129,14 @@ class RealTrials:
         self.ran_out |= not has_time
         return has_time
 
+    @property
+    def judging_seconds(self) -> float:
+        """About how long the float model and one candidate take on the held-out samples."""
+        return 2 * self._seconds_per_sample * self.held_out_count
+
     def _set_deadline(self) -> None:
         """Leave time for the verdict and its timing. From now on, reading samples can stop."""
-        judging = min(2 * self._seconds_per_sample * self.held_out_count, self.clock.limit / 3)
+        judging = min(self.judging_seconds, self.clock.limit / 3)
         self._deadline = self.clock.end - judging - self.clock.timing_seconds - min(self._durations) / 2
         self.builder.calibration = self.builder.calibration.until(self._deadline)
         self.selection = self.selection.until(self._deadline)

@@ -234,6 +234,23 @@ def test_the_verdict_rests_on_samples_that_neither_calibrated_nor_chose(only):
     )
 
 
+def test_a_choice_that_the_held_out_samples_refute_gives_way_to_a_safer_one(only):
+    def metric(expected, actual, labels):
+        """Both models pass on the selection samples, and only the one with 8 bits on the others."""
+        is_close = all(np.std(a["y"] - e["y"]) < np.std(e["y"]) / 20 for e, a in zip(expected, actual, strict=True))
+        return float(is_close or max(labels) < 40)
+
+    only(WEIGHTS, Recipe(bits=4))
+    feeds = list(
+        zip(
+            saved(probing.model("g (float[N, 64] x) => (float[N, 64] y) { y = MatMul(x, w) }", w=(64, 64)), 80), count()
+        )
+    )
+    result = quantize(feeds[:40], 0.5, eval_data=feeds[40:], metric=metric, objective="size")
+    assert result.ok and result.recipe == WEIGHTS.title
+    assert any("4-bit" in note and "did not confirm" in note for note in result.comparison.notes)
+
+
 def test_a_metric_that_holds_the_labels_of_the_evaluation_data_still_scores(only):
     def accuracy(expected, actual):
         return np.mean([a["y"].shape == shape for a, shape in zip(actual, shapes, strict=True)])

@@ -151,12 +151,17 @@ def test_each_whole_recipe_comes_before_refining_unless_time_is_short(is_late, t
     assert trials.log[:3] == [("a", 0), ("b", 0), third] and ("c", 0) in trials.log
 
 
-@pytest.mark.parametrize(
-    ("other", "is_named"),
-    [(made_up("other", 0.95, 4), True), (made_up("other", 0.95, 1.22), False), (made_up("other", 1.05, 4), False)],
-    ids=["faster", "as fast", "misses the target"],
-)
-def test_a_cheaper_candidate_that_only_lacks_a_margin_is_named(other, is_named):
-    strategy = run(Trials([made_up("safe", 0.1, 1.2), other]))
-    assert strategy.best().recipe.method == "safe"
-    assert strategy.held_back_by_few_samples(strategy.best()) == (other if is_named else None)
+FINALISTS = {
+    "a faster one that only lacks a margin comes last": (made_up("other", 0.95, 4), ["best", "other"]),
+    "not if it is as fast": (made_up("other", 0.95, 2.02), ["best"]),
+    "not if it misses the target": (made_up("other", 1.05, 4), ["best"]),
+    "a safer one comes first": (made_up("other", 0.1, 1.2), ["other", "best"]),
+    "not if it is slower than float": (made_up("other", 0.1, 0.9), ["best"]),
+}
+
+
+@pytest.mark.parametrize(("other", "names"), FINALISTS.values(), ids=FINALISTS)
+def test_the_finalists(other, names):
+    strategy = run(Trials([other, made_up("best", 0.5, 2)]))
+    assert strategy.best().recipe.method == "best"
+    assert [each.recipe.method for each in strategy.finalists()] == names
