@@ -39,9 +39,8 @@ def _nncf(source, output, feeds, **algorithms):
     import nncf
     from onnxruntime.quantization import quant_pre_process
 
-    quant_pre_process(
-        source, output, skip_symbolic_shape=True
-    )  # NNCF fails on a tied head's Transpose, which this folds.
+    # NNCF fails on a tied head's Transpose, which this folds.
+    quant_pre_process(source, output, skip_symbolic_shape=True)
     options = {"dataset": nncf.Dataset(feeds), "subset_size": len(feeds), **algorithms} if algorithms else {}
     # Below opset 21 it writes MatMulNBits itself, with zero points of a shape that onnxruntime refuses.
     model, mode = onnx.version_converter.convert_version(onnx.load(output), 21), nncf.CompressWeightsMode.INT4_ASYM

@@ -23,15 +23,17 @@ def confirm(
     deadline: float,
 ) -> tuple[Candidate, Evaluation]:
     """The last finalist that does as well as the first. Only "met", with time to spare, leads past `best`."""
-    kept, first_outcome = [], None
+    first_outcome = None
     for candidate in finalists:
-        start, evaluation = time.monotonic(), evaluate(candidate)
+        start = time.monotonic()
+        evaluation = evaluate(candidate)
         outcome = MISSED if evaluation.ruined else judge_accuracy(target, evaluation).outcome
         first_outcome = first_outcome or outcome
         if outcome != first_outcome:
             break
-        kept.append((candidate, evaluation))
-        has_time = 2 * time.monotonic() - start <= deadline
+        confirmed = candidate, evaluation
+        seconds = time.monotonic() - start
+        has_time = time.monotonic() + seconds <= deadline
         if outcome == MISSED or (candidate is best and not (outcome == MET and has_time)):
             break
-    return kept[-1]
+    return confirmed

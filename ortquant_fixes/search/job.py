@@ -29,11 +29,10 @@ from ortquant_fixes.search.profiles import SIZE, SPEED, Profile
 from ortquant_fixes.search.recipes import Precision, Recipe
 from ortquant_fixes.search.steps import node_name
 from ortquant_fixes.search.strategy import Candidate, Strategy
-from ortquant_fixes.search.trials import Clock, RealTrials, is_quantized
+from ortquant_fixes.search.trials import LABEL, Clock, RealTrials, is_quantized
 from ortquant_fixes.storage import saving
 from ortquant_fixes.storage.overwrites import is_same_file
 
-_LABEL = "the quantized model"
 _NOTHING_QUANTIZED = "No Conv, MatMul or Gemm could be quantized."
 _RUINED = "Do not use the result: it is far from float. Give a --target, more samples or fewer options."
 _NOTHING_MEASURED = "Nothing was measured: give samples with --data to check accuracy and speed."
@@ -157,18 +156,18 @@ class Search:
         chosen = self._best(strategy, trials)
         return _Choice(chosen.recipe, trials.built[chosen], is_ruined=chosen.loss > ruinous)
 
-    def _search(self, target: Target, recipes: list[Recipe], trials: RealTrials, held_out: Samples) -> _Choice:
+    def _confirmed(
+        self, target: Target, strategy: Strategy, trials: RealTrials, held_out: Samples
+    ) -> tuple[Candidate, Evaluation]:
+        """The finalist to write, and how it does on the held-out samples."""
+        goal, best, finalists = self.goal, self._best(strategy, trials), strategy.finalists()
+
         def evaluate(candidate: Candidate) -> Evaluation:
-            runner = goal.profile.hardware.open(trials.built[candidate].path, _LABEL, goal.threads)
+            runner = goal.profile.hardware.open(trials.built[candidate].path, LABEL, goal.threads)
             return trials.judge.evaluate(runner, held_out, final=True, deadline=goal.clock.end)
 
-        goal, rows = self.goal, []
-        exponent = 0.5 if target.metric.are_counts else 1  # Answers change with the noise's amplitude.
-        strategy = Strategy(trials, target.allowed_loss, goal.objective, exponent)
-        strategy.run(recipes)
-        best, finalists = self._best(strategy, trials), strategy.finalists()
         deadline = goal.clock.end - goal.clock.timing_seconds
-        if time.monotonic() + 2 * trials.judging_seconds > deadline:
+        if time.monotonic() + 2 * trials.judging_seconds > deadline:  # No time for both the safest and the best.
             finalists = finalists[finalists.index(best) :]
         chosen, evaluation = confirm(finalists, best, evaluate, target, deadline)
         if chosen is not finalists[-1]:
@@ -176,6 +175,14 @@ class Search:
                 f"A faster or smaller candidate ('{finalists[-1].recipe.title}') reached the target too, but the "
                 "held-out samples did not confirm it. With more samples or time it may be chosen."
             )
+        return chosen, evaluation
+
+    def _search(self, target: Target, recipes: list[Recipe], trials: RealTrials, held_out: Samples) -> _Choice:
+        exponent = 0.5 if target.metric.are_counts else 1  # Answers change with the noise's amplitude.
+        strategy = Strategy(trials, target.allowed_loss, self.goal.objective, exponent)
+        strategy.run(recipes)
+        chosen, evaluation = self._confirmed(target, strategy, trials, held_out)
+        rows = []
         for each in strategy.tried:
             row = Trial(each.recipe.title, target.score(each.loss), None, each is chosen, bytes=each.size)
             row.bound = target.score(each.bound)
@@ -185,7 +192,7 @@ class Search:
         return _Choice(chosen.recipe, trials.built[chosen], rows, evaluation=evaluation)
 
     def _describe(self, choice: _Choice) -> tuple[Loaded, Comparison]:
-        quantized = Loaded.of(choice.built.path, self.weights, _LABEL)
+        quantized = Loaded.of(choice.built.path, self.weights, LABEL)
         facts = comparison.describe(self.original, quantized, self.goal.profile.hardware, self.weights)
         in_int8 = facts.float_nodes - len(float_layers(quantized.model.graph))
         facts.quantized_nodes, facts.float_nodes = facts.quantized_nodes + in_int8, facts.float_nodes - in_int8

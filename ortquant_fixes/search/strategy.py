@@ -203,8 +203,8 @@ class Strategy:
         best = self.best()
         if not self._is_sure(best):
             return [best]
-        unbeaten = [each for each in self._unbeaten() if each.is_quantized and not self._is_slow(each)]
-        reaching = [each for each in unbeaten if each.loss <= self.allowed]
+        usable = [each for each in self._unbeaten() if each.is_quantized and not self._is_slow(each)]
+        reaching = [each for each in usable if each.loss <= self.allowed]
         safest = min(reaching, key=lambda each: (self._forecast(each), each.noise))
         cheaper = [each for each in reaching if self._could_win(each)]
         return list(dict.fromkeys([safest, best, self._choose(cheaper or [best])]))

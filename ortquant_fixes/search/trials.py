@@ -35,6 +35,7 @@ from ortquant_fixes.search.recipes import STORE, Precision, Recipe
 from ortquant_fixes.search.strategy import Candidate
 from ortquant_fixes.storage.loading import load
 
+LABEL = "the quantized model"  # What errors call a candidate.
 _RANKING_SAMPLES, _SOUNDNESS_SAMPLES = 4, 16
 
 
@@ -196,7 +197,7 @@ class RealTrials:
                 if filecmp.cmp(other.path, built.path, shallow=False):
                     return earlier
             model = load(built.path, self.builder.weights)
-            runner = self.profile.hardware.open(built.path, "the quantized model", self.judge.threads)
+            runner = self.profile.hardware.open(built.path, LABEL, self.judge.threads)
         except (OSError, MemoryError):
             raise
         except Exception as error:  # Upstream raises all kinds.

@@ -241,11 +241,8 @@ def test_a_choice_that_the_held_out_samples_refute_gives_way_to_a_safer_one(only
         return float(is_close or max(labels) < 40)
 
     only(WEIGHTS, Recipe(bits=4))
-    feeds = list(
-        zip(
-            saved(probing.model("g (float[N, 64] x) => (float[N, 64] y) { y = MatMul(x, w) }", w=(64, 64)), 80), count()
-        )
-    )
+    model = probing.model("g (float[N, 64] x) => (float[N, 64] y) { y = MatMul(x, w) }", w=(64, 64))
+    feeds = list(zip(saved(model, 80), count()))
     result = quantize(feeds[:40], 0.5, eval_data=feeds[40:], metric=metric, objective="size")
     assert result.ok and result.recipe == WEIGHTS.title
     assert any("4-bit" in note and "did not confirm" in note for note in result.comparison.notes)
