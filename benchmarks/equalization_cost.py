@@ -23,7 +23,7 @@ import task_folder
 from measuring import print_row
 
 import ortquant_fixes
-from ortquant_fixes.passes.equalization import equalize
+from ortquant_fixes.passes.equalization.equalize import equalize
 from ortquant_fixes.runtime import sessions
 
 SAMPLES, FEW_SAMPLES = 64, 16

@@ -12,16 +12,16 @@ if TYPE_CHECKING:
     from ortquant_fixes.fixes.quantizer.biases.bias_copies import set_name_generator
     from ortquant_fixes.fixes.subclasses import QDQQuantizer, SymbolicShapeInference
     from ortquant_fixes.measure.comparison import compare
-    from ortquant_fixes.measure.recording import record
     from ortquant_fixes.measure.results import CompareResult, QuantizeResult
     from ortquant_fixes.passes.bias_correction import correct_bias
     from ortquant_fixes.passes.blocks.quantization import quantize_blocks
-    from ortquant_fixes.passes.equalization import Equalization, equalize
+    from ortquant_fixes.passes.equalization.equalize import Equalization, equalize
     from ortquant_fixes.patching.gate import FixStatus
     from ortquant_fixes.patching.installer import Installer
     from ortquant_fixes.runtime.sessions import register_custom_ops_library
+    from ortquant_fixes.samples.recording import record
+    from ortquant_fixes.search.api import quantize_to_target
     from ortquant_fixes.search.int8_storage import quantize_embeddings
-    from ortquant_fixes.search.search import quantize_to_target
 
 __version__ = "0.3.0"
 __all__ = [
@@ -49,18 +49,18 @@ __all__ = [
 # These load onnx and onnxruntime, so they are imported on first use.
 _LAZY = {
     "CompareResult": "measure.results",
-    "Equalization": "passes.equalization",
+    "Equalization": "passes.equalization.equalize",
     "FixStatus": "patching.gate",
     "QDQQuantizer": "fixes.subclasses",
     "QuantizeResult": "measure.results",
     "SymbolicShapeInference": "fixes.subclasses",
     "compare": "measure.comparison",
     "correct_bias": "passes.bias_correction",
-    "equalize": "passes.equalization",
+    "equalize": "passes.equalization.equalize",
     "quantize_blocks": "passes.blocks.quantization",
     "quantize_embeddings": "search.int8_storage",
-    "quantize_to_target": "search.search",
-    "record": "measure.recording",
+    "quantize_to_target": "search.api",
+    "record": "samples.recording",
     "register_custom_ops_library": "runtime.sessions",
     "set_name_generator": "fixes.quantizer.biases.bias_copies",
 }

@@ -18,8 +18,8 @@ from support import assert_close, dense, files, needs_quantizer, python, refuses
 from ortquant_fixes.cli.main import main
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.graph import weights
-from ortquant_fixes.measure import sample_files
-from ortquant_fixes.measure.conforming import Inputs
+from ortquant_fixes.samples import files as sample_files
+from ortquant_fixes.samples.inputs import Inputs
 
 pytestmark = needs_quantizer
 NAME = "模型 é"

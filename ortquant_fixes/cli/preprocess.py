@@ -53,9 +53,9 @@ def _preprocess_and_equalize(source: str, output: Path, data: str, options: dict
     import onnx
 
     from ortquant_fixes.graph.weights import outline, scratch
-    from ortquant_fixes.measure.conforming import Inputs
-    from ortquant_fixes.measure.samples import read_samples
-    from ortquant_fixes.passes.equalization import equalized
+    from ortquant_fixes.passes.equalization.equalize import equalized
+    from ortquant_fixes.samples.inputs import Inputs
+    from ortquant_fixes.samples.sources import read_samples
     from ortquant_fixes.storage import saving
     from ortquant_fixes.storage.data_files import require_inside
     from ortquant_fixes.storage.loading import load

@@ -71,7 +71,7 @@ def _check_script_path(arguments: argparse.Namespace) -> None:
 
 
 def _write_script(arguments: argparse.Namespace, result: Any) -> None:
-    from ortquant_fixes.search.program import standalone
+    from ortquant_fixes.search.script import standalone
     from ortquant_fixes.storage.transaction import whole_file
 
     reading = str(arguments.input), str(arguments.data), result.calibration_samples
@@ -81,7 +81,7 @@ def _write_script(arguments: argparse.Namespace, result: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from ortquant_fixes.measure import report
-    from ortquant_fixes.search import options, search
+    from ortquant_fixes.search import api, options
     from ortquant_fixes.storage.overwrites import refuse_overwrites
 
     for path in filter(None, (arguments.report, arguments.script)):
@@ -93,7 +93,7 @@ def run(arguments: argparse.Namespace) -> int:
     flags.start(arguments)
     given = {name: getattr(arguments, name) for name in (*options.OPTIONS, *_SEARCH_OPTIONS)}
     with findings.only_findings_on_stdout():
-        result = search.quantize_to_target(
+        result = api.quantize_to_target(
             arguments.input, arguments.output, arguments.data, preprocess=not arguments.skip_preprocess, **given
         )
     if arguments.report:

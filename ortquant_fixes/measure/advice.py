@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto
 
+from ortquant_fixes.accuracy.tracing import ScaleGroup, TensorError, scale_groups, with_nested
 from ortquant_fixes.errors import listing
 from ortquant_fixes.graph import dataflow, walk
 from ortquant_fixes.graph.int8_weights import channel_axis
@@ -15,7 +16,6 @@ from ortquant_fixes.graph.qdq import Pairs, activation_encodings
 from ortquant_fixes.measure.results import Advice, Comparison
 from ortquant_fixes.measure.rules import integer_weights
 from ortquant_fixes.runtime.release import release_is
-from ortquant_fixes.runtime.tracing import ScaleGroup, TensorError, scale_groups, with_nested
 
 _LEAST_SPREAD = 8  # Of the widest channel over the median one, which then has lost 3 of its bits.
 _HARM_TO_REMOVE = 0.9

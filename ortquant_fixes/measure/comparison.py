@@ -11,24 +11,24 @@ from typing import Any
 
 from onnx import ModelProto
 
+from ortquant_fixes.accuracy.error import MOST_DECIBELS
+from ortquant_fixes.accuracy.tracing import FEEDS_TO_CHOOSE_FROM, Trace
 from ortquant_fixes.errors import OrtQuantError, listing
 from ortquant_fixes.graph import qdq, walk
 from ortquant_fixes.graph.weights import Weights, scratch
 from ortquant_fixes.measure import verdict
 from ortquant_fixes.measure.advice import advise
-from ortquant_fixes.measure.conforming import Inputs
+from ortquant_fixes.measure.evaluation import Evaluation, Evaluator
 from ortquant_fixes.measure.hardware import Hardware, hardware_named
-from ortquant_fixes.measure.judging import Evaluation, Judge
 from ortquant_fixes.measure.results import CompareResult, Comparison
-from ortquant_fixes.measure.running import Loaded, Speed, time_against
-from ortquant_fixes.measure.samples import Samples, read_samples
 from ortquant_fixes.measure.saturation import full_range_layers, harmed_elsewhere
-from ortquant_fixes.measure.splitting import distinct
 from ortquant_fixes.measure.targets import MetricSource, Target, parse_target
+from ortquant_fixes.measure.timing import Loaded, Speed, time_against
 from ortquant_fixes.runtime import sessions
 from ortquant_fixes.runtime.optimizer import run_optimizer
-from ortquant_fixes.runtime.output_error import MOST_DECIBELS
-from ortquant_fixes.runtime.tracing import FEEDS_TO_CHOOSE_FROM, Trace
+from ortquant_fixes.samples.inputs import Inputs
+from ortquant_fixes.samples.sources import Samples, read_samples
+from ortquant_fixes.samples.split import distinct
 
 TIMING_SECONDS, TRACING_SECONDS = 3.0, 20.0
 _WORST, _FEW_SAMPLES, _SATURATION_SAMPLES = 10, 20, 4
@@ -70,7 +70,7 @@ def describe(original: Loaded, quantized: Loaded, hardware: Hardware, weights: W
     return facts
 
 
-def add_measurements(facts: Comparison, judge: Judge, evaluation: Evaluation, speed: Speed | None) -> None:
+def add_measurements(facts: Comparison, judge: Evaluator, evaluation: Evaluation, speed: Speed | None) -> None:
     facts.samples, facts.agreement = evaluation.samples, evaluation.agreement
     if speed:
         facts.speedup, facts.speedup_interval = speed.ratio, [speed.low, speed.high]
@@ -92,14 +92,19 @@ def add_measurements(facts: Comparison, judge: Judge, evaluation: Evaluation, sp
         )
 
 
-def add_saturation(facts: Comparison, quantized: Loaded, samples: Samples, judge: Judge, weights: Weights) -> None:
+def add_saturation(facts: Comparison, quantized: Loaded, samples: Samples, judge: Evaluator, weights: Weights) -> None:
     if facts.saturating_nodes:
         feeds = samples.spread(_SATURATION_SAMPLES)
         facts.saturated_elsewhere = harmed_elsewhere(quantized.model, feeds, weights, judge.target)
 
 
 def add_trace(
-    facts: Comparison, models: Sequence[ModelProto], samples: Samples, judge: Judge, weights: Weights, deadline: float
+    facts: Comparison,
+    models: Sequence[ModelProto],
+    samples: Samples,
+    judge: Evaluator,
+    weights: Weights,
+    deadline: float,
 ) -> None:
     """`models` are the float one and the quantized one. The verdict does not rest on this, so a failure is a note."""
     try:
@@ -114,7 +119,7 @@ def add_trace(
 
 
 def judge_model(
-    target: Target, evaluation: Evaluation, facts: Comparison, judge: Judge, is_held_out: bool = True
+    target: Target, evaluation: Evaluation, facts: Comparison, judge: Evaluator, is_held_out: bool = True
 ) -> verdict.Verdict:
     """Accuracy and the profile's rules."""
     found = verdict.judge_accuracy(target, evaluation, is_held_out)
@@ -214,7 +219,10 @@ def compare(
             return CompareResult(ok=True, verdict=_summary(facts, None), comparison=facts)
         inputs = Inputs(first.model)
         samples, notes = distinct(read_samples(data, inputs, weights.folder))
-        judge, runner = Judge(first, weights, goal, outputs, threads), hardware.open(second.path, second.label, threads)
+        judge, runner = (
+            Evaluator(first, weights, goal, outputs, threads),
+            hardware.open(second.path, second.label, threads),
+        )
         judge.require_judgeable(samples)
         judge.probe_own_metric(samples)
         facts, evaluation = describe(first, second, hardware, weights), judge.evaluate(runner, samples, final=True)

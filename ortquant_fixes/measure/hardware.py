@@ -15,7 +15,7 @@ from ortquant_fixes.graph.edit import copy_of, set_nodes
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.weights import current_or_scratch
 from ortquant_fixes.measure import rules
-from ortquant_fixes.measure.running import Loaded
+from ortquant_fixes.measure.timing import Loaded
 from ortquant_fixes.runtime import sessions
 from ortquant_fixes.runtime.running import Runner, settings
 

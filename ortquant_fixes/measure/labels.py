@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from ortquant_fixes.accuracy.error import Pair
 from ortquant_fixes.measure.metrics import class_count, counted_labels
-from ortquant_fixes.runtime.output_error import Pair
 
 _LEAST_ANSWERS = 20
 _LEAST_SKILL, _SURELY_RIGHT = 0.1, 0.9

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ortquant_fixes.accuracy.error import MOST_DECIBELS, Pair, class_rows, decibels
 from ortquant_fixes.measure.bounds import Losses, Shares
 from ortquant_fixes.measure.tasks.detections import Detections
 from ortquant_fixes.measure.tasks.masks import Masks
 from ortquant_fixes.measure.tasks.reading import Reading
 from ortquant_fixes.measure.tasks.text import Text
-from ortquant_fixes.runtime.output_error import MOST_DECIBELS, Pair, class_rows, decibels
 
 # A loss and its weight, as numbers or as arrays with one for each row of a batch. None where a metric has no meaning.
 Loss = tuple[Any, Any] | None

@@ -12,7 +12,7 @@ import numpy as np
 
 from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.measure.bounds import Losses
-from ortquant_fixes.measure.conforming import Sample
+from ortquant_fixes.samples.inputs import Sample
 
 Outputs = dict[str, Any]
 _MOST_GROUPS = 64

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from html import escape
 
+from ortquant_fixes.accuracy.tracing import TensorError
 from ortquant_fixes.errors import printable
-from ortquant_fixes.runtime.tracing import TensorError
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 760, 380, 76, 30, 14, 44
 _LABEL_WIDTH, _LABEL_HEIGHT = 16, 12

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from ortquant_fixes.runtime.tracing import TensorError
+from ortquant_fixes.accuracy.tracing import TensorError
 
 
 @dataclass

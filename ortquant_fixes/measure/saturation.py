@@ -13,6 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
+from ortquant_fixes.accuracy.error import decibels
+from ortquant_fixes.accuracy.ruin import open_runner
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.exposing import expose
@@ -21,9 +23,7 @@ from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.measure.rules import integer_weights
 from ortquant_fixes.measure.targets import Target
 from ortquant_fixes.runtime import sessions
-from ortquant_fixes.runtime.output_error import decibels
 from ortquant_fixes.runtime.running import Feed
-from ortquant_fixes.runtime.soundness import open_runner
 
 _LARGEST_SAFE_WEIGHT = 64  # Twice 255 times this fits an int16.
 _HARMFUL_DB = 20  # Whatever the target. Later layers dilute one layer's noise, so milder harm seldom shows.

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ortquant_fixes.accuracy.error import RUINOUS_NOISE, Pair, decibels
+from ortquant_fixes.accuracy.pairing import as_array
+from ortquant_fixes.accuracy.reference import Outputs
 from ortquant_fixes.errors import OrtQuantError, listing
 from ortquant_fixes.measure.bounds import Losses
 from ortquant_fixes.measure.labels import LabelCheck
 from ortquant_fixes.measure.metrics import METRICS, Loss, Metric
-from ortquant_fixes.measure.study import Study
-from ortquant_fixes.runtime.output_error import RUINOUS_NOISE, Pair, decibels
-from ortquant_fixes.runtime.pairing import as_array
-from ortquant_fixes.runtime.reference import Outputs
+from ortquant_fixes.measure.output_layout import OutputLayout
 
 # What the target's metric does not fit is held to the first of these that does: to the loss at which it is ruined.
 _RUINOUS = {METRICS["sqnr"]: RUINOUS_NOISE, METRICS["top1"]: 0.25}
@@ -25,7 +25,7 @@ _TYPICAL_RUIN, _HIDDEN_FACTOR = 0.25, 16  # Most errors are half as large as the
 
 
 class Tally:
-    def __init__(self, study: Study, metrics: Sequence[Metric]) -> None:
+    def __init__(self, study: OutputLayout, metrics: Sequence[Metric]) -> None:
         self.study, self.metrics = study, metrics
         self.resized = Counter[str]()  # In how many samples an output's shape is not float's.
         self._rows: dict[str, dict[Metric, list[tuple[Any, Any]]]] = defaultdict(lambda: defaultdict(list))

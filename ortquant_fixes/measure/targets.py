@@ -11,7 +11,7 @@ from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.measure.metrics import METRICS, Metric, complement
 from ortquant_fixes.measure.own_metric import OwnMetric
 from ortquant_fixes.measure.tasks.reading import Settings
-from ortquant_fixes.measure.user_code import load_name
+from ortquant_fixes.samples.user_code import load_name
 from ortquant_fixes.storage.overwrites import split_loader
 
 MetricSource = Callable[..., float] | str | os.PathLike[str]

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 
 from ortquant_fixes.errors import listing
 from ortquant_fixes.measure.bounds import LEAST_SAMPLES, rarest_seen
-from ortquant_fixes.measure.judging import Evaluation
-from ortquant_fixes.measure.running import Speed
+from ortquant_fixes.measure.evaluation import Evaluation
 from ortquant_fixes.measure.targets import Target
+from ortquant_fixes.measure.timing import Speed
 
 MET, NOT_SHOWN, MISSED = "met", "not shown", "missed"
 _BEST_FIRST = (MET, NOT_SHOWN, MISSED)
@@ -44,7 +44,7 @@ def resized_note(evaluation: Evaluation) -> str:
     outputs = listing([f"{name!r} in {count}" for name, count in evaluation.resized.items()])
     return (
         f"An output's length differs from float's ({outputs} of {evaluation.samples} samples), so its values cannot "
-        "be compared. Judge it with a metric of your own, or choose other outputs with --outputs."
+        "be compared. Evaluator it with a metric of your own, or choose other outputs with --outputs."
     )
 
 

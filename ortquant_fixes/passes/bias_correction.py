@@ -17,13 +17,13 @@ from onnx import ModelProto
 from ortquant_fixes.errors import OrtQuantError, warn
 from ortquant_fixes.graph.dataflow import Array, Dataflow
 from ortquant_fixes.graph.edit import copy_of
-from ortquant_fixes.measure.samples import Samples
+from ortquant_fixes.passes.activations import Place, Session, each_sample
 from ortquant_fixes.passes.editing import Editor
 from ortquant_fixes.passes.files import Opened, opened
 from ortquant_fixes.passes.layers import APPENDED, Layer, find_groups
-from ortquant_fixes.passes.running import Place, Session, each_sample
 from ortquant_fixes.passes.zero_rows import fragile_values
 from ortquant_fixes.runtime.release import release_is
+from ortquant_fixes.samples.sources import Samples
 from ortquant_fixes.storage.loading import ModelSource
 
 # onnxruntime's integers for a weight, by its type and `reduce_range`. It rounds the signed type symmetrically.

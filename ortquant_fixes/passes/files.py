@@ -13,8 +13,8 @@ from onnx import ModelProto
 
 from ortquant_fixes.errors import warn
 from ortquant_fixes.graph.weights import Weights, scratch
-from ortquant_fixes.measure.conforming import Inputs
-from ortquant_fixes.measure.samples import Samples, read_samples
+from ortquant_fixes.samples.inputs import Inputs
+from ortquant_fixes.samples.sources import Samples, read_samples
 from ortquant_fixes.storage import saving
 from ortquant_fixes.storage.loading import ModelSource, load
 from ortquant_fixes.storage.overwrites import refuse_overwrites

@@ -1,1 +1,1 @@
-"""onnxruntime through its public interface: its release, sessions, and the error of a model that runs in one."""
+"""The public interface of onnxruntime: its release, its sessions and its optimizer."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 
-from ortquant_fixes.measure.judging import Evaluation
+from ortquant_fixes.measure.evaluation import Evaluation
 from ortquant_fixes.measure.targets import Target
 from ortquant_fixes.measure.verdict import MET, MISSED, judge_accuracy
 from ortquant_fixes.search.strategy import Candidate

@@ -10,10 +10,10 @@ from collections.abc import Mapping
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto
 
+from ortquant_fixes.accuracy.sensitivity import Levels, Rounding
+from ortquant_fixes.accuracy.tracing import ScaleGroup, Trace, scale_groups, with_nested
 from ortquant_fixes.graph import dataflow, walk
 from ortquant_fixes.graph.qdq import Encoding, activation_encodings, heavy_nodes
-from ortquant_fixes.runtime.layer_noise import Levels, Rounding
-from ortquant_fixes.runtime.tracing import ScaleGroup, Trace, scale_groups, with_nested
 from ortquant_fixes.search.recipes import DENSE, Precision, Recipe
 from ortquant_fixes.search.steps import node_name
 

@@ -13,8 +13,8 @@ from onnxruntime import quantization
 from ortquant_fixes.fixes.api import keeping_opset
 from ortquant_fixes.graph import float_neighbours, walk
 from ortquant_fixes.graph.weights import scratch
-from ortquant_fixes.measure.conforming import Feed, Inputs
-from ortquant_fixes.measure.samples import read_samples
+from ortquant_fixes.samples.inputs import Feed, Inputs
+from ortquant_fixes.samples.sources import read_samples
 from ortquant_fixes.search.int8_storage import editing, store_layers, store_tables
 from ortquant_fixes.storage.loading import load
 

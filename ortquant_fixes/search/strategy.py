@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from ortquant_fixes.measure.running import Speed
+from ortquant_fixes.measure.timing import Speed
 from ortquant_fixes.search.profiles import SIZE
 from ortquant_fixes.search.ranking import Ranking
 from ortquant_fixes.search.recipes import Precision, Recipe

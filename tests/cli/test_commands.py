@@ -125,7 +125,7 @@ def test_ctrl_c_leaves_no_litter(model, monkeypatch, tmp_path):
 
     before = files()
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.setattr("ortquant_fixes.search.job.time_against", interrupt)
+    monkeypatch.setattr("ortquant_fixes.search.search.time_against", interrupt)
     assert main(QUANTIZE) == 130
     assert files() == before
 

@@ -8,7 +8,7 @@ from support import needs_quantizer, upstream
 
 from ortquant_fixes import compare
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.measure.running import Speed
+from ortquant_fixes.measure.timing import Speed
 
 pytestmark = needs_quantizer
 RANDOM = np.random.default_rng(0)

@@ -9,7 +9,7 @@ from ortquant_fixes import compare
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.measure.bounds import Shares, rarest_seen
 from ortquant_fixes.measure.metrics import METRICS
-from ortquant_fixes.measure.running import Speed
+from ortquant_fixes.measure.timing import Speed
 
 RANDOM = np.random.default_rng(0)
 

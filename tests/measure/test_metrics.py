@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 from support import refuses
 
+from ortquant_fixes.accuracy.error import Pair, decibels
 from ortquant_fixes.measure.bounds import Losses
-from ortquant_fixes.measure.conforming import Sample
-from ortquant_fixes.measure.judging import Evaluation
+from ortquant_fixes.measure.evaluation import Evaluation
 from ortquant_fixes.measure.metrics import METRICS
 from ortquant_fixes.measure.own_metric import Observation, OwnMetric
-from ortquant_fixes.measure.running import Speed
 from ortquant_fixes.measure.targets import parse_target
+from ortquant_fixes.measure.timing import Speed
 from ortquant_fixes.measure.verdict import MET, MISSED, NOT_SHOWN, Verdict, judge_accuracy, judge_speed
-from ortquant_fixes.runtime.output_error import Pair, decibels
+from ortquant_fixes.samples.inputs import Sample
 
 
 def loss(name, expected, actual, **fields):

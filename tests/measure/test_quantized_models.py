@@ -12,7 +12,7 @@ from support import dense, needs_quantizer, refuses, upstream
 import ortquant_fixes
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.graph import qdq
-from ortquant_fixes.measure import hardware, running
+from ortquant_fixes.measure import hardware, timing
 from ortquant_fixes.runtime import sessions
 from ortquant_fixes.runtime.running import Runner
 
@@ -136,7 +136,7 @@ def test_a_node_is_quantized_if_both_its_operands_are():
 
 @pytest.mark.parametrize(("count", "low", "high"), [(1, 0, 0), (6, 0, 5), (12, 2, 9), (100, 39, 60)])
 def test_the_interval_of_a_median(count, low, high):
-    assert running.Speed.of(range(count)[::-1]) == running.Speed((count - 1) / 2, low, high)
+    assert timing.Speed.of(range(count)[::-1]) == timing.Speed((count - 1) / 2, low, high)
 
 
 @pytest.mark.parametrize(("seconds", "pairs"), [(0, 6), (40, 10), (1e9, 200)])
@@ -150,10 +150,10 @@ def test_timing_takes_turns_until_the_time_is_up(seconds, pairs, monkeypatch):
 
         return SimpleNamespace(session=SimpleNamespace(run=run))
 
-    monkeypatch.setattr(running, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
-    monkeypatch.setattr(running, "_clock", lambda _runner: running.time.perf_counter)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(timing, "_clock", lambda _runner: timing.time.perf_counter)
     samples = SimpleNamespace(spread=lambda most: "abc"[:most])
-    assert running.time_against(runner(3), runner(1), samples, seconds) == running.Speed(3, 3, 3)
+    assert timing.time_against(runner(3), runner(1), samples, seconds) == timing.Speed(3, 3, 3)
     assert "".join(fed) == ("aabbcc" * pairs)[: 2 * pairs]
 
 
@@ -178,7 +178,7 @@ def test_a_runner_has_the_profiles_settings_and_names_what_fails():
 
 def test_the_size_of_a_model_counts_its_external_data():
     onnx.save(dense(32), "m.onnx", save_as_external_data=True, location="data")
-    size = running.model_bytes(Path("m.onnx"), onnx.load("m.onnx", load_external_data=False))
+    size = timing.model_bytes(Path("m.onnx"), onnx.load("m.onnx", load_external_data=False))
     assert size == Path("m.onnx").stat().st_size + Path("data").stat().st_size
 
 

@@ -8,8 +8,8 @@ from support import needs_quantizer, refuses
 from ortquant_fixes import compare, quantize_to_target
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.measure import report
-from ortquant_fixes.measure.running import Speed
 from ortquant_fixes.measure.tasks.text import edit_distance
+from ortquant_fixes.measure.timing import Speed
 
 TYPES = {"f": "float", "i": "int64", "b": "bool"}
 

@@ -11,7 +11,7 @@ from support import files, needs_quantizer, no_warning, op_types, refuses, run, 
 from ortquant_fixes import Equalization, equalize
 from ortquant_fixes.cli.main import main
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.passes import equalization
+from ortquant_fixes.passes.equalization import equalize as equalization
 
 WIDTH = 32
 OUTLIERS = np.float32([200, 30] + [1] * (WIDTH - 2))

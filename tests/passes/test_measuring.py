@@ -7,13 +7,13 @@ import pytest
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.graph.dataflow import Dataflow
-from ortquant_fixes.passes import choosing
-from ortquant_fixes.passes.checking import Reference, sound_subset, tolerance_for
-from ortquant_fixes.passes.choosing import DYNAMIC, PER_TENSOR, STATIC, Costs, candidate_scales, choose
+from ortquant_fixes.passes.equalization import scale_choice
+from ortquant_fixes.passes.equalization.equivalence import Reference, sound_subset, tolerance_for
+from ortquant_fixes.passes.equalization.scale_choice import DYNAMIC, PER_TENSOR, STATIC, Costs, candidate_scales, choose
+from ortquant_fixes.passes.equalization.simulation import Error, Trial, WeightSample
+from ortquant_fixes.passes.equalization.statistics import MOST_HELD_OUT, HeldOut, Moments, Statistics
+from ortquant_fixes.passes.equalization.transforms import Transform
 from ortquant_fixes.passes.layers import find_groups
-from ortquant_fixes.passes.rewriting import Transform
-from ortquant_fixes.passes.statistics import MOST_HELD_OUT, HeldOut, Moments, Statistics
-from ortquant_fixes.passes.trials import Error, Trial, WeightSample
 
 
 def normal(*shape, seed=0):
@@ -271,7 +271,7 @@ def test_outputs_are_leveled_where_it_is_needed_or_pays(plain, leveled, layers, 
     def gain(kind, scheme):
         return {"scale": plain, "scale level": leveled}.get(kind, 0) if scheme == PER_TENSOR else 3 * (kind[0] == "s")
 
-    assert choosing.LEVELING_GAIN_PER_NODE_DB == 6
+    assert scale_choice.LEVELING_GAIN_PER_NODE_DB == 6
     assert chosen(gain, Costs(0, 0, layers)) == (kind and (kind, 3))
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ortquant_fixes.measure.bounds import Losses
-from ortquant_fixes.measure.judging import Evaluation
+from ortquant_fixes.measure.evaluation import Evaluation
 from ortquant_fixes.measure.targets import parse_target
 from ortquant_fixes.search.confirming import confirm
 

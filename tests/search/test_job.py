@@ -12,7 +12,7 @@ import ortquant_fixes
 from ortquant_fixes import quantize_embeddings, quantize_to_target
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.measure.results import Trial
-from ortquant_fixes.measure.running import Speed
+from ortquant_fixes.measure.timing import Speed
 from ortquant_fixes.runtime import release
 from ortquant_fixes.search import int8_storage, steps
 
@@ -21,7 +21,7 @@ pytestmark = needs_quantizer
 
 @pytest.fixture(autouse=True)
 def _a_model_and_no_clock(monkeypatch):
-    monkeypatch.setattr("ortquant_fixes.search.job.time_against", lambda *_: Speed(3, 2, 4))
+    monkeypatch.setattr("ortquant_fixes.search.search.time_against", lambda *_: Speed(3, 2, 4))
     onnx.save(dense(32), "in.onnx")
 
 

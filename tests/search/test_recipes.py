@@ -10,7 +10,7 @@ from onnxruntime.quantization import CalibrationMethod, QuantFormat, QuantType
 from support import dense, needs_quantizer
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.search import profiles, program
+from ortquant_fixes.search import profiles, script
 from ortquant_fixes.search.float_reasons import float_reasons
 from ortquant_fixes.search.profiles import DYNAMIC, PROFILES, WEIGHTS
 from ortquant_fixes.search.recipes import COMPENSATE, CORRECT_BIAS, DENSE, EQUALIZE, STORE, Precision, Recipe
@@ -150,8 +150,8 @@ def calls(recipe, model=None):
         name: getattr(printed, name) for name in ("quantize_static", "quantize_dynamic", "steps", "ortquant_fixes")
     }
     types = {kind.__name__: kind for kind in (CalibrationMethod, QuantFormat, QuantType)}
-    with mock.patch.object(program, "_Reader", tuple):
-        for call in program.quantizing_calls(recipe, model or dense()):
+    with mock.patch.object(script, "_Reader", tuple):
+        for call in script.quantizing_calls(recipe, model or dense()):
             assert call.spelling.rpartition(".")[2] == call.function.__name__
             replace(call, function=attrgetter(call.spelling)(made)).run("in", "out", [1])
             exec(call.code("'in'", "'out'"), names | types | {"Reader": tuple, "feeds": [1]})
@@ -213,7 +213,7 @@ def test_blocks_as_calls():
 
 def test_the_program_chains_its_steps_through_files_that_it_removes():
     recipe = replace(DYNAMIC, passes=(EQUALIZE,))
-    assert program.script([*program.float_calls(recipe, True), program.Call("", print, "last")], "a", "b").endswith(
+    assert script.script([*script.float_calls(recipe, True), script.Call("", print, "last")], "a", "b").endswith(
         """
 feeds = list(iter(reader.get_next, None))
 with tempfile.TemporaryDirectory() as folder:

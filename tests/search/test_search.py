@@ -14,7 +14,7 @@ from ortquant_fixes import compare, quantize_embeddings, quantize_to_target
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.graph import walk
 from ortquant_fixes.measure.hardware import Hardware
-from ortquant_fixes.measure.running import Speed
+from ortquant_fixes.measure.timing import Speed
 from ortquant_fixes.runtime.running import Runner
 from ortquant_fixes.search.profiles import DYNAMIC, PROFILES, WEIGHTS
 from ortquant_fixes.search.recipes import COMPENSATE, CORRECT_BIAS, EQUALIZE, STORE, Precision, Recipe
@@ -27,8 +27,8 @@ OUTLIERS = np.float32([300] + [1] * 31)
 def speeds(monkeypatch):
     """No clock is read. The first is every candidate's speed, and the second that of the fresh timing."""
     found = [Speed(2, 1.9, 2.1), Speed(3, 2.9, 3.1)]
-    monkeypatch.setattr("ortquant_fixes.search.trials.time_against", lambda *_: found[0])
-    monkeypatch.setattr("ortquant_fixes.search.job.time_against", lambda *_: found[1])
+    monkeypatch.setattr("ortquant_fixes.search.candidates.time_against", lambda *_: found[0])
+    monkeypatch.setattr("ortquant_fixes.search.search.time_against", lambda *_: found[1])
     monkeypatch.setattr("ortquant_fixes.measure.comparison.time_against", lambda *_: found[1])
     return found
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ortquant_fixes.measure.running import Speed
+from ortquant_fixes.measure.timing import Speed
 from ortquant_fixes.search.recipes import Precision, Recipe
 from ortquant_fixes.search.strategy import Candidate, Strategy
 

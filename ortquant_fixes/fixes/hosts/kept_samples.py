@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from ortquant_fixes.accuracy.ruin import Sample
 from ortquant_fixes.graph.weights import Weights
-from ortquant_fixes.runtime.soundness import Sample
 
 _FEWEST, _MOST = 4, 32
 _MOST_BYTES = 2**27  # Past this, only the fewest are kept.

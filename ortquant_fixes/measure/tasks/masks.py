@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from ortquant_fixes.accuracy.error import choices
 from ortquant_fixes.measure.tasks.reading import (
     Array,
     Arrays,
@@ -15,7 +16,6 @@ from ortquant_fixes.measure.tasks.reading import (
     dominant,
     spelt,
 )
-from ortquant_fixes.runtime.output_error import choices
 
 
 class Masks(Reading):

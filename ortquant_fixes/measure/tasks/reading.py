@@ -11,8 +11,8 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from ortquant_fixes.accuracy.pairing import Pairing
 from ortquant_fixes.errors import OrtQuantError, listing
-from ortquant_fixes.runtime.pairing import Pairing
 from ortquant_fixes.runtime.running import Feed
 
 Array = NDArray[Any]

@@ -6,9 +6,9 @@ from itertools import zip_longest
 
 import numpy as np
 
+from ortquant_fixes.accuracy.error import choices
+from ortquant_fixes.accuracy.pairing import batch_sizes
 from ortquant_fixes.measure.tasks.reading import Array, Arrays, Evidence, Reading, Settings, dominant, spelt
-from ortquant_fixes.runtime.output_error import choices
-from ortquant_fixes.runtime.pairing import batch_sizes
 
 
 def edit_distance(first: Array, second: Array) -> int:

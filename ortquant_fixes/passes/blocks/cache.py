@@ -13,10 +13,10 @@ from onnx import ModelProto
 
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.weights import Weights, is_external
-from ortquant_fixes.measure.samples import Samples
 from ortquant_fixes.passes.blocks.formats import Blocks, Format
 from ortquant_fixes.passes.blocks.matrices import Matrix
 from ortquant_fixes.runtime import release
+from ortquant_fixes.samples.sources import Samples
 
 _METHOD_VERSION = 1  # Raise it when the stored files, or the rounding, change.
 

@@ -12,9 +12,9 @@ import numpy as np
 
 from ortquant_fixes.graph.dataflow import Array, Dataflow, Node
 from ortquant_fixes.graph.weights import Weights
-from ortquant_fixes.measure.samples import Samples
+from ortquant_fixes.passes.activations import Place, Session, each_sample
 from ortquant_fixes.passes.layers import find_groups
-from ortquant_fixes.passes.running import Place, Session, each_sample
+from ortquant_fixes.samples.sources import Samples
 
 _MOST_WAITING_BYTES = 2**29
 _MOST_ENERGY = 1e28  # Sums of such rows still fit a float32.

@@ -18,8 +18,6 @@ from ortquant_fixes.graph.constants import densify_initializers
 from ortquant_fixes.graph.dataflow import Dataflow, Node
 from ortquant_fixes.graph.functions import called_nodes, inline_functions
 from ortquant_fixes.graph.weights import scratch
-from ortquant_fixes.measure.conforming import Inputs
-from ortquant_fixes.measure.samples import read_samples
 from ortquant_fixes.passes.blocks.cache import digest, remembered
 from ortquant_fixes.passes.blocks.formats import BITS, BLOCK_SIZES, Blocks, Format
 from ortquant_fixes.passes.blocks.matrices import Matrix, find_matrices
@@ -28,6 +26,8 @@ from ortquant_fixes.passes.blocks.rewriting import Rewriter
 from ortquant_fixes.passes.blocks.rounding import rounded
 from ortquant_fixes.runtime import release
 from ortquant_fixes.runtime.progress import progress
+from ortquant_fixes.samples.inputs import Inputs
+from ortquant_fixes.samples.sources import read_samples
 from ortquant_fixes.storage import saving
 from ortquant_fixes.storage.loading import ModelSource, load
 from ortquant_fixes.storage.overwrites import refuse_overwrites

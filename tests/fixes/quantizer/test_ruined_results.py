@@ -9,10 +9,10 @@ from onnxruntime.quantization import CalibrationMethod, QuantFormat, QuantType, 
 from support import assert_close, assert_parity, needs_quantizer, no_warning, op_types, run, warns
 
 import ortquant_fixes
+from ortquant_fixes.accuracy import sensitivity
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts import kept_samples
 from ortquant_fixes.graph import weights
-from ortquant_fixes.runtime import layer_noise
 from ortquant_fixes.runtime.release import release_is
 from ortquant_fixes.runtime.running import Runner
 
@@ -109,7 +109,7 @@ def test_the_ranking_keeps_to_its_number_of_runs(monkeypatch):
         return real(runner, feed, *more)
 
     monkeypatch.setattr(Runner, "run", counting)
-    monkeypatch.setattr(layer_noise, "_MOST_RUNS", 2)
+    monkeypatch.setattr(sensitivity, "_MOST_RUNS", 2)
     with warns("is repaired"):
         assert_close(model(OUTLIER), probing.static(model(OUTLIER)), 0.13)
     assert len(runs) == 2

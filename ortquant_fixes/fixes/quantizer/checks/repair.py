@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto
 
+from ortquant_fixes.accuracy.sensitivity import Levels, Rounding
 from ortquant_fixes.errors import listing
 from ortquant_fixes.fixes.hosts.job import Job, Retry
 from ortquant_fixes.fixes.hosts.plan import Plan
@@ -21,7 +22,6 @@ from ortquant_fixes.graph.qdq import EIGHT_BITS, Pairs, keep_unfused
 from ortquant_fixes.graph.ranges import is_scalable
 from ortquant_fixes.graph.types import FLOAT_TYPES
 from ortquant_fixes.graph.weights import byte_size
-from ortquant_fixes.runtime.layer_noise import Levels, Rounding
 
 _WEIGHT_SLOTS = {"Conv": 1, "Gemm": 1, "MatMul": 1, "Gather": 0}
 _FLOAT_RESULTS = ("Gemm", "MatMul")  # Their integer kernels can give floats, which saves a rounding.

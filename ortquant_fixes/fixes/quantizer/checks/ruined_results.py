@@ -1,6 +1,6 @@
 """The result of `quantize_static` is run on a few calibration samples, and a ruined one is made again until it is good.
 
-A sound result is left as it is. runtime/soundness.py draws the line, and repair.py has the ways to repair.
+A sound result is left as it is. accuracy/ruin.py draws the line, and repair.py has the ways to repair.
 """
 
 from __future__ import annotations
@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ortquant_fixes.accuracy.ruin import GOOD_DB, RUINED_DB, Clarity, Trial, Yardstick
+from ortquant_fixes.accuracy.sensitivity import layer_noises
 from ortquant_fixes.errors import OrtQuantError, one_line
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.calibration import feeds
@@ -25,9 +27,7 @@ from ortquant_fixes.fixes.hosts.planner import CHECK, quantize_again
 from ortquant_fixes.fixes.quantizer.checks.repair import Candidate, Repairs
 from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
 from ortquant_fixes.runtime import sessions
-from ortquant_fixes.runtime.layer_noise import layer_noises
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
-from ortquant_fixes.runtime.soundness import GOOD_DB, RUINED_DB, Clarity, Trial, Yardstick
 
 _FIRST_LOOK, _FULL_LOOK = 3, 8  # Samples. The first look settles it for a result that is well clear of the line.
 _CLEAR_DB = 2.0

@@ -13,6 +13,7 @@ from typing import Any
 
 from onnx import ModelProto, TensorProto
 
+from ortquant_fixes.accuracy.ruin import open_runner
 from ortquant_fixes.errors import OrtQuantError, one_line
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.job import JOB, RUNNING_JOB, Job, Retry
@@ -24,7 +25,6 @@ from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.patching.selection import steps
 from ortquant_fixes.runtime import sessions
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
-from ortquant_fixes.runtime.soundness import open_runner
 
 _REASON = "a default session of this onnxruntime would not load it quantized"
 

@@ -1,0 +1,82 @@
+"""What a model costs: its size on disk, and its time against float."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnx import ModelProto
+
+from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.weights import Weights, byte_size, is_external
+from ortquant_fixes.runtime.running import Feed, Runner
+from ortquant_fixes.samples.sources import Samples
+from ortquant_fixes.storage.loading import label, load
+
+_TIMED_SAMPLES, _LEAST_PAIRS, _MOST_PAIRS = 16, 6, 200
+_NORMAL_975 = 1.96
+
+
+def model_bytes(path: Path, model: ModelProto) -> int:
+    """The size on disk of a model that was loaded from `path` without its external data."""
+    return path.stat().st_size + sum(byte_size(tensor) for tensor, _ in walk.tensors(model) if is_external(tensor))
+
+
+@dataclass
+class Loaded:
+    """A model without its weights, and a file of it that onnxruntime can open."""
+
+    model: ModelProto
+    path: Path
+    label: str
+    size: int
+
+    @classmethod
+    def of(cls, path: Path, weights: Weights, name: str | None = None) -> Loaded:
+        model = load(path, weights)
+        size = model_bytes(path, model)
+        model = weights.set_aside(model)
+        return cls(model, weights.stage(model), name or label(path), size)
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Float's time over a model's, with a 95% interval."""
+
+    ratio: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, ratios: Sequence[float]) -> Speed:
+        """The median, and the ranks around it between which the true median lies."""
+        ordered = sorted(ratios)
+        outside = max(math.floor((len(ordered) - 1 - _NORMAL_975 * math.sqrt(len(ordered))) / 2), 0)
+        return cls(statistics.median(ordered), ordered[outside], ordered[-1 - outside])
+
+
+def _clock(runner: Runner) -> Callable[[], float]:
+    """CPU time, to which a busy machine adds nothing. Not for several threads, nor where it moves in coarse ticks."""
+    is_fine = time.thread_time_ns() < time.thread_time_ns() < time.thread_time_ns()
+    is_one_thread = runner.session.get_session_options().intra_op_num_threads == 1
+    return time.thread_time if is_fine and is_one_thread else time.perf_counter
+
+
+def _seconds(runner: Runner, feed: Feed, clock: Callable[[], float]) -> float:
+    start = clock()
+    runner.session.run(None, feed)
+    return clock() - start
+
+
+def time_against(original: Runner, candidate: Runner, samples: Samples, seconds: float) -> Speed:
+    """Pairs of runs in turn, so that a busy moment on the machine hits both models alike. Both have run before."""
+    feeds, ratios = list(samples.spread(_TIMED_SAMPLES)), list[float]()
+    end, clock = time.perf_counter() + seconds, _clock(original)
+    while len(ratios) < _LEAST_PAIRS or (time.perf_counter() < end and len(ratios) < _MOST_PAIRS):
+        feed = feeds[len(ratios) % len(feeds)]
+        ratios.append(_seconds(original, feed, clock) / _seconds(candidate, feed, clock))
+    return Speed.of(ratios)

@@ -1,0 +1,65 @@
+"""Run a model whose weights are on disk, and fetch the inputs of its layers, also from inside If branches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto
+
+from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.dataflow import Array, Dataflow
+from ortquant_fixes.graph.edit import copy_of, set_attribute
+from ortquant_fixes.graph.exposing import expose, lift
+from ortquant_fixes.graph.names import Names
+from ortquant_fixes.graph.weights import Weights
+from ortquant_fixes.passes.layers import computing_type, find_groups
+from ortquant_fixes.runtime.progress import progress
+from ortquant_fixes.runtime.running import Runner, settings
+from ortquant_fixes.samples.inputs import Sample
+from ortquant_fixes.samples.sources import Samples
+
+Place = tuple[int, int]  # A position in `find_groups`, and one in that group's `places`.
+_RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli")
+
+
+def each_sample(samples: Samples, what: str) -> Iterator[Sample]:
+    return map(samples.load, progress(samples.indexes, what))
+
+
+def _lifted_inputs(model: ModelProto, watched: Sequence[int]) -> Iterator[tuple[Place, str, int]]:
+    """Each place, with the name that its tensor gets in the main graph, and its channel axis."""
+    groups, names = find_groups(Dataflow(model)), Names.of_values(model.graph)
+    for index in watched:
+        for position, (layer, *_) in enumerate(groups[index].places):
+            name = lift(layer.node.scope, layer.node.proto.input[0], computing_type(layer.node), names)
+            yield (index, position), name, layer.channel_axis
+
+
+class Session:
+    """`watched` holds positions in `find_groups`."""
+
+    def __init__(self, model: ModelProto, weights: Weights, watched: Sequence[int] = ()) -> None:
+        self._outputs = [output.name for output in model.graph.output]
+        model = copy_of(model)
+        # With seeds, two models that draw random numbers can be compared.
+        for seed, node in enumerate(node for node in walk.nodes(model.graph) if walk.is_op(node, *_RANDOM)):
+            set_attribute(node, "seed", float(seed))
+        self._watched = list(_lifted_inputs(model, watched)) if watched else []
+        expose(model.graph, (name for _, name, _ in self._watched))
+        options = settings(threads=0, config={"session.intra_op.allow_spinning": "0"})  # numpy works between the runs.
+        options.enable_mem_pattern = False  # Its one block would come on top of the memory of the first run.
+        self._runner = Runner(weights.stage(model), "the model", options, model)
+
+    def run(self, sample: Sample) -> tuple[list[Any], Iterator[tuple[Place, Array]]]:
+        """The model's outputs, and for each watched activation that ran, its place and a column per channel."""
+        results = self._runner.run(sample.feed, source=sample.name)
+        activations = (
+            (place, _as_rows(results[name], axis)) for place, name, axis in self._watched if results[name].size
+        )
+        return [results[name] for name in self._outputs], activations
+
+
+def _as_rows(array: Array, axis: int) -> Array:
+    return array.swapaxes(axis, -1).reshape(-1, array.shape[axis]).astype(np.float32, copy=False)

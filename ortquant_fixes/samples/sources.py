@@ -1,0 +1,77 @@
+"""Feeds with optional labels, from any source, as a sequence that loads each one when it is asked for."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ortquant_fixes.errors import OrtQuantError
+from ortquant_fixes.samples.files import FORMATS, from_path
+from ortquant_fixes.samples.inputs import Feed, Inputs, Sample
+from ortquant_fixes.samples.loaders import from_object
+from ortquant_fixes.samples.user_code import blaming, load_name
+from ortquant_fixes.storage.overwrites import split_loader
+
+
+class OutOfTime(BaseException):
+    """Like an interrupt, it must pass through code that handles errors."""
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Iterating gives the feeds."""
+
+    loaders: Mapping[int, Callable[[], Sample]]  # By each sample's index in the user's data.
+    deadline: float = math.inf
+
+    def __len__(self) -> int:
+        return len(self.loaders)
+
+    def __iter__(self) -> Iterator[Feed]:
+        return (self.load(index).feed for index in self.loaders)
+
+    @property
+    def indexes(self) -> list[int]:
+        return list(self.loaders)
+
+    def load(self, index: int) -> Sample:
+        if time.monotonic() > self.deadline:
+            raise OutOfTime
+        return self.loaders[index]()
+
+    def take(self, indexes: Iterable[int]) -> Samples:
+        return replace(self, loaders={index: self.loaders[index] for index in indexes})
+
+    def spread(self, count: int) -> Samples:
+        """`count` samples from all over the sequence, which may be sorted by class."""
+        count, indexes = min(count, len(self)), self.indexes
+        return self.take(indexes[place * len(self) // count] for place in range(count))
+
+    def until(self, deadline: float) -> Samples:
+        """Samples that stop whatever reads them, with OutOfTime, once `time.monotonic()` passes the deadline."""
+        return replace(self, deadline=deadline)
+
+
+def read_samples(data: Any, inputs: Inputs, scratch: Path) -> Samples:
+    """`data` is a path, `file.py:function`, a CalibrationDataReader, or something that yields samples."""
+    if isinstance(data, Samples):
+        return data
+    if not isinstance(data, (str, os.PathLike)):
+        loaders, complaint = from_object(inputs, data, scratch), "The reader gave no samples."
+    elif function := split_loader(data):
+        with blaming(f"'{data}'"):
+            loaders = from_object(inputs, load_name(*function), scratch, f" of '{data}'")
+        complaint = f"'{data}' gave no samples."
+    elif Path(data).suffix == ".py":
+        raise OrtQuantError(f"Name the function that yields the samples: '{data}:function'.")
+    else:
+        loaders, complaint = from_path(inputs, Path(data)), f"'{data}' holds no samples. Give {FORMATS}."
+    if not loaders:
+        raise OrtQuantError(complaint)
+    loaders[0]()  # Most slips are in every file, and should show before long work starts.
+    return Samples(dict(enumerate(loaders)))

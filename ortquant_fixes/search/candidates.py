@@ -1,0 +1,252 @@
+"""Build and measure the candidates that the strategy asks for, within the time limit."""
+
+from __future__ import annotations
+
+import filecmp
+import math
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+from typing import NamedTuple
+
+from onnx import ModelProto
+
+from ortquant_fixes.accuracy.ruin import Sample, Trial, Yardstick
+from ortquant_fixes.accuracy.sensitivity import layer_noises
+from ortquant_fixes.accuracy.tracing import FEEDS_TO_CHOOSE_FROM, ScaleGroup, Trace
+from ortquant_fixes.errors import OrtQuantError, one_line
+from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.edit import copy_of, remove_where
+from ortquant_fixes.graph.qdq import heavy_nodes
+from ortquant_fixes.measure.comparison import TIMING_SECONDS, TRACING_SECONDS
+from ortquant_fixes.measure.evaluation import Evaluator
+from ortquant_fixes.measure.timing import Loaded, Speed, model_bytes, time_against
+from ortquant_fixes.runtime.running import RunError, Runner
+from ortquant_fixes.samples.sources import OutOfTime, Samples
+from ortquant_fixes.samples.split import Split
+from ortquant_fixes.search import ranking
+from ortquant_fixes.search.builder import Builder, Built
+from ortquant_fixes.search.int8_storage import int8_readers
+from ortquant_fixes.search.profiles import Profile
+from ortquant_fixes.search.recipes import STORE, Precision, Recipe
+from ortquant_fixes.search.strategy import Candidate
+from ortquant_fixes.storage.loading import load
+
+LABEL = "the quantized model"  # What errors call a candidate.
+_RANKING_SAMPLES, _SOUNDNESS_SAMPLES = 4, 16
+
+
+@dataclass(frozen=True)
+class Clock:
+    """How the time limit is shared out."""
+
+    start: float
+    limit: float
+
+    @property
+    def end(self) -> float:
+        return self.start + self.limit
+
+    @property
+    def selecting_seconds(self) -> float:
+        """For the float model's run over the selection samples."""
+        return self.limit / 50
+
+    @property
+    def timing_seconds(self) -> float:
+        return min(TIMING_SECONDS, self.limit / 30)
+
+    @property
+    def tracing_seconds(self) -> float:
+        return min(TRACING_SECONDS, self.limit / 15)
+
+
+class _RecipeError(Exception):
+    """One recipe failed, and others may work."""
+
+    def __init__(self, cause: Exception) -> None:
+        self.cause = cause
+
+
+def is_quantized(model: ModelProto, recipe: Recipe) -> bool:
+    """Whether a weighted layer or a table is quantized, or an operator that the user asked for."""
+    if heavy_nodes(model.graph)[0] or (
+        (STORE in recipe.passes or "Gather" in recipe.op_types) and int8_readers(model.graph)
+    ):
+        return True
+    is_other_kind = bool(recipe.op_types) and "MatMul" not in recipe.op_types and "Conv" not in recipe.op_types
+    return is_other_kind and any(node.op_type == "DequantizeLinear" for node in walk.nodes(model.graph))
+
+
+def _mean_bits(recipe: Recipe, model: ModelProto) -> float:
+    quantized, in_float = map(len, heavy_nodes(model.graph))
+    own = 16 if recipe.has_16_bit_activations else 8
+    widened = min(len(recipe.at(Precision.BITS_16)), quantized)
+    return (own * quantized + 8 * widened + 32 * in_float) / max(quantized + in_float, 1)
+
+
+class _Accuracy(NamedTuple):
+    loss: float
+    bound: float
+    forecast: float
+    drift: float
+    noise: dict[int, float]  # By the sample's index.
+
+
+class CandidateRunner:
+    """The held-out samples are only counted here, and never read.
+
+    Without a target, a candidate's loss is the share of noise by which the repair of `quantize_static` tells ruin.
+    """
+
+    def __init__(
+        self,
+        builder: Builder,
+        judge: Evaluator,
+        parts: Split,
+        profile: Profile,
+        clock: Clock,
+        outputs: Sequence[str] | None,
+    ) -> None:
+        self.builder, self.judge, self.profile, self.clock, self.outputs = builder, judge, profile, clock, outputs
+        self.selection, self.held_out_count = parts.selection, len(parts.held_out)
+        self.built: dict[Candidate, Built] = {}
+        self.failures: list[tuple[Recipe, Exception]] = []
+        self.ran_out = False
+        self._worst_first: dict[Candidate, list[int]] = {}
+        self._known: dict[Recipe, Candidate | None] = {}
+        self._speeds: dict[object, Speed] = {}
+        self._durations: list[float] = []  # Of the candidates, without the float steps that they share.
+        self._deadline, self._seconds_per_sample = math.inf, 0.0
+
+    def is_time_to_refine(self) -> bool:
+        return time.monotonic() > (self.clock.start + self._deadline) / 2
+
+    def _has_time(self, candidates: float) -> bool:
+        has_time = time.monotonic() + candidates * min(self._durations, default=0) <= self._deadline
+        self.ran_out |= not has_time
+        return has_time
+
+    @property
+    def judging_seconds(self) -> float:
+        """About how long the float model and one candidate take on the held-out samples."""
+        return 2 * self._seconds_per_sample * self.held_out_count
+
+    def _set_deadline(self) -> None:
+        """Leave time for the verdict and its timing. From now on, reading samples can stop."""
+        judging = min(self.judging_seconds, self.clock.limit / 3)
+        self._deadline = self.clock.end - judging - self.clock.timing_seconds - min(self._durations) / 2
+        self.builder.calibration = self.builder.calibration.until(self._deadline)
+        self.selection = self.selection.until(self._deadline)
+
+    def ladder(self, recipe: Recipe) -> list[Precision]:
+        return self.profile.ladder(recipe)
+
+    def attempt(self, recipe: Recipe) -> Candidate | None:
+        if recipe not in self._known and self._has_time(1):
+            self._known[recipe] = None
+            try:
+                self._known[recipe] = self._measure(recipe)
+            except OutOfTime:
+                self.ran_out = True
+            except _RecipeError as error:
+                self.failures.append((recipe, error.cause))
+        return self._known.get(recipe)
+
+    def failure_notes(self) -> list[str]:
+        return [f"The recipe '{recipe.title}' failed: {one_line(error)}" for recipe, error in self.failures]
+
+    def _yardstick(self, model: ModelProto, samples: Samples) -> Yardstick:
+        model, outputs = copy_of(model), self.outputs
+        remove_where(model.graph.output, lambda value: bool(outputs and value.name not in outputs))
+        yardstick = Yardstick(model, self.builder.weights, [Sample(feed, {}) for feed in samples])
+        yardstick.ignore_random_outputs()
+        return yardstick
+
+    @cached_property
+    def _soundness(self) -> Yardstick:
+        return self._yardstick(self.builder.float_model(Recipe()), self.selection.spread(_SOUNDNESS_SAMPLES))
+
+    def _accuracy(self, model: ModelProto, runner: Runner) -> _Accuracy:
+        if (target := self.judge.target) is None:
+            trial = Trial(self._soundness, model, self.profile.hardware.level, runner)
+            noise = self._soundness.clarity(trial.noises(0, _SOUNDNESS_SAMPLES)).noise
+            return _Accuracy(noise, noise, noise, 0, dict.fromkeys(self.selection.indexes, noise))
+        found = self.judge.evaluate(runner, self.selection, final=False)
+        count = self.held_out_count
+        forecasts = ((each.forecast(count, target.allowed_loss), each.drift(count)) for each in found.losses)
+        forecast, drift = max(forecasts, default=(math.inf, 0))
+        return _Accuracy(found.loss, found.bound, forecast, drift, found.noise)
+
+    def _speed(self, recipe: Recipe, model: ModelProto, runner: Runner) -> Speed | None:
+        """Models that differ only in their numbers are equally fast, so noise in timing must not choose among them."""
+        structure = recipe.structure, frozenset(Counter(node.op_type for node in walk.nodes(model.graph)).items())
+        if self.judge.target and self.profile.hardware.is_timed and structure not in self._speeds:
+            seconds = self.clock.timing_seconds / 2
+            self._speeds[structure] = time_against(self.judge.original, runner, self.selection, seconds)
+        return self._speeds.get(structure)
+
+    def _measure(self, recipe: Recipe) -> Candidate:
+        start = time.monotonic() - self.builder.seconds_in_float_steps
+        try:
+            recipe, built = self.builder.build(recipe)
+            for earlier, other in self.built.items():
+                if filecmp.cmp(other.path, built.path, shallow=False):
+                    return earlier
+            model = load(built.path, self.builder.weights)
+            runner = self.profile.hardware.open(built.path, LABEL, self.judge.threads)
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:  # Upstream raises all kinds.
+            raise _RecipeError(error) from error
+        built_at = time.monotonic()
+        try:
+            loss, bound, forecast, drift, noise = self._accuracy(model, runner)
+        except RunError as error:
+            if error.label != runner.label:
+                raise
+            raise _RecipeError(error) from error
+        seconds_per_sample = (time.monotonic() - built_at) / len(self.selection)
+        costs = model_bytes(built.path, model), self._speed(recipe, model, runner), _mean_bits(recipe, model)
+        candidate = Candidate(
+            recipe, loss, bound, forecast, fmean(noise.values()), *costs, is_quantized(model, recipe), drift
+        )
+        self._durations.append(time.monotonic() - self.builder.seconds_in_float_steps - start)
+        self._seconds_per_sample = seconds_per_sample
+        if not self.built:
+            self._set_deadline()
+        self.built[candidate], self._worst_first[candidate] = built, sorted(noise, key=lambda index: -noise[index])
+        return candidate
+
+    def _harms(self, base: Candidate, original: ModelProto, seconds: float) -> Mapping[ScaleGroup, float]:
+        """Layers are imitated one by one, if only they are rounded. Else the errors are read off the built model."""
+        weights, worst = self.builder.weights, self._worst_first[base]
+        quantized = Loaded.of(self.built[base].path, weights).model
+        # The samples that suffer most decide the score, and show best what causes it.
+        samples = self.selection.take(worst[: max(len(worst) // 2, _RANKING_SAMPLES)])
+        if base.recipe.is_static and not base.recipe.rounds_every_tensor:
+            layers = ranking.roundings(base.recipe, original, quantized)
+            if layers and (count := int(seconds / max(2 * self._seconds_per_sample * len(layers), 1e-9))):
+                yardstick = self._yardstick(original, samples.spread(min(count, _RANKING_SAMPLES)))
+                noises = layer_noises(original, layers, yardstick, len(yardstick.samples))
+                return ranking.harms_of_layers(original, noises)
+        trace = Trace(original, quantized, list(samples.spread(FEEDS_TO_CHOOSE_FROM)), self.judge.reference, weights)
+        trace.run(time.monotonic() + seconds, every_tensor=False)
+        return ranking.harms_of_tensors(trace)
+
+    def rank(self, base: Candidate) -> ranking.Ranking | None:
+        if self.judge.own_needs_all or not self._has_time(2):
+            return None
+        original = self.builder.float_model(base.recipe)
+        try:
+            harms = self._harms(base, original, (self._deadline - time.monotonic()) / 4)
+        except OutOfTime:
+            self.ran_out = True
+            return None
+        except OrtQuantError as error:
+            self.failures.append((base.recipe, OrtQuantError(f"its tensors could not be ranked. {error}")))
+            return None
+        return ranking.Ranking(base.recipe, original, harms)
