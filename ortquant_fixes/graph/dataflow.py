@@ -116,10 +116,15 @@ def _constant(value: Value) -> Constant | None:
 
 
 class Dataflow:
-    """A view of `model`, whose nodes and graphs it shares."""
+    """A view of `model`, whose nodes and graphs it shares.
 
-    def __init__(self, model: ModelProto) -> None:
+    An initializer that is also an input can be overridden, so it is no constant. With `overridable=False` it is one, as
+    it is for onnxruntime's quantizers.
+    """
+
+    def __init__(self, model: ModelProto, overridable: bool = True) -> None:
         self.model = model
+        self._overridable = overridable and model.ir_version >= OVERRIDABLE_IR_VERSION
         self.scopes: list[Scope] = []
         self.main = self._add_scope(model.graph, None, ChainMap())
 
@@ -143,7 +148,7 @@ class Dataflow:
 
     def _define_values(self, scope: Scope) -> dict[str, Value]:
         values = {name: Value(name, scope) for name in walk.given_names(scope.graph)}
-        fed = {value.name for value in scope.graph.input} if self.model.ir_version >= OVERRIDABLE_IR_VERSION else set()
+        fed = {value.name for value in scope.graph.input} if self._overridable else set()
         for tensor in scope.graph.initializer:
             if tensor.name not in fed:
                 values[tensor.name].tensor = tensor

@@ -1,42 +1,64 @@
-"""Store a weight as int8, for a layer that still computes in float."""
+"""Round a weight to int8, and build the nodes that make floats of it again."""
 
 from __future__ import annotations
 
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
-from ortquant_fixes.graph import walk, weights
+from ortquant_fixes.graph import weights
+from ortquant_fixes.graph.dataflow import Array
+from ortquant_fixes.graph.layers import channel_axis as channel_axis
 from ortquant_fixes.graph.names import Names
 
+_ROWS_AT_ONCE, _LARGEST = 4096, 127
 
-def channel_axis(layer: NodeProto, rank: int) -> int:
-    """The axis of the layer's weight along which its output channels lie."""
-    if layer.op_type == "MatMul":
-        return rank - 1
-    is_rows = layer.op_type in ("Conv", "Gather") or walk.attribute(layer, "transB", 0)
-    return 0 if is_rows else 1
+
+def _magnitudes(values: Array, axis: int | None) -> Array:
+    others = tuple(each for each in range(values.ndim) if each != axis)
+    highest, lowest = values.max(others, keepdims=True, initial=0), values.min(others, keepdims=True, initial=0)
+    return np.asarray(np.maximum(np.abs(highest), np.abs(lowest)))
+
+
+def _integers(values: Array, scales: Array, largest: int) -> Array:
+    """Divide and round a block of rows at a time, so that a large weight is never copied whole."""
+    integers = np.empty(values.shape, np.int8)
+    source, target, divisors = np.atleast_1d(values, integers, np.broadcast_to(scales, values.shape))
+    for start in range(0, len(source), _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        target[rows] = np.rint(source[rows] / divisors[rows]).clip(-largest, largest)
+    return integers
+
+
+def round_weight(values: Array, axis: int | None, largest: int = _LARGEST) -> tuple[Array, Array]:
+    """Return the integers and their float32 scales: one scale, or one for each slice along `axis`."""
+    scales = np.asarray(_magnitudes(values, axis).astype(np.float32) / np.float32(largest))
+    return _integers(values, np.where(scales, scales, np.float32(1)), largest), scales
+
+
+def round_table(values: Array, axis: int) -> tuple[Array, Array]:
+    """Return the integers, and scales of the table's own type, so that a lookup needs only one Cast."""
+    scales = np.maximum(_magnitudes(values, axis) / _LARGEST, np.finfo(values.dtype).tiny).astype(values.dtype)
+    return _integers(values, scales, _LARGEST), scales
+
+
+def restoring_nodes(name: str, integers: TensorProto, scales: TensorProto, to: int, names: Names) -> list[NodeProto]:
+    """Return the nodes that compute the weight `name` in the float type `to`. The last one has the result."""
+    floats, scaled = names.fresh(f"{name}_cast"), names.fresh(f"{name}_scaled")
+    nodes = [
+        helper.make_node("Cast", [integers.name], [floats], to=scales.data_type),
+        helper.make_node("Mul", [floats, scales.name], [scaled]),
+    ]
+    if to != scales.data_type:
+        nodes.append(helper.make_node("Cast", [scaled], [names.fresh(scaled)], to=to))
+    return nodes
 
 
 def rounded_weight(
-    graph: GraphProto, weight: TensorProto, axis: int | None, names: Names, largest: int = 127
+    graph: GraphProto, weight: TensorProto, axis: int | None, names: Names, largest: int = _LARGEST
 ) -> list[NodeProto]:
-    """Add the integers and their scales, one or one per slice along `axis`, to the graph's initializers.
-
-    Return the nodes that give floats again; the last one has the result. A session computes them once, when it loads,
-    which it would not do for a DequantizeLinear.
-    """
-    values = weights.to_array(weight).astype(np.float32, copy=False)
-    others = tuple(each for each in range(values.ndim) if each != axis)
-    scales = np.abs(values).max(others, keepdims=True, initial=0) / np.float32(largest)
-    integers = np.rint(values / np.where(scales, scales, 1)).clip(-largest, largest).astype(np.int8)
-    stored, scale, floats, scaled = (
-        names.fresh(f"{weight.name}_{part}") for part in ("int8", "scales", "cast", "scaled")
-    )
-    graph.initializer.extend([weights.from_array(integers, stored), weights.from_array(scales, scale)])
-    nodes = [
-        helper.make_node("Cast", [stored], [floats], to=TensorProto.FLOAT),
-        helper.make_node("Mul", [floats, scale], [scaled]),
-    ]
-    if weight.data_type != TensorProto.FLOAT:
-        nodes.append(helper.make_node("Cast", [scaled], [names.fresh(scaled)], to=weight.data_type))
-    return nodes
+    """Add a weight's integers and scales to the graph's initializers, and return the nodes that restore it."""
+    integers, scales = round_weight(weights.to_array(weight), axis, largest)
+    stored = weights.from_array(integers, names.fresh(f"{weight.name}_int8"))
+    factors = weights.from_array(scales, names.fresh(f"{weight.name}_scales"))
+    graph.initializer.extend([stored, factors])
+    return restoring_nodes(weight.name, stored, factors, weight.data_type, names)

@@ -1,6 +1,7 @@
-"""Store weights in int8 for nodes that compute in float: a scale per row of a table, and per channel of a layer.
+"""Choose the tables and layers of a model file that are worth storing in int8, and store them.
 
-onnxruntime's quantizers give a whole table one scale, and have no such form for a layer.
+A table gets a scale per row, and a layer one per channel. onnxruntime's quantizers give a whole table one scale, and
+have no weight-only form for a layer.
 """
 
 from __future__ import annotations
@@ -12,23 +13,21 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from ortquant_fixes.graph import dataflow, walk
-from ortquant_fixes.graph.edit import remove_named, replace_nodes, set_nodes
-from ortquant_fixes.graph.int8_weights import channel_axis, rounded_weight
-from ortquant_fixes.graph.names import Names
+from ortquant_fixes.graph.layers import channel_axis, weight_at
 from ortquant_fixes.graph.opsets import fit_ir_version
 from ortquant_fixes.graph.qdq import HEAVY
 from ortquant_fixes.graph.types import FLOAT_TYPES
-from ortquant_fixes.graph.weights import from_array, scratch, to_array
+from ortquant_fixes.graph.weights import scratch
+from ortquant_fixes.passes.weight_only import store_weights
 from ortquant_fixes.storage import saving
 from ortquant_fixes.storage.loading import load
 from ortquant_fixes.storage.overwrites import refuse_overwrites
 
 _LEAST_WIDTH, _LEAST_VALUES = 16, 4096  # Per scale, and in all. With fewer there is little to save.
-_ROWS_AT_ONCE, _LARGEST = 4096, 127
+_File = str | os.PathLike[str]
 _RECURRENT = ("LSTM", "GRU")
 # For one reader of a weight, the axis that gets the scales. None if it must stay float for that reader.
 _AxisOf = Callable[[NodeProto, int, int], int | None]
@@ -82,66 +81,27 @@ def int8_readers(graph: GraphProto) -> list[NodeProto]:
     return lookups + [n for n in nodes if n.op_type in (*HEAVY, *_RECURRENT) and n.input[1] in restored]
 
 
-def _rounded(table: TensorProto, names: Names) -> tuple[TensorProto, TensorProto] | None:
-    """The integers and the scales. None for a table with values that are not finite."""
-    values = to_array(table)
-    largest = np.maximum(values.max(1, keepdims=True), -values.min(1, keepdims=True))
-    if not np.isfinite(largest).all():
-        return None
-    scales = np.maximum(largest / _LARGEST, np.finfo(values.dtype).tiny).astype(values.dtype)
-    integers = np.empty(values.shape, np.int8)
-    for start in range(0, len(values), _ROWS_AT_ONCE):
-        rows = slice(start, start + _ROWS_AT_ONCE)
-        integers[rows] = np.rint(values[rows] / scales[rows]).clip(-_LARGEST, _LARGEST)
-    return from_array(integers, names.fresh(f"{table.name}_int8")), from_array(
-        scales, names.fresh(f"{table.name}_scales")
-    )
-
-
-def _lookup(node: NodeProto, integers: TensorProto, scales: TensorProto, names: Names) -> list[NodeProto]:
-    rows, widened, row_scales = (names.fresh(f"{node.output[0]}_{role}") for role in ("int8", "steps", "scales"))
-    return [
-        helper.make_node("Gather", [integers.name, node.input[1]], [rows], node.name),
-        helper.make_node("Cast", [rows], [widened], to=scales.data_type),
-        helper.make_node("Gather", [scales.name, node.input[1]], [row_scales]),
-        helper.make_node("Mul", [widened, row_scales], node.output),
-    ]
-
-
-def store_tables(graph: GraphProto, exclude: Collection[str]) -> int:
-    """Only the rows that are looked up become floats again, so a session's memory shrinks too."""
-    names, tables = Names.of_values(graph), _storable(graph, _table_axis, exclude)
-    stored = {name: pair for name, (table, _) in tables.items() if (pair := _rounded(table, names))}
-    replace_nodes(graph, lambda n: walk.operand(n, 0) in stored, lambda n: _lookup(n, *stored[n.input[0]], names))
-    for scope in walk.graphs(graph):
-        scope.initializer.extend([new for tensor in scope.initializer for new in stored.get(tensor.name, ())])
-        for field in (scope.initializer, scope.value_info):
-            remove_named(field, stored)
-    return len(stored)
-
-
-def store_layers(graph: GraphProto, exclude: Collection[str]) -> None:
-    """A session makes these weights floats again when it loads, and is then as fast as on the float model."""
-    names, layers = Names.of_values(graph), _storable(graph, _layer_axis, exclude)
-    axes = {name: axis for name, (weight, axis) in layers.items() if np.isfinite(to_array(weight)).all()}
-    for scope in reversed(list(walk.graphs(graph))):  # Inner ones first, as setting nodes copies their subgraphs.
-        restoring = []
-        for weight in [tensor for tensor in scope.initializer if tensor.name in axes]:
-            restoring += rounded_weight(scope, weight, axes[weight.name], names)
-            restoring[-1].output[0] = weight.name
-        remove_named(scope.initializer, axes)
-        set_nodes(scope, [*restoring, *scope.node])
+def _store(model: ModelProto, axis_of: _AxisOf, exclude: Collection[str]) -> int:
+    axes = {name: axis for name, (_, axis) in _storable(model.graph, axis_of, exclude).items()}
+    flow = dataflow.Dataflow(model)
+    nodes = (node for scope in flow.scopes for node in scope.nodes)
+    found = (weight_at(node, slot) for node in nodes for slot, value in node.inputs.items() if value.name in axes)
+    return store_weights(flow, [(weight, axes[weight.stored.name]) for weight in found if weight]).count
 
 
 @contextmanager
-def editing(
-    source: str | os.PathLike[str], output: str | os.PathLike[str], external_data: bool
-) -> Iterator[GraphProto]:
-    """The graph of `source`, which is written to `output` afterwards."""
+def editing(source: _File, output: _File, external_data: bool) -> Iterator[GraphProto]:
+    """Yield the graph of `source`, and write the model to `output` afterwards."""
+    with _editing_model(source, output, external_data) as model:
+        yield model.graph
+
+
+@contextmanager
+def _editing_model(source: _File, output: _File, external_data: bool) -> Iterator[ModelProto]:
     refuse_overwrites([Path(source)], output=Path(output))
     with scratch() as weights:
         model = weights.set_aside(load(source, weights))
-        yield model.graph
+        yield model
         fit_ir_version(model)
         external = saving.External(attributes=True) if external_data else None
         saving.save(model, Path(output), weights, external, Path(source))
@@ -158,5 +118,11 @@ def quantize_embeddings(
 
     A table stays as it is if one of its Gather nodes is named in `exclude`.
     """
-    with editing(source, output, external_data) as graph:
-        return store_tables(graph, [exclude] if isinstance(exclude, str) else exclude)
+    with _editing_model(source, output, external_data) as model:
+        return _store(model, _table_axis, [exclude] if isinstance(exclude, str) else exclude)
+
+
+def store_tables_and_layers(source: _File, output: _File, exclude: Collection[str], external_data: bool) -> None:
+    with _editing_model(source, output, external_data) as model:
+        _store(model, _table_axis, exclude)
+        _store(model, _layer_axis, exclude)

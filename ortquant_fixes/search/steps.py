@@ -15,7 +15,7 @@ from ortquant_fixes.graph import float_neighbours, walk
 from ortquant_fixes.graph.weights import scratch
 from ortquant_fixes.samples.inputs import Feed, Inputs
 from ortquant_fixes.samples.sources import read_samples
-from ortquant_fixes.search.int8_storage import editing, store_layers, store_tables
+from ortquant_fixes.search.int8_storage import editing, store_tables_and_layers
 from ortquant_fixes.storage.loading import load
 
 
@@ -55,6 +55,4 @@ def spare_float_nodes(source: str, output: str, *, layers_only: bool = False, ex
 
 def store_in_int8(source: str, output: str, *, exclude: Collection[str] = (), external_data: bool = False) -> None:
     """The tables, and the weights of the layers that compute in float. `exclude` names nodes."""
-    with editing(source, output, external_data) as graph:
-        store_tables(graph, set(exclude))
-        store_layers(graph, set(exclude))
+    store_tables_and_layers(source, output, set(exclude), external_data)

@@ -129,7 +129,7 @@ def test_the_smallest_table_that_is_quantized(shape, is_table):
 
 
 def test_a_table_is_rounded_in_parts_and_not_at_all_with_an_infinity(monkeypatch):
-    monkeypatch.setattr(int8_storage, "_ROWS_AT_ONCE", 100)
+    monkeypatch.setattr("ortquant_fixes.graph.int8_weights._ROWS_AT_ONCE", 100)
     table = np.random.default_rng(0).standard_normal((256, 16), np.float32)
     table[7] = 0
     onnx.save(lookup(table), "in.onnx")

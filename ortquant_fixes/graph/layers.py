@@ -1,0 +1,84 @@
+"""Which stored weight a layer reads, along which axis its output channels lie, and how to drop a replaced weight."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from onnx import GraphProto, NodeProto, TensorProto
+
+from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.dataflow import Node, Value
+from ortquant_fixes.graph.edit import remove_named, remove_where
+from ortquant_fixes.graph.types import FLOAT_TYPES
+
+_VIEWS = ("Identity", "Transpose", "Cast")
+_WEIGHT_SLOTS = {"Conv": 1, "ConvTranspose": 1, "Gemm": 1, "MatMul": 1, "Gather": 0}
+
+
+class Weight(NamedTuple):
+    """A stored float tensor, as one input of a node sees it."""
+
+    node: Node
+    slot: int
+    stored: Value
+    tensor: TensorProto
+    views: tuple[Node, ...]  # The Identity, Transpose and Cast nodes from the stored tensor to the node, in order.
+    axes: tuple[int, ...]  # For each axis that the node sees, the stored tensor's axis.
+
+    @property
+    def channel_axis(self) -> int:
+        """The axis of the stored tensor along which the node's output channels lie."""
+        return self.axes[channel_axis(self.node.proto, len(self.axes), self.slot)]
+
+
+def channel_axis(layer: NodeProto, rank: int, slot: int = 1) -> int:
+    """Return the axis of a layer's weight that holds its output channels. For a Gather, it is the indexed axis."""
+    if layer.op_type == "Gather":
+        return int(walk.attribute(layer, "axis", 0)) % max(rank, 1)
+    if layer.op_type == "MatMul":
+        return rank - 1 if slot else max(rank - 2, 0)
+    if layer.op_type == "Gemm" and not slot:
+        return 1 if walk.attribute(layer, "transA", 0) else 0
+    return 0 if layer.op_type == "Conv" or walk.attribute(layer, "transB", 0) else 1
+
+
+def weight_at(node: Node, slot: int) -> Weight | None:
+    """Return the float initializer or Constant behind one input of a node, or None if that input is computed."""
+    value, views = node.inputs.get(slot), list[Node]()
+    while value is not None and value.tensor is None:
+        view = value.producer
+        if view is None or not view.is_op(*_VIEWS) or view.attribute("to", TensorProto.FLOAT) not in FLOAT_TYPES:
+            return None
+        views.insert(0, view)
+        value = view.inputs.get(0)
+    if value is None or value.tensor is None or value.tensor.data_type not in FLOAT_TYPES:
+        return None
+    axes = tuple(range(len(value.tensor.dims)))
+    for view in views:
+        if view.is_op("Transpose"):
+            axes = tuple(axes[axis] for axis in view.attribute("perm", reversed(range(len(axes)))))
+    return Weight(node, slot, value, value.tensor, tuple(views), axes)
+
+
+def weight_of(node: Node) -> Weight | None:
+    """Return the weight of a Conv, ConvTranspose, Gemm, MatMul or Gather. A product may have it on either side."""
+    if not node.is_op(*_WEIGHT_SLOTS):
+        return None
+    found = weight_at(node, _WEIGHT_SLOTS[node.proto.op_type])
+    return found or (weight_at(node, 0) if node.is_op("MatMul", "Gemm") else None)
+
+
+def drop_unread(graph: GraphProto, names: Iterable[str]) -> None:
+    """Remove those of the named constants that nothing reads, with the nodes and tensors that served only them."""
+    candidates = set(names)
+    for scope in reversed(list(walk.graphs(graph))):  # Inner graphs first, as they read from the outer ones.
+        while unread := (candidates & walk.defined_names(scope)) - walk.read_names(scope):
+            dead = {n.output[0]: n for n in scope.node if walk.is_op(n, "Constant", *_VIEWS) and n.output[0] in unread}
+            gone = dead.keys() | unread.intersection(tensor.name for tensor in scope.initializer)
+            if not gone:
+                break
+            candidates.update(name for node in dead.values() for name in node.input)
+            remove_where(scope.node, lambda node: not gone.isdisjoint(node.output))  # noqa: B023
+            for field in (scope.initializer, scope.input, scope.value_info):
+                remove_named(field, gone)
