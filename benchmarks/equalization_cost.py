@@ -10,9 +10,11 @@ import argparse
 import multiprocessing
 import os
 import shutil
+import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENBLAS_NUM_THREADS="1")
@@ -42,12 +44,8 @@ def _floor(model, data, output):
 
 
 def _equalize(model, data, output):
-    def one_thread(level, usual=sessions.options):
-        options = usual(level)
-        options.intra_op_num_threads = 1
-        return options
-
-    sessions.options = one_thread
+    sys.frozen = True  # Keeps the sessions in this process, whose time and memory are measured.
+    sessions.for_few_runs = lambda level, usual=sessions.for_few_runs: replace(usual(level), threads=1)
     equalize(model, output, data)
 
 

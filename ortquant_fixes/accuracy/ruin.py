@@ -25,7 +25,7 @@ from ortquant_fixes.graph.exposing import expose
 from ortquant_fixes.graph.opsets import fit_ir_version
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.runtime import sessions
-from ortquant_fixes.runtime.running import Feed, Runner, settings
+from ortquant_fixes.runtime.running import Feed, Runner
 
 RUINED_DB = 12.0  # The error is a quarter of the signal.
 GOOD_DB = 18.0  # It is half of that.
@@ -53,9 +53,7 @@ class _Expected(NamedTuple):
 
 
 def open_runner(model: ModelProto, weights: Weights, label: str, level: Any) -> Runner:
-    options = settings(level, threads=0, config={"session.intra_op.allow_spinning": "0"})
-    options.enable_mem_pattern = False  # It pays off only over many runs.
-    return Runner(weights.stage(weights.set_aside(model)), label, options)
+    return Runner(weights.stage(weights.set_aside(model)), label, sessions.for_few_runs(level))
 
 
 def _telling_places(values: NDArray[Any], part: NDArray[np.bool_] | None) -> NDArray[Any] | slice:

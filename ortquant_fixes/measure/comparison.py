@@ -24,8 +24,7 @@ from ortquant_fixes.measure.results import CompareResult, Comparison
 from ortquant_fixes.measure.saturation import full_range_layers, harmed_elsewhere
 from ortquant_fixes.measure.targets import MetricSource, Target, parse_target
 from ortquant_fixes.measure.timing import Loaded, Speed, time_against
-from ortquant_fixes.runtime import sessions
-from ortquant_fixes.runtime.optimizer import run_optimizer
+from ortquant_fixes.runtime.optimizer import fused_graph
 from ortquant_fixes.samples.inputs import Inputs
 from ortquant_fixes.samples.sources import Samples, read_samples
 from ortquant_fixes.samples.split import distinct
@@ -42,7 +41,7 @@ def _unfused(quantized: Loaded, weights: Weights) -> list[str]:
     """The heavy nodes that onnxruntime still runs in float, between conversions, after its optimizations."""
     if not any(node.op_type == "DequantizeLinear" for node in walk.nodes(quantized.model.graph)):
         return []
-    nodes = list(walk.nodes(run_optimizer(quantized.path, weights, external=True, level=sessions.EXTENDED).graph))
+    nodes = list(walk.nodes(fused_graph(quantized.path, weights)))
     dequantized = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
     heavy = (node for node in nodes if node.op_type.removeprefix("Fused") in qdq.HEAVY)
     return [node.name or node.output[0] for node in heavy if dequantized.issuperset(node.input[:2])]

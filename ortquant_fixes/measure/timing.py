@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from onnx import ModelProto
 
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.weights import Weights, byte_size, is_external
-from ortquant_fixes.runtime.running import Feed, Runner
+from ortquant_fixes.runtime.running import Runner
 from ortquant_fixes.samples.sources import Samples
 from ortquant_fixes.storage.loading import label, load
 
@@ -59,24 +59,11 @@ class Speed:
         return cls(statistics.median(ordered), ordered[outside], ordered[-1 - outside])
 
 
-def _clock(runner: Runner) -> Callable[[], float]:
-    """CPU time, to which a busy machine adds nothing. Not for several threads, nor where it moves in coarse ticks."""
-    is_fine = time.thread_time_ns() < time.thread_time_ns() < time.thread_time_ns()
-    is_one_thread = runner.session.get_session_options().intra_op_num_threads == 1
-    return time.thread_time if is_fine and is_one_thread else time.perf_counter
-
-
-def _seconds(runner: Runner, feed: Feed, clock: Callable[[], float]) -> float:
-    start = clock()
-    runner.session.run(None, feed)
-    return clock() - start
-
-
 def time_against(original: Runner, candidate: Runner, samples: Samples, seconds: float) -> Speed:
     """Pairs of runs in turn, so that a busy moment on the machine hits both models alike. Both have run before."""
     feeds, ratios = list(samples.spread(_TIMED_SAMPLES)), list[float]()
-    end, clock = time.perf_counter() + seconds, _clock(original)
+    end = time.perf_counter() + seconds
     while len(ratios) < _LEAST_PAIRS or (time.perf_counter() < end and len(ratios) < _MOST_PAIRS):
         feed = feeds[len(ratios) % len(feeds)]
-        ratios.append(_seconds(original, feed, clock) / _seconds(candidate, feed, clock))
+        ratios.append(original.session.seconds(feed) / candidate.session.seconds(feed))
     return Speed.of(ratios)

@@ -15,8 +15,10 @@ from ortquant_fixes.graph.exposing import expose, lift
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.passes.layers import computing_type, find_groups
+from ortquant_fixes.runtime import sessions
 from ortquant_fixes.runtime.progress import progress
-from ortquant_fixes.runtime.running import Runner, settings
+from ortquant_fixes.runtime.running import Runner
+from ortquant_fixes.runtime.server import Limits
 from ortquant_fixes.samples.inputs import Sample
 from ortquant_fixes.samples.sources import Samples
 
@@ -40,7 +42,9 @@ def _lifted_inputs(model: ModelProto, watched: Sequence[int]) -> Iterator[tuple[
 class Session:
     """`watched` holds positions in `find_groups`."""
 
-    def __init__(self, model: ModelProto, weights: Weights, watched: Sequence[int] = ()) -> None:
+    def __init__(
+        self, model: ModelProto, weights: Weights, watched: Sequence[int] = (), limits: Limits | None = None
+    ) -> None:
         self._outputs = [output.name for output in model.graph.output]
         model = copy_of(model)
         # With seeds, two models that draw random numbers can be compared.
@@ -48,9 +52,7 @@ class Session:
             set_attribute(node, "seed", float(seed))
         self._watched = list(_lifted_inputs(model, watched)) if watched else []
         expose(model.graph, (name for _, name, _ in self._watched))
-        options = settings(threads=0, config={"session.intra_op.allow_spinning": "0"})  # numpy works between the runs.
-        options.enable_mem_pattern = False  # Its one block would come on top of the memory of the first run.
-        self._runner = Runner(weights.stage(model), "the model", options, model)
+        self._runner = Runner(weights.stage(model), "the model", sessions.for_few_runs(sessions.ALL), model, limits)
 
     def run(self, sample: Sample) -> tuple[list[Any], Iterator[tuple[Place, Array]]]:
         """The model's outputs, and for each watched activation that ran, its place and a column per channel."""

@@ -2,41 +2,51 @@
 
 from __future__ import annotations
 
+import os
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import onnx
-from onnx import ModelProto
+from onnx import GraphProto, ModelProto
 
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.weights import Weights, byte_size, is_external, point_at, reference, set_explicit_location
 from ortquant_fixes.runtime import sessions
 from ortquant_fixes.runtime.release import release_is
+from ortquant_fixes.runtime.server import Settings
 from ortquant_fixes.storage.saving import MOST_FILE_BYTES
 
 
-def run_optimizer(staged: Path, weights: Weights, external: bool, level: Any = sessions.BASIC) -> ModelProto:
-    """The graph as onnxruntime writes it after its optimizations."""
-    settings, target = sessions.options_for_loading(level), weights.new_path()
-    settings.optimized_model_filepath = str(target)
-    if external:
-        settings.add_session_config_entry(
-            "session.optimized_model_external_initializers_file_name", f"{target.name}.data"
-        )
-    sessions.open_session(staged, settings)
+def _saving_to(target: Path, level: int, external: bool) -> Settings:
+    settings = sessions.for_loading(level, threads=0)
+    data_file = {"session.optimized_model_external_initializers_file_name": f"{target.name}.data"} if external else {}
+    attributes = {**settings.attributes, "optimized_model_filepath": os.path.abspath(target)}
+    return replace(settings, config={**settings.config, **data_file}, attributes=attributes)
+
+
+def _run_optimizer(staged: Path, weights: Weights, external: bool) -> ModelProto:
+    """Run it in this process, as upstream does: it writes an import for each domain that the program has registered."""
+    sessions.open_session(staged, _saving_to(target := weights.new_path(), sessions.BASIC, external))
     return onnx.load(target, load_external_data=False)
+
+
+def fused_graph(staged: Path, weights: Weights) -> GraphProto:
+    """Return the graph that a session runs once it has fused Q/DQ nodes into integer kernels, without its weights."""
+    sessions.Session(staged, _saving_to(target := weights.new_path(), sessions.EXTENDED, external=True))
+    target.with_name(f"{target.name}.data").unlink(missing_ok=True)
+    return onnx.load(target, load_external_data=False).graph
 
 
 def optimized(model: ModelProto, weights: Weights) -> ModelProto:
     """Return a new model. Raises whatever onnxruntime raises."""
     staged = weights.stage(model)
     try:
-        result = run_optimizer(staged, weights, external=False)
+        result = _run_optimizer(staged, weights, external=False)
     except Exception:
         if sum(byte_size(tensor) for tensor, _ in walk.tensors(model) if is_external(tensor)) < MOST_FILE_BYTES // 4:
             raise
         # The optimizer writes the weights that it folds inline, where they may have passed the limit of 2 GB.
-        result = run_optimizer(staged, weights, external=True)
+        result = _run_optimizer(staged, weights, external=True)
         for tensor, _ in walk.tensors(result):
             if is_external(tensor):
                 where = reference(tensor)

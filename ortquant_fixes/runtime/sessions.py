@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnxruntime
 from onnx import ModelProto, NodeProto
 
 from ortquant_fixes.errors import MissingFileError, OrtQuantError, one_line
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.functions import called_nodes
+from ortquant_fixes.runtime import server, worker
+from ortquant_fixes.runtime.server import Limits, Settings
 
+Feed = Mapping[str, Any]
 _LEVELS = onnxruntime.GraphOptimizationLevel
-NONE, BASIC, EXTENDED, ALL = (
-    _LEVELS.ORT_DISABLE_ALL,
-    _LEVELS.ORT_ENABLE_BASIC,
-    _LEVELS.ORT_ENABLE_EXTENDED,
-    _LEVELS.ORT_ENABLE_ALL,
+NONE, BASIC, EXTENDED, ALL = map(
+    int, (_LEVELS.ORT_DISABLE_ALL, _LEVELS.ORT_ENABLE_BASIC, _LEVELS.ORT_ENABLE_EXTENDED, _LEVELS.ORT_ENABLE_ALL)
 )
-_FATAL_ONLY = 4
+UNKNOWN_OPERATOR = "is not a registered"
 _libraries: dict[str, None] = {}  # Used as a set that keeps its order.
+_numbers = count()
 
 
 def register_custom_ops_library(path: str | os.PathLike[str]) -> None:
@@ -41,51 +46,95 @@ def registered_libraries() -> list[str]:
     return list(_libraries)
 
 
-def bare_options(level: Any = NONE) -> Any:
-    """Session options with this optimization level, without the custom operator libraries."""
-    result = onnxruntime.SessionOptions()
-    result.graph_optimization_level = level
-    result.log_severity_level = _FATAL_ONLY  # A failure also raises, and we report that in our own words.
-    return result
+def bare_options(level: int = NONE) -> Any:
+    return Settings(level, 0).session_options()
 
 
-def load_libraries(settings: Any) -> bool:
-    """Add the registered libraries to the session options. Return whether there are any."""
-    for library in registered_libraries():
-        settings.register_custom_ops_library(library)
-    return bool(registered_libraries())
+def options(level: int = NONE) -> Any:
+    return Settings(level, 0, libraries=registered_libraries()).session_options()
 
 
-def options(level: Any = NONE) -> Any:
-    """Session options with this optimization level and the custom operator libraries."""
-    result = bare_options(level)
-    load_libraries(result)
-    return result
-
-
-def options_for_loading(level: Any = NONE) -> Any:
-    """Options for a session that is only opened and never run. It skips the work that prepares for running."""
-    result = options(level)
-    result.add_session_config_entry("session.disable_prepacking", "1")  # Packing would read every weight.
-    # Both plan where in memory each tensor will go, which is slow for large graphs.
-    result.enable_mem_pattern = False
-    result.enable_mem_reuse = False
-    return result
-
-
-def open_session(
-    model: Path | str | bytes, settings: Any, providers: Sequence[Any] | None = ("CPUExecutionProvider",)
-) -> Any:
+def open_session(model: Any, settings: Any, providers: Sequence[Any] | None = ("CPUExecutionProvider",)) -> Any:
+    if isinstance(settings, Settings):
+        settings = replace(settings, libraries=registered_libraries()).session_options()
     source = model if isinstance(model, bytes) else os.fspath(model)
     return onnxruntime.InferenceSession(source, sess_options=settings, providers=providers and list(providers))
 
 
-def load_error(model: Path | bytes, level: Any = NONE) -> Exception | None:
-    """Why a session at this optimization level does not load the model, or None if it does."""
-    settings = options_for_loading(level)
-    settings.intra_op_num_threads = 1
+def load_libraries(options: Any) -> bool:
+    """Add the registered libraries to a SessionOptions, and return whether there are any."""
+    for library in registered_libraries():
+        options.register_custom_ops_library(library)
+    return bool(registered_libraries())
+
+
+def for_few_runs(level: int) -> Settings:
+    """Return the settings for a session that runs a few samples on all cores, with other work between them."""
+    return Settings(level, 0, {"session.intra_op.allow_spinning": "0"}, {"enable_mem_pattern": False})
+
+
+def for_loading(level: int, threads: int = 1) -> Settings:
+    """Return the settings for a session that never runs. It packs no weights and plans no memory, which are slow."""
+    unplanned = {"enable_mem_pattern": False, "enable_mem_reuse": False}
+    return Settings(level, threads, {"session.disable_prepacking": "1"}, unplanned)
+
+
+class Session:
+    """A session in the worker process. It raises onnxruntime's own errors, or a WorkerError if onnxruntime crashes.
+
+    It lives in this process instead where no worker can be started, and for a model with custom operators, as those
+    may call back into the program. A session with `limits` on its runs never does.
+    """
+
+    def __init__(self, model: Path | bytes, settings: Settings, limits: Limits | None = None) -> None:
+        self.settings, self._limits = settings, limits
+        self._model = model if isinstance(model, bytes) else os.path.abspath(model)
+        self._number, self._worker = next(_numbers), worker.ready()
+        if self._worker or limits:
+            try:
+                self.outputs = self._open_in_worker()
+                return
+            except Exception as error:
+                if limits or not (_libraries and UNKNOWN_OPERATOR in str(error)):
+                    raise
+        self._worker, self._local = None, server.Sessions()
+        self.outputs = self._local.open(self._number, self._model, replace(settings, libraries=registered_libraries()))
+
+    def _open_in_worker(self) -> list[server.Output]:
+        self._worker = worker.ready()
+        if self._worker is None:
+            raise OrtQuantError("No worker process can be started.")
+        try:
+            outputs: list[server.Output] = self._worker.call("open", self._number, self._model, self.settings)
+        except worker.WorkerError as error:
+            if error.was_idle:  # It ended by itself just as it was asked.
+                return self._open_in_worker()
+            raise
+        weakref.finalize(self, self._worker.close, self._number).atexit = False
+        return outputs
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        if self._worker and not self._worker.is_alive:  # Another session has crashed it.
+            self._open_in_worker()
+        if self._worker:
+            return self._worker.call(method, self._number, *arguments, limits=self._limits)
+        return getattr(self._local, method)(self._number, *arguments)
+
+    def run(self, names: Sequence[str], feed: Feed) -> list[Any]:
+        values = self._call("run", names, dict(feed))
+        # In some releases an output that only passes an input on shares its memory, without keeping it alive.
+        given = {value.ctypes.data for value in feed.values() if not self._worker and isinstance(value, np.ndarray)}
+        return [v.copy() if given and isinstance(v, np.ndarray) and v.ctypes.data in given else v for v in values]
+
+    def seconds(self, feed: Feed) -> float:
+        """Return how long one run takes, without the time to send the feed and the outputs."""
+        return float(self._call("time", dict(feed)))
+
+
+def load_error(model: Path | bytes, level: int = NONE) -> Exception | None:
+    """Return why a session at this optimization level does not load the model, or None if it does."""
     try:
-        open_session(model, settings)
+        Session(model, for_loading(level))
     except MemoryError:
         raise
     except Exception as error:  # onnxruntime's errors share no base class.

@@ -144,14 +144,14 @@ def test_timing_takes_turns_until_the_time_is_up(seconds, pairs, monkeypatch):
     clock, fed = [100], []
 
     def runner(cost):
-        def run(_names, feed):
+        def run(feed):
             clock[0] += cost
             fed.append(feed)
+            return cost
 
-        return SimpleNamespace(session=SimpleNamespace(run=run))
+        return SimpleNamespace(session=SimpleNamespace(seconds=run))
 
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
-    monkeypatch.setattr(timing, "_clock", lambda _runner: timing.time.perf_counter)
     samples = SimpleNamespace(spread=lambda most: "abc"[:most])
     assert timing.time_against(runner(3), runner(1), samples, seconds) == timing.Speed(3, 3, 3)
     assert "".join(fed) == ("aabbcc" * pairs)[: 2 * pairs]
@@ -159,10 +159,10 @@ def test_timing_takes_turns_until_the_time_is_up(seconds, pairs, monkeypatch):
 
 def test_a_runner_has_the_profiles_settings_and_names_what_fails():
     onnx.save(dense(), "m.onnx")
-    settings = hardware.ARM.open(Path("m.onnx"), "it", 2).session.get_session_options()
-    assert settings.intra_op_num_threads == 2
+    settings = hardware.ARM.open(Path("m.onnx"), "it", 2).session.settings
+    assert settings.threads == 2
     runner = hardware.QNN.open(Path("m.onnx"), "the model", 1)
-    assert runner.session.get_session_options().graph_optimization_level == sessions.NONE
+    assert runner.session.settings.level == sessions.NONE
     with refuses(r"^Sample 3 makes the model fail: .*\['x'\].* Check the data") as caught:
         runner.run({}, source="Sample 3")
     assert caught.value.label == "the model"

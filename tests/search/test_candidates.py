@@ -11,7 +11,6 @@ from support import dense, needs_quantizer
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.graph import weights
-from ortquant_fixes.measure.timing import time_against
 from ortquant_fixes.samples.inputs import Inputs
 from ortquant_fixes.samples.sources import OutOfTime, read_samples
 from ortquant_fixes.search import candidates, ranking
@@ -98,21 +97,6 @@ def test_a_recipe_that_fails_or_runs_out_of_time_is_not_tried_again(real, monkey
     assert real.attempt(DYNAMIC) is real.attempt(DYNAMIC) is None and not real.ran_out
     assert real.failure_notes() == [f"The recipe '{DYNAMIC.title}' failed: It broke."]
     assert real.attempt(Recipe()) is None and real.ran_out is True
-
-
-@pytest.mark.parametrize(("threads", "tick", "ratio"), [(1, 1, 2), (2, 1, 0.5), (1, 0, 0.5)])
-def test_speed_is_in_cpu_time_for_one_thread_and_a_fine_clock(threads, tick, ratio, monkeypatch):
-    now = SimpleNamespace(cpu=0, wall=0, ticks=0)
-
-    def runner(cpu, wall):
-        options = SimpleNamespace(intra_op_num_threads=threads)
-        work = lambda *_: vars(now).update(cpu=now.cpu + cpu, wall=now.wall + wall)  # noqa: E731
-        return SimpleNamespace(session=SimpleNamespace(run=work, get_session_options=lambda: options))
-
-    ticks = iter([0, tick, 2 * tick])
-    clocks = SimpleNamespace(thread_time=lambda: now.cpu, perf_counter=lambda: now.wall, thread_time_ns=ticks.__next__)
-    monkeypatch.setattr("ortquant_fixes.measure.timing.time", clocks)
-    assert time_against(runner(2, 2), runner(1, 4), SimpleNamespace(spread=lambda _: [{}]), 1).ratio == ratio
 
 
 def ranked(harm, encoded=()):

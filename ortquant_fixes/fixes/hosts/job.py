@@ -30,6 +30,7 @@ from ortquant_fixes.graph.snapshot import observe_model
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.patching.fix import Host, Patch, Stage
 from ortquant_fixes.patching.selection import bind, current, run_steps, steps
+from ortquant_fixes.runtime import worker
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 from ortquant_fixes.storage import saving
 from ortquant_fixes.storage.loading import label
@@ -110,6 +111,7 @@ def _quantize(proceed: Any, *args: Any, **kwargs: Any) -> Any:
     extra = arguments["extra_options"] or {}
     is_static = "calibration_data_reader" in arguments
     request = Request.of_entry_point(arguments, passed={*list(arguments)[: len(args)], *kwargs})
+    worker.start()  # It gets ready while the model is loaded and calibrated.
     with weights.scratch() as store:
         model = open_model(source, store)
         run_steps(ON_LOAD, model, label(source), is_static and arguments["calibration_data_reader"] is not None)

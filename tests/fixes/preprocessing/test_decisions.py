@@ -254,9 +254,9 @@ def test_a_library_that_is_missing_or_no_library_is_refused():
 
 
 def test_a_session_that_only_loads_neither_packs_weights_nor_logs():
-    settings = sessions.options_for_loading(sessions.BASIC)
+    settings = sessions.for_loading(sessions.BASIC).session_options()
     assert settings.get_session_config_entry("session.disable_prepacking") == "1" and not settings.enable_mem_pattern
-    assert (settings.graph_optimization_level, settings.log_severity_level) == (sessions.BASIC, 4)
+    assert (int(settings.graph_optimization_level), settings.log_severity_level) == (sessions.BASIC, 4)
 
 
 @needs_quantizer

@@ -15,14 +15,14 @@ pytestmark = needs_quantizer
 
 def failing_to_load(monkeypatch, is_bad):
     """An optimizer with a fault of a kind that no fix knows."""
-    real = sessions.open_session
+    real = sessions.Session
 
-    def open_session(model, *args, **kwargs):
+    def session(model, *args, **kwargs):
         if not isinstance(model, bytes) and is_bad(onnx.load(model, load_external_data=False)):
             raise RuntimeError("a fusion went wrong")
         return real(model, *args, **kwargs)
 
-    monkeypatch.setattr(sessions, "open_session", open_session)
+    monkeypatch.setattr(sessions, "Session", session)
 
 
 def test_only_the_operators_that_a_session_fails_on_stay_float(monkeypatch):

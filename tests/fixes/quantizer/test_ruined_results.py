@@ -197,8 +197,8 @@ def spoiling_optimized_runs(monkeypatch, spoil):
     real = Runner.run
 
     def spoilt(runner, *arguments):
-        is_optimized = int(runner.session.get_session_options().graph_optimization_level) > 0
-        is_signed = b"x_zero_point" in (data := open(runner.session._model_path, "rb").read()) and signed(data)  # noqa: SIM115
+        is_optimized = runner.session.settings.level > 0
+        is_signed = b"x_zero_point" in (data := open(runner.session._model, "rb").read()) and signed(data)  # noqa: SIM115
         results = real(runner, *arguments)
         return spoil(runner, results) if is_optimized and is_signed else results
 
