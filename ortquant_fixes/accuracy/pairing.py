@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,13 @@ from ortquant_fixes.graph.types import dims_of
 from ortquant_fixes.runtime.running import Feed
 
 _IGNORED = -1
+
+
+@dataclass(frozen=True)
+class DecoderPair(Pair):
+    """A pair with a row for each token, of which generation reads only each sequence's last."""
+
+    is_last: NDArray[np.bool_] | None = None  # One for each token that the attention mask shows.
 
 
 def _text_input(feed: Feed, name: str) -> NDArray[Any] | None:
@@ -36,6 +43,20 @@ def _visible(feed: Feed, shape: tuple[int, ...]) -> NDArray[np.bool_] | None:
         mask = mask[:, -tokens.shape[1] :]
     is_plain = mask.shape == shape[:2] and np.isin(mask, (0, 1)).all()
     return mask.astype(bool) if is_plain else None
+
+
+def _last_tokens(feed: Feed, shape: tuple[int, ...]) -> NDArray[np.bool_] | None:
+    """Mark the last visible token of each sequence. Return None unless the output has a row for each input token."""
+    inputs = (
+        array
+        for name, array in feed.items()
+        if isinstance(array, np.ndarray) and "mask" not in name.lower()
+        if (array.ndim == 2 and array.dtype.kind in "iu") or "embed" in name.lower()
+    )
+    if len(shape) < 2 or not any(array.shape[:2] == shape[:2] for array in inputs):
+        return None
+    visible = np.ones(shape[:2], bool) if (mask := _visible(feed, shape)) is None else mask
+    return np.asarray(visible & (visible.cumsum(1) == visible.sum(1, keepdims=True)))
 
 
 def _next_tokens(feed: Feed, shape: tuple[int, ...], visible: NDArray[np.bool_] | None) -> NDArray[Any] | None:
@@ -112,6 +133,12 @@ def _part(array: NDArray[Any], where: NDArray[np.bool_]) -> NDArray[Any]:
     return np.asarray(array[where].reshape(-1, longest if np.isin(lengths, (0, longest)).all() else lengths.sum()))
 
 
+def _of_decoder(pair: Pair, is_last: NDArray[np.bool_] | None) -> Pair:
+    if is_last is None:
+        return pair
+    return DecoderPair(**{each.name: getattr(pair, each.name) for each in fields(pair)}, is_last=is_last.ravel())
+
+
 class Pairing:
     """`names` are the outputs to judge, and `state` those that are fed back as input.
 
@@ -130,6 +157,8 @@ class Pairing:
         self._one_number: dict[str, bool] = {}
         self.hid_padding = False
         self.has_cache = any(map(outputs.CACHE_NAMES.match, self.state))
+        # Whether only each sequence's last token is an answer, as in a decoder that is run step by step.
+        self.reads_last_token = bool(outputs.state_outputs(graph) if wanted else self.state)
 
     def _hide_padding(self, name: str, feed: Feed, array: NDArray[Any]) -> tuple[NDArray[Any], Any]:
         """The array without what the mask hides, and which tokens are left, if rows were taken out."""
@@ -207,14 +236,17 @@ class Pairing:
         following = _next_tokens(feed, whole.shape, _visible(feed, whole.shape))
         labels, following = _of_visible(labels, visible), _of_visible(following, visible)
         pair = self._pair(name, before, after, axis is not None, sizes, name in self.embeddings)
-        yield name, replace(pair, labels=labels, next_tokens=following)
+        is_per_token = self.reads_last_token and whole.ndim > 1 + (axis is not None)
+        is_last = _of_visible(_last_tokens(feed, whole.shape), visible) if is_per_token else None
+        yield name, _of_decoder(replace(pair, labels=labels, next_tokens=following), is_last)
         if numbers is not None:
             numbers = numbers if visible is None else numbers[visible]
             for part in self.parts[name]:
                 if (where := numbers == self._numbers[part]).any():
                     key, first, second = f"{name}[{part}]", _part(before, where), _part(after, where)
                     has_choice = axis is not None and first.shape[1] > 1
-                    yield key, self._pair(key, first, second, has_choice, _rows(sizes, where), name in self.embeddings)
+                    pair = self._pair(key, first, second, has_choice, _rows(sizes, where), name in self.embeddings)
+                    yield key, _of_decoder(pair, is_last)
 
     def _pair(
         self, key: str, first: NDArray[Any], second: NDArray[Any], has_choice: bool, sizes: Any, is_embedding: bool

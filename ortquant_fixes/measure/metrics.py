@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ortquant_fixes.accuracy.error import MOST_DECIBELS, Pair, class_rows, decibels
+from ortquant_fixes.accuracy.pairing import DecoderPair
 from ortquant_fixes.measure.bounds import Losses, Shares
 from ortquant_fixes.measure.tasks.detections import Detections
 from ortquant_fixes.measure.tasks.masks import Masks
@@ -29,8 +30,10 @@ def _count(flags: NDArray[Any]) -> int:
 def _changed_answers(pair: Pair) -> Loss:
     if not pair.has_classes:
         return None
-    expected, actual = pair.answers
-    return _count(expected != actual), len(expected)
+    changed = np.not_equal(*pair.answers)
+    if isinstance(pair, DecoderPair) and pair.is_last is not None and not changed.size % pair.is_last.size:
+        changed = changed.reshape(pair.is_last.size, -1)[pair.is_last]
+    return _count(changed), changed.size
 
 
 def _cosine_distance(pair: Pair) -> Loss:
@@ -148,7 +151,7 @@ AGREEMENT = {
         complement,
         lambda target: 0 < target <= 1,
         "classes, or one probability a row; for an embedding use cosine, and for one logit add `,threshold=0`",
-        settings=("axis", "threshold"),
+        settings=("axis", "threshold", "tokens"),
         are_counts=True,
         judges_answers=True,
     ),

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ortquant_fixes.accuracy.pairing import as_array
+from ortquant_fixes.accuracy.pairing import DecoderPair, as_array
 from ortquant_fixes.accuracy.reference import Outputs, Reference
+from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.measure.metrics import METRICS, Metric
 from ortquant_fixes.measure.targets import Target
 from ortquant_fixes.measure.tasks.detections import Detections
@@ -59,12 +60,16 @@ def study(reference: Reference, runs: Iterable[tuple[Feed, Outputs]], target: Ta
     """This also tells the reference's pairing what it has found."""
     pairing, feeds, size = reference.pairing, [], 0
     outputs, values = defaultdict[str, list[Any]](list), defaultdict[str, list[Any]](list)
+    if target and "tokens" in target.settings:
+        pairing.reads_last_token = target.settings.choice("tokens", ("last", "all"), "") == "last"
+    has_prompts = False
     for feed, expected in runs:
         feeds.append(feed)
         for name in pairing.names:
             outputs[name].append(as_array(expected[name]))
             size += outputs[name][-1].nbytes
         for key, pair in reference.pairs(feed, expected, expected).items():
+            has_prompts |= isinstance(pair, DecoderPair) and pair.has_classes and not np.all(pair.is_last)
             if pair and pair.is_float:
                 values[key].append(pair.expected)
         if size > _MOST_BYTES:
@@ -74,13 +79,18 @@ def study(reference: Reference, runs: Iterable[tuple[Feed, Outputs]], target: Ta
     pairing.thresholds = {key: 0.5 for key in found.small if are_probabilities(values[key])}
     if target and target.metric.reading:
         found.task, found.readings = target.metric, target.metric.reading.find(evidence, target.settings)
+        if doubt := next((each.doubt for each in found.readings if each.doubt), None):
+            raise OrtQuantError(f"The target {target.name} cannot tell how to read the model's outputs. {doubt}")
     elif not (target and target.settings):
         found.task = METRICS["detections"]
         found.readings = [each for each in Detections.find(evidence, Settings()) if each.is_unmistakable]
-    found.assumptions = [each.assumed for each in found.readings]
     found.answerless = pairing.keys_of(name for each in found.readings for name in each.outputs)
-    if target is None or target.metric is found.task:
+    found.readings = [each for each in found.readings if not each.doubt]
+    found.assumptions = [each.assumed for each in found.readings]
+    if found.readings and (target is None or target.metric is found.task):
         found.read = set(found.answerless)
+    if has_prompts and (target is None or target.metric is METRICS["top1"]):
+        found.assumptions.append("Top-1 counts only the token that generation reads in each step, with tokens=last.")
     if target and target.metric.are_counts and not target.metric.reading:
         keys = [key for key in values if key not in found.answerless]
         found.assumptions += _settle_answers(evidence, target.settings, keys)

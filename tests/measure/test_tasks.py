@@ -71,6 +71,19 @@ LAYOUTS = {
     "yolov10": lambda corners, _, score, label, __: join(corners, score, label),
     "yolov7": lambda corners, _, score, label, __: join(0 * label, corners, label, score)[0],
     "paddle": lambda corners, _, score, label, __: join(label, score, corners)[0],
+    "yolov5-channels-first": lambda _, centred, score, __, hot: join(centred, score, hot * 0.99).swapaxes(1, 2),
+    "yolov6": lambda _, centred, score, __, hot: join(centred, score**0, hot * score),
+    "yolox-suppressed": lambda corners, _, score, label, __: join(corners, score, 0.99 * score**0, label)[0],
+    "pinto": lambda corners, _, score, label, __: join(0 * label, label, corners, score)[0],
+    "label-before-score": lambda corners, _, score, label, __: join(corners, label, score),
+    "yolov4": lambda corners, _, score, __, hot: {"boxes": corners[:, :, None] / 640, "confs": hot * score},
+    "objectness-apart": lambda corners, _, score, __, hot: {"p": score, "q": corners, "r": hot * 0.99},
+    "objectness-logits": lambda corners, _, score, __, hot: {
+        "obj": np.log(score / (1 - score)),
+        "boxes": corners,
+        "cls": hot * 0.99,
+    },
+    "classes-apart": lambda corners, _, score, __, hot: {"boxes": join(corners, score), "r": hot * 0.99},
     "mmdet": lambda corners, _, score, label, __: {"dets": join(corners, score), "labels": label[..., 0].astype(int)},
     "torchvision": lambda corners, _, score, label, __: {
         "p": label.ravel().astype(int),
@@ -95,6 +108,71 @@ def test_the_same_objects_score_alike_in_every_layout(name):
     assert not any(scores["top1"] for scores in result.comparison.agreement.values())
     settings = result.comparison.assumptions[0].partition(" with ")[2].partition(". ")[0].rstrip(".")
     assert judged(f"detections=0.9,{settings}", *sides).score == result.score
+
+
+ORIENTED = {
+    "raw": lambda box, score, label, angle: join(box, (label == np.arange(3)) * score, angle).swapaxes(1, 2),
+    "suppressed": lambda box, score, label, angle: np.pad(join(box, score, label, angle), [(0, 0), (0, 288), (0, 0)]),
+    "angle-first": lambda box, score, label, angle: join(box, angle, score, label),
+    "degrees": lambda box, score, label, angle: join(box, score, label, np.degrees(angle)),
+    "mmrotate": lambda box, score, label, angle: {"dets": join(box, angle, score), "labels": label[..., 0].astype(int)},
+    "apart": lambda box, score, label, angle: {"boxes": box, "angle": angle, "s": (label == np.arange(3)) * score},
+}
+
+
+@pytest.mark.parametrize("name", ORIENTED)
+def test_oriented_boxes_are_matched_with_their_angles(name):
+    _, box, score, label, _ = parts(OBJECTS)
+    box[..., 3] = 8
+
+    def table(shift=0.0, turn=0.0):
+        return ORIENTED[name](box + np.array([shift, shift, 0, 0]), score, label, 0 * score + 1.2 + turn)
+
+    scores = [judged("detections=0.9", table(), other).score for other in (table(0.1), table(0, np.pi), table(0, 1))]
+    assert scores == [1, 1, 0]
+
+
+def dense_head(boxes, classes=3):
+    """A table with 200 candidates, of which three are objects."""
+    scores = np.full((200, classes), 0.001)
+    scores[[3, 50, 120], [0, 1, 2]] = 0.9
+    return join(boxes, scores)[None]
+
+
+def uniform(low, high, columns=4):
+    return np.random.default_rng(0).uniform(low, high, (200, columns))
+
+
+DECODED = uniform([50, 50, 20, 20], [600, 600, 90, 90])
+
+
+@pytest.mark.parametrize(
+    "boxes",
+    [uniform([-0.5, -0.5, 0.5, 0.5], [1.5, 1.5, 2, 2]), uniform(-1, 1), uniform(0, 15), uniform(0, 200), uniform(0, 1)],
+    ids=["yolox", "anchor-offsets", "distances-in-cells", "distances-in-pixels", "sigmoids"],
+)
+def test_boxes_that_are_not_decoded_are_refused(boxes):
+    table = dense_head(boxes)
+    with refuses("do not look decoded.*`,box=xyxy`"):
+        judged("detections=0.9", table, np.roll(table, 64, 1))
+    assert judged("detections=0.9,box=cxcywh", table, table).score == 1
+    assert "F1" not in str(report.facts(judged(None, table, table)))
+
+
+@pytest.mark.parametrize(
+    ("outputs", "setting"),
+    [
+        (join(DECODED, uniform(0, 0.5, 2))[None], "columns=box+classes:2"),
+        (join(dense_head(DECODED), uniform(0.3, 1, 1)[None]), "columns=box+classes:3+angle"),
+        ({"p": DECODED[None], "q": dense_head(DECODED)[..., 4:], "r": uniform(-5, 5, 1)[None]}, "objectness=r"),
+        ({"p": dense_head(DECODED), "q": dense_head(DECODED)[:, :100]}, "boxes=p"),
+    ],
+    ids=["objectness-or-class", "angle-or-class", "unknown-output", "several-heads"],
+)
+def test_a_layout_that_the_values_do_not_confirm_is_refused_until_it_is_given(outputs, setting):
+    with refuses(f"cannot tell how to read.*`,{setting.partition('=')[0]}="):
+        judged("detections=0.9", outputs, outputs)
+    assert judged(f"detections=0.9,{setting}", outputs, outputs).score == 1
 
 
 def test_a_detector_may_give_any_number_of_objects():
@@ -181,6 +259,51 @@ def test_maps_overlap_above_their_threshold():
     assert judged("mask=0.9,threshold=0.3", first, second).score == 3 / 5
     assert judged("mask=0.9", 9 * first - 4, 9 * second - 4).score == 2 / 5
     assert judged("mask=0.9", first > 0.5, second > 0.5).score == 2 / 5
+
+
+SHADES = np.linspace(0.001, 0.999, 400).reshape(1, 1, 20, 20)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [lambda a: a * 255, lambda a: (a * 255).round().astype(int), lambda a: a * 1.06 - 0.03, lambda a: a * 265 - 5],
+    ids=["255", "whole", "overshoot", "255-overshoot"],
+)
+def test_a_map_is_cut_in_the_middle_of_its_range(form):
+    assert judged("mask=0.9", form(SHADES), form(1 - SHADES)).score == 0
+    assert judged("mask=0.9", form(SHADES), form(SHADES * 0.99)).score > 0.98
+
+
+@pytest.mark.parametrize(
+    ("values", "threshold"),
+    [(SHADES * 100, 50), (SHADES / 4 + 0.6, 0.7), (np.concatenate([SHADES * 9 - 7, SHADES * 9 - 8], 1), 0)],
+    ids=["percent", "all-above", "separate-logits"],
+)
+def test_a_map_whose_threshold_does_not_show_is_refused_until_it_is_given(values, threshold):
+    with refuses("cannot tell how to read.*`,threshold="):
+        judged("mask=0.9", values, values)
+    assert judged(f"mask=0.9,threshold={threshold}", values, values - 1000).score == 0
+
+
+def decoder_verdict(target, tokens, mask, **options):
+    """The second model is wrong after the token 3, and right after any other."""
+    text = """g (int64[B, T] input_ids, int64[B, S] attention_mask, float[B, P, 4] past_key)
+        => (float[B, T, 4] logits, float[B, Q, 4] present_key) {
+        h = Gather(table, input_ids)  present_key = Concat<axis = 1>(past_key, h)  logits = MatMul(h, w) }"""
+    for name, rows in (("a", [0, 1, 2, 3]), ("b", [0, 1, 2, 0])):
+        onnx.save(probing.model(text, table=np.eye(4, dtype="f"), w=np.eye(4, dtype="f")[rows]), f"{name}.onnx")
+    feed = {"input_ids": np.int64(tokens), "attention_mask": np.int64(mask)}
+    feeds = [feed | {"past_key": np.full((len(tokens), 1, 4), n, "f")} for n in range(3)]
+    return compare("a.onnx", "b.onnx", feeds, target=target, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"outputs": ["logits"]}])
+def test_top1_of_a_decoder_counts_the_last_token_of_each_sequence(options):
+    tokens, mask = [[0, 1, 2, 1, 3], [1, 2, 3, 0, 0], [3, 3, 0, 1, 2]], [[1] * 6, [1, 1, 1, 1, 0, 0], [0] * 3 + [1] * 3]
+    result = decoder_verdict("top1=0.8", tokens, mask, **options)
+    assert result.score == pytest.approx(1 / 3) and "tokens=last" in result.comparison.assumptions[0]
+    assert decoder_verdict("top1=0.8,tokens=all", tokens, mask, **options).score == pytest.approx(9 / 11)
+    assert decoder_verdict("top1=0.8", [[0, 1, 3]], [[1] * 4], **options).score == 0
 
 
 @pytest.mark.parametrize(

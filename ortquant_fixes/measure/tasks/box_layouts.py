@@ -2,19 +2,34 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.measure.tasks.reading import Array, Arrays, Evidence, Settings, are_probabilities, spelt
 
 SCORE_COLUMNS = ("classes", "score", "objectness")
 _MOST_TRIED = 8
-_COLUMN = re.compile(r"(box|objectness|score|label|classes|skip)(?::([1-9]\d*))?")
-# Of tables that have been through suppression: YOLOv10's, YOLOv7's, OpenVINO's and PaddleDetection's.
-_FINISHED = ("box+score+label", "skip+box+label+score", "skip+label+score+box", "label+score+box")
+_COLUMN = re.compile(r"(box|angle|objectness|score|label|classes|skip)(?::([1-9]\d*))?")
+# Tables that have been through suppression. Those that begin with whole numbers always hold corners.
+_FINISHED = (
+    "box+score+label",  # YOLOv10, and Ultralytics with nms=True.
+    "skip+label+box+score",  # PINTO's model zoo.
+    "skip+box+label+score",  # YOLOv7.
+    "skip+label+score+box",  # OpenVINO.
+    "label+score+box",  # PaddleDetection.
+    "box+label+score",
+    "box+objectness+score+label",  # YOLOX.
+    "box+angle+score+label",  # Oriented YOLOv5, and MMRotate with its labels in an output of their own.
+)
+_HIGH, _QUIET = 0.25, 0.01  # Scores.
+_OBJECTNESS_NAMES, _ANGLE_NAMES = re.compile("obj|conf|cent(er|re)ness|score"), re.compile("angle|theta|rot")
+_CLASS_NAMES = re.compile("cls|class|logit")
+_GIVE_COLUMNS = "Add the layout to the target, as `,columns=box+objectness+classes:{}` or `,columns=box+classes:{}`."
 
 
 def _places(columns: str, width: int) -> dict[str, slice] | None:
@@ -40,14 +55,19 @@ class Layout:
     scores: str = ""
     labels: str = ""
     scores_come_first: bool = False  # Whether their classes lie before their boxes.
+    objectness: str = ""
+    angle: str = ""
+    doubt: str = ""  # Why the values do not confirm this layout.
 
     @property
     def outputs(self) -> list[str]:
-        return list(filter(None, (self.boxes, self.scores, self.labels)))
+        return list(filter(None, (self.boxes, self.angle, self.objectness, self.scores, self.labels)))
 
     @property
     def settings(self) -> str:
-        names = {key: name for key in ("boxes", "scores", "labels") if (name := getattr(self, key))}
+        names = {
+            key: name for key in ("boxes", "angle", "objectness", "scores", "labels") if (name := getattr(self, key))
+        }
         return spelt(**names, axis=self.axis, columns=self.columns)
 
     def tables(self, outputs: Arrays) -> Array:
@@ -56,6 +76,7 @@ class Layout:
         if not boxes.size:
             return np.empty((0, 0, 0))
         parts = [boxes.reshape(len(boxes) if boxes.ndim > 2 else 1, -1, boxes.shape[-1])]
+        parts += [outputs[name] for name in (self.angle, self.objectness) if name]
         if self.scores:
             parts.append(outputs[self.scores].swapaxes(-1, -2) if self.scores_come_first else outputs[self.scores])
         if self.labels:
@@ -80,46 +101,144 @@ def _are_scores(values: Array) -> bool:
     return are_probabilities([values[values != -1]])  # -1 marks an unused row.
 
 
-def _columns_of_table(rows: Array, columns_come_last: bool) -> str:
+def are_corners(boxes: Array) -> bool:
+    """Return whether the second corner lies beyond the first. Rows that only fill the table do not count."""
+    used = boxes[(boxes != boxes[:, :1]).any(1)]
+    return not used.size or bool((used[:, 2:] >= used[:, :2]).all(1).mean() > 0.95)
+
+
+def _fits(rows: Array, columns: str) -> bool:
+    """Return whether the values are those of a table with these columns that has been through suppression."""
+    if not (places := _places(columns, rows.shape[1])):
+        return False
+    found = {name: rows[:, place] for name, place in places.items()}
+    is_ours = "angle" not in found or not _are_scores(found["angle"])
+    if columns.startswith(("skip", "label")):
+        is_ours = are_corners(found["box"])
+    elif columns != _FINISHED[0]:  # Raw heads with a few classes, or with key points, begin alike.
+        is_ours &= max(place.stop for place in places.values()) == rows.shape[1]
+        if "objectness" in found:
+            is_ours &= are_corners(found["box"]) and bool(_is_objectness(found["objectness"][:, 0], found["score"]))
+    return (
+        is_ours
+        and all(_is_whole(found[name]) for name in ("skip", "label") if name in found)
+        and all(_are_scores(found[name]) and found[name].any() for name in SCORE_COLUMNS if name in found)
+    )
+
+
+def _is_objectness(first: Array, classes: Array, is_usual: bool = True) -> bool | None:
+    """Return whether `first` multiplies the classes' scores, or is one of them. None if the values do not tell.
+
+    Where an objectness is high, some class is high too. `is_usual` is False for a shape that seldom has one.
+    """
+    best = classes.max(1)
+    is_high, has_class = first > _HIGH, best > _HIGH
+    if not is_high.any():
+        return bool(np.median(best) > _HIGH)
+    if is_high.all() and not has_class.all():  # YOLOv6 has a column of ones.
+        return True
+    share = has_class[is_high].mean()
+    if share < 1 / 4:
+        return False
+    # Beside an objectness, classes are seldom quiet in the background. A last column that never is may be an angle.
+    has_loud_end = classes.shape[1] > 1 and np.median(classes[:, -1]) > _HIGH
+    rest = classes[:, :-1].max(1) if has_loud_end else best
+    stand_alone = np.median(rest) < _QUIET and ((rest > _HIGH) & ~is_high).any()
+    return None if share < 3 / 4 or (stand_alone and (has_loud_end or not is_usual)) else True
+
+
+def _columns_of_table(rows: Array, columns_come_last: bool) -> tuple[str, str]:
+    """Return the columns of a table that holds both boxes and scores, and any doubt about them."""
+    if columns := next((each for each in _FINISHED if _fits(rows, each)), ""):
+        return columns, ""
     width = rows.shape[1]
-    for columns in _FINISHED:
-        if places := _places(columns, width):
-            whole = (rows[:, places[name]] for name in ("skip", "label") if name in places)
-            if all(map(_is_whole, whole)) and _are_scores(scores := rows[:, places["score"]]) and scores.any():
-                return columns
     count = next((place for place in range(4, width) if not _are_scores(rows[:, place])), width) - 4
     if count < 2:
-        return "box+score" if count == 1 else ""
-    # YOLOv5 and its kin have their columns last. Where the first score is high, that of some class is too.
-    likely = rows[rows[:, 4] > rows[:, 4].max() / 2, 5 : 4 + count]
-    if columns_come_last and likely.size and np.median(likely.max(1)) > rows[:, 4].max() / 4:
-        return f"box+objectness+classes:{count - 1}"
-    return f"box+classes:{count}"
+        return "box+score" if count == 1 else "", ""
+    verdict = _is_objectness(rows[:, 4], rows[:, 5 : 4 + count], columns_come_last)
+    doubt = f"The fifth column may be an objectness or a class. {_GIVE_COLUMNS.format(count - 1, count)}"
+    return f"box+objectness+classes:{count - 1}" if verdict else f"box+classes:{count}", doubt * (verdict is None)
 
 
-def _partners(evidence: Evidence, boxes: str, axis: int, settings: Settings) -> tuple[str, str, bool]:
-    """The outputs with the scores and the labels of these boxes, and whether the scores' classes come first."""
+def _with_last_columns(layout: Layout, rows: Array) -> Layout:
+    """Read one more column after centres and sizes as their angle, and doubt a layout that leaves out a label."""
+    if not (places := layout.places(rows.shape[1])):
+        return layout
+    rest = rows[:, max(place.stop for place in places.values()) :]
+    if "label" not in places and any(_is_whole(each) and 0 <= each.min() < each.max() for each in rest.T[:3]):
+        doubt = f"Whole numbers follow the columns {layout.columns}. Add the layout to the target, as `,columns=`."
+        return replace(layout, doubt=doubt)
+    if rest.shape[1] == 1 and "angle" not in places and not are_corners(rows[:, places["box"]]):
+        return replace(layout, columns=f"{layout.columns}+angle")
+    return layout
+
+
+def _named(names: Sequence[str], pattern: re.Pattern[str]) -> str:
+    return next((name for name in names if pattern.search(name.lower())), "")
+
+
+def _partners(evidence: Evidence, boxes: str, axis: int, settings: Settings) -> Layout:
+    """Return a layout, without its columns, that names the other outputs with a value for each of these boxes."""
     shape = evidence.example(boxes).shape
-    lead = shape[:axis] + shape[axis + 1 :]
-    scores, labels, come_first = [], [], {}
+    lead, width = shape[:axis] + shape[axis + 1 :], shape[axis]
+    lead = lead[:2] if lead[2:] == (1,) else lead  # YOLOv4's boxes have an axis for the classes that share them.
+    scores, labels, singles, come_first = [], [], [], {}
     for name in (name for name in evidence.outputs if name != boxes):
         example = evidence.example(name)
         if example.dtype.kind not in "iuf":
             continue
-        is_single = example.size == np.prod(lead)
+        is_single = example.size == math.prod(lead)
         come_first[name] = not is_single and example.shape[:-1] != lead
         if is_single and all(map(_is_whole, evidence.outputs[name])):
             labels.append(name)
         elif is_single or lead in (example.shape[:-1], example.shape[:-2] + example.shape[-1:]):
             scores.append(name)
-    scores.sort(
-        key=lambda name: (not are_probabilities(evidence.outputs[name]), not re.search("scor|logit|conf", name))
-    )
-    labels.sort(key=lambda name: not re.search("label|class", name))
+            singles += [name] * is_single
     fitting = [*scores, *labels]
-    chosen = settings.choice("scores", fitting, scores[0] if scores and shape[axis] == 4 else "")
-    label = settings.choice("labels", fitting, labels[0] if labels and shape[axis] <= 5 else "")
-    return chosen, label, come_first.get(chosen, False)
+    labels.sort(key=lambda name: not re.search("label|class", name))
+    label = settings.choice("labels", fitting, labels[0] if labels and width <= 6 else "")
+    angle = settings.choice("angle", singles, _named(singles, _ANGLE_NAMES) if width == 4 else "")
+    probable = [name for name in scores if are_probabilities(evidence.outputs[name])]
+    classes = [name for name in scores if name not in singles and (name in probable or _named([name], _CLASS_NAMES))]
+    scores = [name for name in scores if name not in (angle, settings.get("objectness"))]
+    scores.sort(
+        key=lambda n: (not label and n not in classes, n not in probable, not re.search("scor|logit|conf", n.lower()))
+    )
+    has_own = width > 5 or (width == 5 and _are_scores(np.take(evidence.example(boxes), 4, axis)))
+    is_apart = scores and (not has_own or (width == 5 and not label and scores[0] in classes))
+    chosen = settings.choice("scores", fitting, scores[0] if is_apart else "")
+    layout = Layout(boxes, axis, "", chosen, label, come_first.get(chosen, False), angle=angle)
+    others = [name for name in singles if name not in layout.outputs]
+    if "objectness" in settings:
+        named = settings.choice("objectness", [*others, "none"], "")
+        return replace(layout, objectness="" if named == "none" else named)
+    return _with_objectness(layout, evidence, others) if chosen and others and not label and width == 4 else layout
+
+
+def _with_objectness(layout: Layout, evidence: Evidence, others: Sequence[str]) -> Layout:
+    """Take the one further output with a number for each box for the objectness, if its name or values agree."""
+    found = replace(layout, objectness=others[0])
+    if len(others) == 1:
+        values = found.rows(evidence)[:, 4 + bool(layout.angle) :]
+        if _named(others, _OBJECTNESS_NAMES) or (_are_scores(values) and _is_objectness(values[:, 0], values[:, 1:])):
+            return found
+    doubt = (
+        f"{others[0]!r} has a number for each box, which may multiply its scores. "
+        f"Add `,objectness={others[0]}` or `,objectness=none` to the target."
+    )
+    return replace(layout, doubt=doubt)
+
+
+def _with_columns(layout: Layout, evidence: Evidence, rows: Array) -> Layout:
+    example = evidence.example(layout.boxes)
+    if not layout.scores:
+        columns, doubt = _columns_of_table(rows, layout.axis == example.ndim - 1)
+        return _with_last_columns(replace(layout, columns=columns, doubt=doubt), rows)
+    fifth = ["objectness" if _are_scores(rows[:, 4]) else "angle"] * (example.shape[layout.axis] == 5)
+    before = ["box", *fifth, *(key for key in ("angle", "objectness") if getattr(layout, key))]
+    count = rows.shape[1] - 3 - len(before) - bool(layout.labels)
+    scores = "score" if count == 1 else f"classes:{count}"
+    return replace(layout, columns="+".join([*before, scores, *["label"] * bool(layout.labels)]))
 
 
 def _column_axes(arrays: Sequence[Array], settings: Settings) -> list[int]:
@@ -144,22 +263,20 @@ def _layouts(evidence: Evidence, settings: Settings) -> Iterator[tuple[Layout, b
     )
     for name in [settings.choice("boxes", names, "")] if "boxes" in settings else names[:_MOST_TRIED]:
         for axis in _column_axes(evidence.outputs[name], settings):
-            scores, labels, come_first = _partners(evidence, name, axis, settings)
             try:
-                rows = Layout(name, axis, "", scores, labels, come_first).rows(evidence)
+                layout = _partners(evidence, name, axis, settings)
+                rows = layout.rows(evidence)
+            except OrtQuantError:
+                raise
             except ValueError:  # Their sizes went together in one sample by chance.
                 continue
-            width, example = rows.shape[1], evidence.example(name)
             if "columns" in settings:
-                columns = settings["columns"]
-            elif scores:
-                count = width - 4 - bool(labels)
-                columns = ("box+score" if count == 1 else f"box+classes:{count}") + "+label" * bool(labels)
+                layout = replace(layout, columns=settings["columns"])
             else:
-                columns = _columns_of_table(rows, axis == example.ndim - 1)
-            if places := _places(columns, width):
+                layout = _with_columns(layout, evidence, rows)
+            if places := layout.places(rows.shape[1]):
                 are_scores = (_are_scores(rows[:, places[key]]) for key in places.keys() & SCORE_COLUMNS)
-                yield Layout(name, axis, columns, scores, labels, come_first), bool(scores) or all(are_scores)
+                yield layout, bool(layout.scores) or all(are_scores)
 
 
 def find_layout(evidence: Evidence, settings: Settings) -> Layout | None:

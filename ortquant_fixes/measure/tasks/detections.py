@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ortquant_fixes.measure.tasks.box_layouts import SCORE_COLUMNS, Layout, find_layout
+from ortquant_fixes.measure.tasks.box_layouts import SCORE_COLUMNS, Layout, are_corners, find_layout
 from ortquant_fixes.measure.tasks.reading import (
     Array,
     Arrays,
@@ -21,21 +21,55 @@ from ortquant_fixes.measure.tasks.reading import (
 )
 
 _MOST_CANDIDATES, _MOST_OBJECTS = 3000, 300
+_DENSE = 64  # With so many candidates an image, most are small and they lie all over it.
+_MOST_NORMALIZED, _LEAST_PIXELS = 1.5, 24
+_GRID = np.stack(np.meshgrid(*[(np.arange(24) + 0.5) / 24 - 0.5] * 2), -1).reshape(-1, 2) @ [1, 1j]
+
+
+def _turned_intersections(boxes: Array, box: Array) -> Array:
+    """Estimate the area that each oriented box shares with `box`, from a grid of points in the latter."""
+    both = np.vstack([box, boxes])
+    centres, sizes = (both[:, :2] + both[:, 2:4]) @ [0.5, 0.5j], (both[:, 2:4] - both[:, :2]) @ [1, 1j]
+    turns, areas = np.exp(1j * both[:, 4]), np.zeros(len(both))
+    points = centres[0] + (_GRID.real * sizes[0].real + 1j * _GRID.imag * sizes[0].imag) * turns[0]
+    near = np.abs(centres - centres[0]) < (np.abs(sizes) + np.abs(sizes[0])) / 2
+    seen, halves = (points - centres[near, None]) / turns[near, None], sizes[near, None] / 2
+    areas[near] = ((np.abs(seen.real) <= halves.real) & (np.abs(seen.imag) <= halves.imag)).mean(1)
+    return np.asarray(np.minimum(areas * sizes[0].real * sizes[0].imag, sizes.real * sizes.imag)[1:])
+
+
+def _why_not_decoded(boxes: Array, has_corners: bool, is_dense: bool) -> str:
+    """Return what shows that these are offsets or distances from a cell or an anchor, or else an empty text."""
+    if not boxes.size:
+        return ""
+    first, second, extent = boxes[:, :2], boxes[:, 2:], np.quantile(boxes, 0.99)
+    centres, sizes = ((first + second) / 2, second - first) if has_corners else (first, second)
+    if (np.hstack([centres, sizes]) < -0.02 * abs(extent)).any(1).mean() > 0.05:
+        return "many have a negative centre or size"
+    if _MOST_NORMALIZED < extent < _LEAST_PIXELS:
+        return f"they reach {extent:.3g}, which suits neither pixels nor shares of the image"
+    if is_dense and (np.median(sizes, 0) > 0.7 * np.median(centres, 0)).all():
+        return "most of them lie on top of each other"
+    return ""
 
 
 class Objects(NamedTuple):
     """The surest comes first."""
 
-    corners: Array = np.empty((0, 4))
+    corners: Array = np.empty((0, 4))  # A fifth column has the angle by which a box is turned about its centre.
     labels: Array = np.empty(0)
 
     def overlaps(self, corners: Array, label: float) -> Array:
         """Each one's intersection over union with that box, or 0 for another class."""
+        starts, ends = self.corners[:, :2], self.corners[:, 2:4]
         with np.errstate(all="ignore"):
-            sides = np.minimum(self.corners[:, 2:], corners[2:]) - np.maximum(self.corners[:, :2], corners[:2])
-            both = np.maximum(sides, 0).prod(1)
-            areas = (self.corners[:, 2:] - self.corners[:, :2]).prod(1) + (corners[2:] - corners[:2]).prod()
-            shares = np.where((self.corners == corners).all(1), 1, np.nan_to_num(both / (areas - both)))
+            if self.corners.shape[1] > 4:
+                both = _turned_intersections(self.corners, corners)
+            else:
+                both = np.maximum(np.minimum(ends, corners[2:4]) - np.maximum(starts, corners[:2]), 0).prod(1)
+            areas = (ends - starts).prod(1) + (corners[2:4] - corners[:2]).prod()
+            is_same = (self.corners == corners[: self.corners.shape[1]]).all(1)
+            shares = np.where(is_same, 1, np.nan_to_num(both / (areas - both)))
         return np.where(self.labels == label, shares, 0)
 
     def suppressed(self, iou: float) -> Objects:
@@ -60,15 +94,19 @@ class Detections(Reading):
         "decoded boxes and their scores, and samples in which float finds objects "
         "(`,threshold=` lowers the line, and `,columns=` gives the layout)"
     )
-    SETTINGS = ("threshold", "iou", "boxes", "scores", "labels", "axis", "columns", "box", "activation", "background")
+    SETTINGS = (
+        *("threshold", "iou", "boxes", "scores", "labels", "objectness", "angle"),
+        *("axis", "columns", "box", "activation", "background"),
+    )
 
     def __init__(self, layout: Layout, evidence: Evidence, settings: Settings) -> None:
         self.layout, self.name, rows = layout, layout.boxes, layout.rows(evidence)
         self.places = layout.places(rows.shape[1])
         self.threshold, self.iou = settings.number("threshold", 0.25, 0, 1), settings.number("iou", 0.5, 0, 1)
         boxes = rows[:, self.places["box"]]
-        is_ordered = (boxes[:, 2:] >= boxes[:, :2]).all(1).mean() > 0.95
-        self.box = settings.choice("box", ("xyxy", "cxcywh", "xywh"), "xyxy" if is_ordered else "cxcywh")
+        has_corners = "angle" not in self.places and are_corners(boxes)
+        self.box = settings.choice("box", ("xyxy", "cxcywh", "xywh"), "xyxy" if has_corners else "cxcywh")
+        self.in_degrees = "angle" in self.places and np.abs(rows[:, self.places["angle"]]).max() > 2 * np.pi
         self.scores = next(self.places[key] for key in SCORE_COLUMNS if key in self.places)
         scores = rows[:, self.scores]
         are_logits, count = not are_probabilities([scores[scores != -1]]), scores.shape[1]
@@ -77,6 +115,8 @@ class Detections(Reading):
         competes = common is not None and (np.median(scores[:, common]) > 0 if are_logits else add_up_to_one(scores, 1))
         guess = ("softmax" if competes else "sigmoid") if are_logits else "none"
         self.activation = settings.choice("activation", ("none", "sigmoid", "softmax"), guess)
+        objectness = rows[:, self.places.get("objectness", self.scores)]
+        self.has_objectness_logits = not are_probabilities([objectness[objectness != -1]])
         has_background = competes and "objectness" not in self.places
         self.background = settings.index("background", count, common if has_background else None)
         self.outputs = [name for name in evidence.outputs if self._goes_with_objects(name, evidence)]
@@ -84,6 +124,7 @@ class Detections(Reading):
             self.is_unmistakable = "box" in self.name.lower() or bool(np.median(boxes) > 1 and not are_logits)
         else:  # Pixels beside probabilities.
             self.is_unmistakable = bool(np.median(boxes) > 1 and len(rows) > len(evidence.feeds))
+        self.doubt = layout.doubt or self._doubt(rows, evidence, settings)
         chosen = spelt(
             box=self.box, activation=self.activation, background=self.background, threshold=self.threshold, iou=self.iou
         )
@@ -92,6 +133,42 @@ class Detections(Reading):
             self.assumed += f" What else belongs to each object is not judged: {', '.join(others)}."
         if rows.shape[1] > (used := max(place.stop for place in self.places.values())):
             self.assumed += f" The last {rows.shape[1] - used} columns are not judged."
+
+    def _doubt(self, rows: Array, evidence: Evidence, settings: Settings) -> str:
+        """Return why the values contradict a part of the layout that the user did not give, or else an empty text."""
+        boxes, scores = rows[:, self.places["box"]], self._probabilities(rows[:, self.scores])
+        used = boxes[(boxes != boxes[:, :1]).any(1) & (scores.max(1) > 0)]
+        is_dense = "label" not in self.places and len(used) >= _DENSE * len(evidence.feeds)
+        if "box" not in settings and (reason := _why_not_decoded(used, self.box == "xyxy", is_dense)):
+            return (
+                f"The boxes in {self.name!r} do not look decoded, as {reason}. If they are, add their form to the "
+                "target, as `,box=xyxy`, `,box=cxcywh` or `,box=xywh`. If not, export the model with its decoding, or "
+                "use a metric of your own."
+            )
+        if "boxes" not in settings and (twin := next(iter(self._other_heads(evidence)), None)):
+            return (
+                f"{twin!r} may hold further objects, beside those in {self.name!r}. Use a metric of your own, or add "
+                f"`,boxes={self.name}` to the target to judge only those."
+            )
+        shares = (scores > self.threshold).mean(0)
+        stands_out = shares.max() > 1 / 2 and shares.min() < 1 / 10
+        is_plain = "objectness" not in self.places and self.background is None
+        if is_dense and is_plain and not settings.keys() & {"columns", "background"} and stands_out:
+            return (
+                f"With columns={self.layout.columns}, most candidates would be objects of class {shares.argmax()}, "
+                "so that column may be something else. Add `,columns=` or `,background=` to the target."
+            )
+        return ""
+
+    def _other_heads(self, evidence: Evidence) -> list[str]:
+        """Return the unread outputs that are shaped like the boxes, but for their number of candidates."""
+        boxes, axis = evidence.example(self.name), self.layout.axis
+        others = {name: evidence.example(name) for name in evidence.outputs if name not in self.outputs}
+        return [
+            name
+            for name, each in others.items()
+            if each.dtype.kind == "f" and each.ndim == boxes.ndim and each.shape[axis] == boxes.shape[axis]
+        ]
 
     def _goes_with_objects(self, name: str, evidence: Evidence) -> bool:
         """Their count, masks or key points. These change with the objects' order and number, so cannot be compared."""
@@ -118,14 +195,17 @@ class Detections(Reading):
         labels = rows[:, self.places["label"].start] if "label" in self.places else scores.argmax(1)
         best = scores.max(1)
         if self.places.get("objectness", self.scores) != self.scores:
-            best = best * self._probabilities(rows[:, self.places["objectness"]])[:, 0]
+            objectness = rows[:, self.places["objectness"].start]
+            best = best * ((1 + np.tanh(objectness / 2)) / 2 if self.has_objectness_logits else objectness)
         found = np.flatnonzero(best > self.threshold)
         found = found[np.argsort(-best[found], kind="stable")[:_MOST_CANDIDATES]]
         first, second = np.split(rows[found, self.places["box"]].astype(np.float64), 2, 1)
         if self.box != "xyxy":
             first = first - second / 2 if self.box == "cxcywh" else first
             second = first + second
-        return Objects(np.hstack([first, second]), labels[found]).suppressed(self.iou)
+        angles = rows[found, self.places.get("angle", slice(0))]
+        corners = np.hstack([first, second, np.radians(angles) if self.in_degrees else angles])
+        return Objects(corners, labels[found]).suppressed(self.iou)
 
     def loss(self, expected: Arrays, actual: Arrays) -> tuple[float, float]:
         sides = (map(self._objects, self.layout.tables(side)) for side in (expected, actual))

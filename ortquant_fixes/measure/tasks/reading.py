@@ -104,6 +104,7 @@ class Reading(ABC):
     name: str  # Of the output under which the score is shown.
     outputs: list[str]  # Those that it answers for.
     assumed: str
+    doubt = ""  # If the values do not confirm the guessed layout: why, and which setting settles it.
 
     @classmethod
     @abstractmethod
