@@ -1,4 +1,4 @@
-"""The report's two plots, as inline SVG."""
+"""The report's plots, as inline SVG."""
 
 from __future__ import annotations
 
@@ -80,6 +80,7 @@ class _Plot:
             f'<g transform="translate(13 {(_HEIGHT - _BOTTOM) / 2}) rotate(-90)">',
             f'<text text-anchor="middle">{text(y_title)}</text></g>',
         ]
+        self._labelled: list[tuple[float, float]] = []
         last = math.inf
         for tick in up.ticks:
             if last - self.y(tick) < _LABEL_HEIGHT:
@@ -104,23 +105,54 @@ class _Plot:
         place = f'cx="{self.x(x)}" cy="{self.y(y)}" r="{radius}"'
         self.parts.append(f'<circle class="{kind}" {place}><title>{text(hint)}</title></circle>')
 
+    def name_dot(self, across: float, up: float, label: str) -> None:
+        """Write the label beside a point, unless an earlier label is in the way."""
+        x, y = self.x(across) + 7, self.y(up) - 4
+        if all(abs(x - left) >= _LABEL_WIDTH or abs(y - top) >= _LABEL_HEIGHT for left, top in self._labelled):
+            self._labelled.append((x, y))
+            self.parts.append(f'<text x="{x:.1f}" y="{y:.1f}">{text(label)}</text>')
+
     def svg(self) -> str:
         frame = f'viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{text(self.label)}"'
         return f"<svg {frame}>{''.join(self.parts)}</svg>"
 
 
-def error_plot(tensors: Sequence[TensorError], worst: Sequence[TensorError]) -> str:
-    noisy = [tensor for tensor in tensors if tensor.sqnr < _FLOAT_ROUNDING_DB]
-    if not noisy:
+def _in_order(tensors: Sequence[TensorError], values: Sequence[float], title: str) -> _Plot:
+    scales = Scale(_even_ticks([0, len(tensors) - 1], 1)), Scale(_even_ticks(values))
+    return _Plot(*scales, "tensor, in the order of the network", title)
+
+
+def _noisy(tensors: Sequence[TensorError]) -> list[TensorError]:
+    return [tensor for tensor in tensors if tensor.sqnr < _FLOAT_ROUNDING_DB]
+
+
+def error_plot(tensors: Sequence[TensorError]) -> str:
+    if not (noisy := _noisy(tensors)):
         return "<p>No tensor that both models have under one name differs.</p>"
-    levels, marked = [tensor.sqnr for tensor in noisy], {tensor.name for tensor in worst}
-    scales = Scale(_even_ticks([0, len(noisy) - 1], 1)), Scale(_even_ticks(levels))
-    plot = _Plot(*scales, "tensor, in the order of the network", "SQNR in dB (higher is better)")
-    points = " ".join(f"{plot.x(index)},{plot.y(level)}" for index, level in enumerate(levels))
+    plot = _in_order(noisy, [tensor.sqnr for tensor in noisy], "SQNR in dB (higher is better)")
+    points = " ".join(f"{plot.x(index)},{plot.y(tensor.sqnr)}" for index, tensor in enumerate(noisy))
     plot.parts.append(f'<polyline class="line" points="{points}"/>')
     for index, tensor in enumerate(noisy):
-        kind, radius = ("bad", 4) if tensor.name in marked else ("point", 1.5)
-        plot.dot(index, tensor.sqnr, kind, radius, f"{tensor.name}: {tensor.sqnr:.1f} dB")
+        plot.dot(index, tensor.sqnr, "point", 1.5, f"{tensor.name}: {tensor.sqnr:.1f} dB")
+    return plot.svg()
+
+
+def harm_plot(tensors: Sequence[TensorError], worst: Sequence[TensorError]) -> str:
+    """Draw a bar for each tensor's share of the noise in the outputs. The worst are red, and labelled by rank."""
+    noisy = _noisy(tensors)
+    harms = {index: 10 ** (-db / 10) for index, tensor in enumerate(noisy) if (db := tensor.output_sqnr) is not None}
+    if not (total := sum(harms.values())):
+        return ""
+    shares = {index: 100 * harm / total for index, harm in harms.items()}
+    plot = _in_order(noisy, [0, *shares.values()], "share of the measured harm, in %")
+    ranks = {tensor.name: str(rank) for rank, tensor in enumerate(worst, 1)}
+    for index, share in sorted(shares.items(), key=lambda each: -each[1]):
+        name = noisy[index].name
+        plot.path("bar bad" if name in ranks else "bar", f"M{plot.x(index)} {plot.y(0)}V{plot.y(share)}")
+        kind, radius = ("bad", 3) if name in ranks else ("point", 1.5)
+        plot.dot(index, share, kind, radius, f"{name}: {share:.1f}%")
+        if name in ranks:
+            plot.name_dot(index, share, ranks[name])
     return plot.svg()
 
 
@@ -133,7 +165,6 @@ class Point:
     is_chosen: bool = False
     bound: float | None = None
     cost_interval: Sequence[float] | None = None
-    misses: bool = False
 
 
 def tradeoff_plot(points: Sequence[Point], cost_title: str, metric: str, target: float | None) -> str:
@@ -151,12 +182,8 @@ def tradeoff_plot(points: Sequence[Point], cost_title: str, metric: str, target:
             plot.path("whisker", f"M{x} {y}V{plot.y(point.bound)}m-3 0h6")
         if point.cost_interval:
             plot.path("whisker", f"M{plot.x(point.cost_interval[0])} {y}H{plot.x(point.cost_interval[1])}")
-        kind, radius = ("bad" if point.misses else "good", 6) if point.is_chosen else ("point", 4)
+        kind, radius = ("good", 6) if point.is_chosen else ("point", 4)
         plot.dot(point.cost, point.score, kind, radius, f"{point.label}: {point.hint}")
-    labelled: list[tuple[float, float]] = []
     for point in sorted(points, key=lambda point: not point.is_chosen):
-        x, y = plot.x(point.cost) + 7, plot.y(point.score) - 4
-        if all(abs(x - left) >= _LABEL_WIDTH or abs(y - top) >= _LABEL_HEIGHT for left, top in labelled):
-            labelled.append((x, y))
-            plot.parts.append(f'<text x="{x:.1f}" y="{y:.1f}">{text(point.label)}</text>')
+        plot.name_dot(point.cost, point.score, point.label)
     return plot.svg()

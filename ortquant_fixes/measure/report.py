@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from ortquant_fixes.errors import listing
-from ortquant_fixes.measure.plots import Point, error_plot, text, tradeoff_plot
+from ortquant_fixes.measure.plots import Point, error_plot, harm_plot, text, tradeoff_plot
 from ortquant_fixes.measure.results import CompareResult, Comparison, QuantizeResult
-from ortquant_fixes.measure.verdict import MET, MISSED, NOT_SHOWN
+from ortquant_fixes.measure.verdict import MET, NOT_SHOWN
 from ortquant_fixes.storage.transaction import whole_file
 
 _STYLE = """
@@ -22,7 +21,7 @@ h2 { font-size: 1.1em; margin-top: 1.8em } table { border-collapse: collapse; wi
 td, th { text-align: left; padding: .25em .8em .25em 0; border-bottom: 1px solid var(--faint); vertical-align: top }
 th, td:not(.long) { white-space: nowrap } pre { background: var(--faint); padding: 1em; white-space: pre-wrap }
 svg text { fill: currentColor; font-size: 12px } .grid { stroke: var(--faint) }
-.line, .whisker { fill: none; stroke: var(--plain) }
+.line, .whisker, .bar { fill: none; stroke: var(--plain) } .bar.bad { stroke: var(--bad); stroke-width: 2 }
 .rule { stroke: currentColor; stroke-dasharray: 4 4 } .point { fill: var(--plain) }
 circle.good { fill: var(--good) } circle.bad { fill: var(--bad) }
 """
@@ -99,33 +98,32 @@ def _candidates(result: QuantizeResult, metric: str) -> list[str]:
         "<h2>The candidates</h2>",
         f"<p>Measured on the {len(result.selection_samples)} samples that chose among them, and not on those of the "
         "verdict. A whisker ends at the 95% bound.</p>",
-        tradeoff_plot(points, cost_title, metric, result.target_value),
+        tradeoff_plot(points, cost_title, metric, result.target_value) if len(points) > 1 else "",
         _table(("", "Recipe", metric, "Bound", "Speed", "Size"), rows, 1),
     ]
 
 
-def _against_float(result: CompareResult) -> list[str]:
-    found = result.comparison
-    score = result.score if result.target else found.worst_cosine
-    if score is None or found.speedup is None:
-        return []
-    point = Point("quantized", result.verdict, found.speedup, score, True, result.bound, found.speedup_interval)
-    point = replace(point, misses=result.outcome == MISSED)
-    plot = tradeoff_plot([point], "speed against float", result.target or "cosine", result.target_value)
-    return ["<h2>Accuracy against speed</h2>", plot]
-
-
 def _errors(found: Comparison) -> list[str]:
-    parts = ["<h2>The error through the network</h2>", error_plot(found.tensors, found.worst_tensors)]
+    parts = []
     if found.worst_tensors:
-        worst = [(t.name, t.op_type, f"{t.output_sqnr:.1f} dB", f"{t.sqnr:.1f} dB") for t in found.worst_tensors]
-        parts += [
-            "<h2>The tensors that harm the outputs most</h2>",
-            "<p>They are red in the plot. The outputs' SQNR is with only the error that arises at this tensor; "
-            "lower is worse.</p>",
-            _table(("Tensor", "From", "Outputs' SQNR", "Its own SQNR"), worst, 0),
+        worst = [
+            (rank, each.name, each.op_type, f"{each.output_sqnr:.1f} dB", f"{each.sqnr:.1f} dB")
+            for rank, each in enumerate(found.worst_tensors, 1)
         ]
-    return parts
+        parts = [
+            "<h2>The tensors that harm the outputs most</h2>",
+            "<p>Each bar is the noise in the outputs when only that tensor's own error is added to the float model. "
+            "The tallest are the first to keep at a higher precision.</p>",
+            harm_plot(found.tensors, found.worst_tensors),
+            _table(("", "Tensor", "From", "Outputs' SQNR", "Its own SQNR"), worst, 1),
+        ]
+    return [
+        *parts,
+        "<h2>The error through the network</h2>",
+        "<p>Each tensor's SQNR against float, with all the error that has built up before it. A low value alone does "
+        "not make a tensor harmful.</p>",
+        error_plot(found.tensors),
+    ]
 
 
 def write_page(path: Path, result: CompareResult) -> None:
@@ -135,8 +133,6 @@ def write_page(path: Path, result: CompareResult) -> None:
         parts += ["<h2>Causes and cures</h2>", _table((), advice(result.comparison), 1)]
     if isinstance(result, QuantizeResult) and result.target:
         parts += _candidates(result, result.target)
-    else:
-        parts += _against_float(result)
     if result.comparison.tensors:
         parts += _errors(result.comparison)
     if isinstance(result, QuantizeResult):

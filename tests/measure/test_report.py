@@ -128,8 +128,8 @@ def test_the_page_of_a_search():
     page = Page(SEARCHED)
     assert page.texts["h2"] == [
         "The candidates",
-        "The error through the network",
         "The tensors that harm the outputs most",
+        "The error through the network",
         "The same as a program",
     ]
     assert page.rows == [
@@ -138,8 +138,8 @@ def test_the_page_of_a_search():
         ["1", "static", "20", "10", "0.50x (0.40 to 0.60)", "30%"],
         ["2", "dynamic (chosen)", "30.12", "", "1.50x (1.25 to 2.00)", "25%"],
         ["3", "broken", "", "", "", "0%"],
-        ["Tensor", "From", "Outputs' SQNR", "Its own SQNR"],
-        ["b", "Gemm", "25.0 dB", "20.0 dB"],
+        ["", "Tensor", "From", "Outputs' SQNR", "Its own SQNR"],
+        ["1", "b", "Gemm", "25.0 dB", "20.0 dB"],
     ]
     assert re.findall("<td class=long>(.*?)<", page.source)[-5:] == [
         "A note.",
@@ -163,18 +163,18 @@ def test_without_speed_the_candidates_are_plotted_by_size(changes):
     assert [x for _, _, x, _, _ in circles(plot)] == [157.8, 116.9] and len(lines(plot, "whisker")) == 1
 
 
-def test_the_page_of_a_comparison():
-    result = CompareResult(ok=True, verdict="Close.", comparison=FULL)
-    page = Page(result)
-    assert page.texts["h2"][0] == "Accuracy against speed" and "pre" not in page.texts
-    expected = plots.Point("quantized", "Close.", 1.5, 0.95, True, None, [1.25, 2])
-    assert plots.tradeoff_plot([expected], "speed against float", "cosine", None) in page.source
-    judged = Page(replace(result, target="sqnr", target_value=30, score=33, bound=31))
-    assert (
-        plots.tradeoff_plot([replace(expected, score=33, bound=31)], "speed against float", "sqnr", 30) in judged.source
-    )
-    for facts in (BARE, replace(BARE, speedup=1), replace(BARE, agreement=FULL.agreement)):
-        assert Page(replace(result, comparison=facts)).plots == []
+def test_one_model_gets_no_plot_of_accuracy_against_speed():
+    one = replace(SEARCHED, candidates=SEARCHED.candidates[1:])
+    for result in (CompareResult(ok=True, verdict="Close.", comparison=FULL), one):
+        assert not any("speed" in plot.get("aria-label") for plot in Page(result).plots)
+
+
+def test_the_most_harmful_tensor_has_the_tallest_bar_though_its_own_sqnr_is_the_best():
+    tensors = [TensorError("early", "Conv", 40, 0, 10), TensorError("late", "Conv", 15, 0, 20)]
+    facts = replace(FULL, tensors=tensors, worst_tensors=tensors[:1])
+    harm, error = Page(CompareResult(ok=True, verdict="", comparison=facts)).plots
+    assert [each[:2] for each in circles(harm)] == [("early: 90.9%", "bad"), ("late: 9.1%", "point")]
+    assert circles(harm)[0][3] < circles(harm)[1][3] and {each[1] for each in circles(error)} == {"point"}
 
 
 @pytest.mark.parametrize(
@@ -187,10 +187,10 @@ def test_the_headline_has_the_colour_of_the_outcome(outcome, ok, mood):
     )
 
 
-def test_the_page_of_a_missed_target_has_a_red_point_and_the_cures():
+def test_the_page_of_a_missed_target_has_the_cures():
     facts = replace(FULL, advice=[Advice("<a>", "b", {})])
     page = Page(CompareResult(ok=False, verdict="No", outcome="missed", target="mask", score=0.1, comparison=facts))
-    assert ["Cause", "<a>"] in page.rows and ["Cure", "b"] in page.rows and circles(page.plots[0])[0][1] == "bad"
+    assert ["Cause", "<a>"] in page.rows and ["Cure", "b"] in page.rows
 
 
 def test_a_page_that_cannot_be_written_is_named(monkeypatch):
@@ -204,10 +204,10 @@ def test_a_page_that_cannot_be_written_is_named(monkeypatch):
 
 
 def test_the_error_plot_has_the_noisy_tensors_in_order_between_labelled_axes():
-    plot = ElementTree.fromstring(plots.error_plot(TENSORS, TENSORS[2:3]))
+    plot = ElementTree.fromstring(plots.error_plot(TENSORS))
     assert circles(plot) == [
         ("a: 40.0 dB", "point", 76, 14, 1.5),
-        ("b: 20.0 dB", "bad", 403, 336, 4),
+        ("b: 20.0 dB", "point", 403, 336, 1.5),
         ("c: 30.0 dB", "point", 730, 175, 1.5),
     ]
     assert plot.find("polyline").get("points") == "76.0,14.0 403.0,336.0 730.0,175.0"
@@ -218,7 +218,7 @@ def test_the_error_plot_has_the_noisy_tensors_in_order_between_labelled_axes():
         *((str(index), 76 + 327 * index, 354) for index in range(3)),
     ]
     assert plot.find("g/text").text == "SQNR in dB (higher is better)"
-    assert plots.error_plot(TENSORS[1:2], []) == "<p>No tensor that both models have under one name differs.</p>"
+    assert plots.error_plot(TENSORS[1:2]) == "<p>No tensor that both models have under one name differs.</p>"
 
 
 @pytest.mark.parametrize(
