@@ -151,7 +151,7 @@ def harm_plot(tensors: Sequence[TensorError], worst: Sequence[TensorError]) -> s
         plot.path("bar bad" if name in ranks else "bar", f"M{plot.x(index)} {plot.y(0)}V{plot.y(share)}")
         kind, radius = ("bad", 3) if name in ranks else ("point", 1.5)
         plot.dot(index, share, kind, radius, f"{name}: {share:.1f}%")
-        if name in ranks:
+        if name in ranks and share >= 1:  # Smaller ones crowd on the axis.
             plot.name_dot(index, share, ranks[name])
     return plot.svg()
 

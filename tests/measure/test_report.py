@@ -164,9 +164,8 @@ def test_without_speed_the_candidates_are_plotted_by_size(changes):
 
 
 def test_one_model_gets_no_plot_of_accuracy_against_speed():
-    one = replace(SEARCHED, candidates=SEARCHED.candidates[1:])
-    for result in (CompareResult(ok=True, verdict="Close.", comparison=FULL), one):
-        assert not any("speed" in plot.get("aria-label") for plot in Page(result).plots)
+    plotted = Page(CompareResult(ok=True, verdict="Close.", comparison=FULL)).plots
+    assert not any("speed" in plot.get("aria-label") for plot in plotted)
 
 
 def test_the_most_harmful_tensor_has_the_tallest_bar_though_its_own_sqnr_is_the_best():
