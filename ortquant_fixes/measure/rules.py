@@ -14,18 +14,20 @@ from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.qdq import INTEGER, Pairs, heavy_nodes
 from ortquant_fixes.graph.types import dims_of
 from ortquant_fixes.graph.weights import to_array
+from ortquant_fixes.measure import htp_limits
 
 _QDQ = ("QuantizeLinear", "DequantizeLinear")
 _WEIGHT_SLOTS = {"QLinearConv": 3, "QLinearMatMul": 3, "QGemm": 3}
 
-_TENSORRT_OPSETS = range(9, 25)
+_TENSORRT_OPSETS = range(9, 26)
 _TENSORRT_TYPES = ("int8", "int4", "float8e4m3fn", "float4e2m1")
 # Standard operators that it lacks, and those that it has though the installed onnx may not know them.
 _TENSORRT_LACKS = """AffineGrid Bernoulli BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CenterCropPad Col2Im
-    Compress ConcatFromSequence DFT Det ImageDecoder MaxRoiPool MaxUnpool MelWeightMatrix Multinomial
+    Compress ConcatFromSequence Det ImageDecoder MaxRoiPool MaxUnpool MelWeightMatrix Multinomial
     NegativeLogLikelihoodLoss Optional OptionalGetElement OptionalHasElement RegexFullMatch SequenceAt
     SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength SequenceMap SoftmaxCrossEntropyLoss
-    SplitToSequence StringConcat StringNormalizer StringSplit Swish TfIdfVectorizer Unique"""
+    SplitToSequence StringConcat StringNormalizer StringSplit TfIdfVectorizer Unique"""
+_TENSORRT_11_HAS = ("Swish", "DFT")
 _TENSORRT_HAS = "Attention ImageScaler ParametricSoftplus RMSNormalization RotaryEmbedding ScaledTanh TensorScatter"
 
 _QNN_TYPES = ("int4", "uint4", "int8", "uint8", "int16", "uint16", "int32")
@@ -109,6 +111,12 @@ def _foreign_opset(model: ModelProto) -> Iterator[str]:
         yield f"opset {opset}"
 
 
+def _needs_tensorrt_11(model: ModelProto) -> Iterator[str]:
+    yield from _nodes_where(lambda node: walk.is_op(node, *_TENSORRT_11_HAS))(model)
+    if walk.default_opset(model) == _TENSORRT_OPSETS[-1]:
+        yield f"opset {_TENSORRT_OPSETS[-1]}"
+
+
 def _dynamic_inputs(model: ModelProto) -> Iterator[str]:
     for value in model.graph.input:
         dims = dims_of(value.type)
@@ -130,6 +138,8 @@ def _computes_in_integers(node: NodeProto) -> bool:
 def _is_unknown_to_tensorrt(node: NodeProto) -> bool:
     """onnxruntime has operators of its own in the default domain too, such as SimplifiedLayerNormalization."""
     if not walk.is_op(node, node.op_type) or node.op_type in _TENSORRT_HAS.split() or node.op_type.startswith("TRT_"):
+        return False
+    if node.op_type in _TENSORRT_11_HAS:
         return False
     return node.op_type in _TENSORRT_LACKS.split() or not (onnx.defs.has(node.op_type) or _computes_in_integers(node))
 
@@ -155,6 +165,7 @@ TENSORRT = (
     Rule("TensorRT lacks onnxruntime's contrib operators", _nodes_where(lambda node: node.domain == "com.microsoft")),
     Rule("TensorRT lacks these operators", _nodes_where(_is_unknown_to_tensorrt)),
     Rule(f"TensorRT takes the opsets {_TENSORRT_OPSETS[0]} to {_TENSORRT_OPSETS[-1]}", _foreign_opset),
+    Rule("These need a release of TensorRT 11, and DFT needs 11.2 or later", _needs_tensorrt_11, False),
     Rule(
         "TensorRT needs a plug-in for each operator of another domain",
         _nodes_where(lambda node: node.domain not in ("", "ai.onnx", "com.microsoft", "trt")),
@@ -169,6 +180,13 @@ QNN = (
     Rule("QNN takes QLinearMatMul only with one scale for its weight", _products_per_channel),
     Rule("QNN quantizes only to integers of 4, 8 or 16 bits", _types_where(lambda name: name not in _QNN_TYPES)),
     Rule("QNN has no loops, and no If with several outputs", _nodes_where(_is_control_flow_beyond_qnn)),
+    Rule("QNN needs two or more inputs for Max, Min, Sum and Mean", _nodes_where(htp_limits.has_one_input)),
+    Rule("QNN needs a per-channel weight to be symmetric, with one zero point", htp_limits.asymmetric_channels),
+    Rule("QNN clips a Pad's constant to the range of its input", htp_limits.clipped_pads),
+    Rule("QNN rounds to other pixels in these nearest-neighbour Resize nodes", htp_limits.shifted_resizes),
+    Rule("QNN miscomputes an AveragePool whose last window is cut short by ceil_mode", htp_limits.short_windows),
+    Rule("QNN does not compile Selu, or select_last_index", _nodes_where(htp_limits.does_not_compile)),
+    Rule("QNN leaves these forms of its operators to the CPU", htp_limits.left_to_the_cpu, is_binding=False),
     Rule(
         "QNN has these only in recent releases of onnxruntime-qnn",
         _nodes_where(lambda node: walk.is_op(node, "If", *_QNN_LATE_INTEGER)),

@@ -64,10 +64,16 @@ def test_the_rules_of_tensorrt(body, expected):
 
 def test_tensorrt_lacks_later_opsets_and_types():
     source = model("y = QuantizeLinear<output_dtype = 26>(x, s)")
-    source.opset_import[0].version = 25
-    assert [each.endswith(("(int2).", "(type 26).", "opset 25.")) for each in offenders("tensorrt", source)] == [
+    source.opset_import[0].version = 26
+    assert [each.endswith(("(int2).", "(type 26).", "opset 26.")) for each in offenders("tensorrt", source)] == [
         True
     ] * 2
+
+
+@pytest.mark.parametrize("operator", ["Swish", "DFT"])
+def test_what_tensorrt_11_added_is_a_note(operator):
+    source = model(f"y = {operator}(x)")
+    assert [len(offenders("tensorrt", source, binding)) for binding in (True, False)] == [0, 1]
 
 
 @pytest.mark.parametrize(
