@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,11 @@ from ortquant_fixes.graph.dataflow import Dataflow
 from ortquant_fixes.graph.edit import copy_of, set_nodes
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.weights import current_or_scratch
-from ortquant_fixes.measure import rules
+from ortquant_fixes.measure import htp_emulator, rules
 from ortquant_fixes.measure.timing import Loaded
 from ortquant_fixes.runtime import sessions
 from ortquant_fixes.runtime.running import Runner, settings
+from ortquant_fixes.storage.loading import load
 
 _IS_ARM = platform.machine().lower() in ("arm64", "aarch64")
 # With it, x86 kernels take full-range weights as Arm's do, and do not saturate.
@@ -67,12 +69,51 @@ class Hardware:
         found = ((rule, list(rule.offenders(model))) for rule in self.rules if rule.is_binding == binding)
         return [f"{rule.text}: {listing(offenders, 3)}." for rule, offenders in found if offenders]
 
+    def how_judged(self, model: ModelProto, broken_rules: Sequence[str]) -> str:
+        """Return a sentence on what measured the accuracy, for a device that this machine only stands in for."""
+        return "" if self.is_timed else "Accuracy is measured on this machine's CPU."
+
+
+class _Qnn(Hardware):
+    """Qualcomm's NPU. Its emulator judges where that is installed, and elsewhere the CPU and the rules do."""
+
+    def _emulates(self, model: ModelProto) -> bool:
+        return htp_emulator.plugin() is not None and not any(rules.dynamic_inputs(model))
+
+    def open(self, path: Path, label: str, threads: int) -> Runner:
+        if htp_emulator.plugin():
+            with current_or_scratch() as weights:
+                emulates = self._emulates(load(path, weights))
+            if emulates and (runner := htp_emulator.place(path, label, threads).runner):
+                return runner
+        return super().open(path, label, threads)
+
+    def check(self, model: ModelProto, binding: bool) -> list[str]:
+        found = super().check(model, binding)
+        if binding and self._emulates(model):
+            with current_or_scratch() as weights:
+                runner, fault = htp_emulator.place(weights.stage(model), "the model")
+                if fault and not (runner and found):  # A broken rule says better why the CPU is needed.
+                    found.append(fault)
+        return found
+
+    def how_judged(self, model: ModelProto, broken_rules: Sequence[str]) -> str:
+        if htp_emulator.plugin() is None:
+            reason = "; on x86-64 Linux, install ortquant-fixes[qnn] to use it"
+        elif not self._emulates(model):
+            reason = ", which needs fixed input shapes"
+        elif any(rule.startswith(htp_emulator.DOES_NOT_OPEN) for rule in broken_rules):
+            reason = ", where the model does not open"
+        else:
+            return "Accuracy is measured on QNN's HTP emulator."
+        return f"Accuracy is measured on this machine's CPU, and not on QNN's HTP emulator{reason}."
+
 
 CPU = Hardware("cpu", is_timed=True, can_saturate=True)
 ARM = Hardware("arm", _IS_ARM, imitates_arm=not _IS_ARM)
 # Unoptimized, a QDQ model rounds exactly where it says, and computes the rest in float.
 TENSORRT = Hardware("tensorrt", False, rules.TENSORRT, sessions.NONE)
-QNN = Hardware("qnn", False, rules.QNN, sessions.NONE)
+QNN = _Qnn("qnn", False, rules.QNN, sessions.NONE)
 
 
 def hardware_named(name: str) -> Hardware:

@@ -117,7 +117,7 @@ def _needs_tensorrt_11(model: ModelProto) -> Iterator[str]:
         yield f"opset {_TENSORRT_OPSETS[-1]}"
 
 
-def _dynamic_inputs(model: ModelProto) -> Iterator[str]:
+def dynamic_inputs(model: ModelProto) -> Iterator[str]:
     for value in model.graph.input:
         dims = dims_of(value.type)
         if dims is None or not all(isinstance(size, int) and size >= 0 for size in dims):
@@ -195,7 +195,7 @@ QNN = (
     Rule("QNN does not list these operators, so they run on the CPU", _nodes_where(_is_unlisted_for_qnn), False),
     Rule(
         "QNN needs fixed shapes; set them with `python -m onnxruntime.tools.make_dynamic_shape_fixed`",
-        _dynamic_inputs,
+        dynamic_inputs,
         is_binding=False,
     ),
 )
