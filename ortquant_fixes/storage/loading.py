@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path, PureWindowsPath
 
 import onnx
@@ -17,6 +18,8 @@ from ortquant_fixes.storage.limits import MOST_SUBGRAPH_DEPTH, require_within_li
 ModelSource = str | os.PathLike[str] | ModelProto
 _LFS_POINTER = b"version https://git-lfs"
 _LFS_ADVICE = "is a Git LFS pointer, not the data itself. Run `git lfs pull`, or download the file itself."
+_SHARED_BLOB = re.compile(r"blobs/([0-9a-f]{2})/\1[0-9a-f]{62}")
+_REPOSITORY_BLOB = re.compile(r"[a-z]+s--[^/]+/blobs/[^/]+")
 
 
 def label(source: ModelSource) -> str:
@@ -51,6 +54,27 @@ def _parse(path: Path) -> ModelProto:
         ) from error
 
 
+def _owned_path(path: Path) -> Path:
+    """Resolve the links of `path`, except the last one if it leads into the Hugging Face cache's shared store.
+
+    That store holds the large files of all repositories. Only the link in a repository's own `blobs` folder tells
+    whose file it is, so that link is returned.
+    """
+    file = Path(os.path.realpath(path))
+    if not (_SHARED_BLOB.fullmatch("/".join(file.parts[-3:])) and file.is_file()):
+        return file
+    hub = file.parents[2]
+    if not (hub / "blobs" / ".huggingface-shared-blobs").is_file():
+        return file
+    while (path := path.parent.resolve() / path.name).is_symlink():
+        target = path.parent / path.readlink()
+        in_cache = path.relative_to(hub).as_posix() if path.is_relative_to(hub) else ""
+        if _REPOSITORY_BLOB.fullmatch(in_cache) and not target.is_symlink():
+            return path
+        path = target
+    return file
+
+
 def _data_file(location: str, model_path: Path, subject: str) -> Path:
     """The file that a location names. A downloaded model must not be able to read other files of the user's."""
     advice = "Save the model with its data beside it."
@@ -58,7 +82,8 @@ def _data_file(location: str, model_path: Path, subject: str) -> Path:
         raise OrtQuantError(f"{subject} lies outside the model's folder. {advice}")
     file = Path(os.path.realpath(model_path.parent / location))
     # In the Hugging Face cache, the model and its data are both links into one other folder.
-    if not any(map(file.is_relative_to, (model_path.parent.resolve(), model_path.resolve().parent))):
+    folders = model_path.parent.resolve(), _owned_path(model_path).parent
+    if not any(map(_owned_path(model_path.parent / location).is_relative_to, folders)):
         raise OrtQuantError(
             f"{subject} is a link to '{file}', outside the model's folder. If that is its data, copy it there."
         )

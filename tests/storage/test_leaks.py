@@ -106,3 +106,62 @@ def test_a_hard_link_is_refused_if_onnx_refuses_it():
             read()
     else:
         assert (read() == VALUES).all()
+
+
+REPOSITORY = Path("hub/models--owner--name")
+SNAPSHOT = REPOSITORY / "snapshots/main/onnx"
+SHARED = {"m.onnx": Path("hub/blobs/ab", "ab" * 32), "data": Path("hub/blobs/cd", "cd" * 32)}
+
+
+def link(path, target):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)
+    path.symlink_to(os.path.relpath(target, path.parent))
+
+
+def move(path, target):
+    """Leave a link behind."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    link(path, path.rename(target))
+
+
+def cached(*shared):
+    """The Hugging Face cache, with these files in the store that all repositories share."""
+    download("data"), VALUES.tofile("download/data"), SNAPSHOT.mkdir(parents=True)
+    for name in SHARED:
+        move(Path("download", name), SNAPSHOT / name), move(SNAPSHOT / name, REPOSITORY / "blobs" / name)
+        if name in shared:
+            move(REPOSITORY / "blobs" / name, SHARED[name])
+    Path("hub/blobs/.huggingface-shared-blobs").write_bytes(b"1\n")
+
+
+@posix
+@pytest.mark.parametrize("shared", [["m.onnx"], ["data"], ["m.onnx", "data"]])
+def test_files_in_the_shared_store_of_the_hugging_face_cache(shared):
+    cached(*shared)
+    assert (read(SNAPSHOT / "m.onnx") == VALUES).all()
+    assert (read() == VALUES).all()  # Through the user's own links to the snapshot.
+
+
+FORGERIES = {
+    "no marker": lambda: os.remove("hub/blobs/.huggingface-shared-blobs"),
+    "a blob that leads elsewhere": lambda: link(REPOSITORY / "blobs/data", "private/secret"),
+    "a store entry that leads elsewhere": lambda: link(SHARED["data"], "private/secret"),
+    "a store that lies elsewhere": lambda: move(Path("hub/blobs"), Path("private/blobs")),
+    "no blob of the repository": lambda: link(SNAPSHOT / "data", SHARED["data"]),
+    "another repository's blob": lambda: (
+        link(Path("hub/models--other/blobs/data"), SHARED["data"]),
+        link(REPOSITORY / "blobs/data", "hub/models--other/blobs/data"),
+    ),
+    "a neighbour of the model in the store": lambda: link(
+        SNAPSHOT / "data", SHARED["data"].rename(SHARED["m.onnx"].with_name("ab" + "0" * 62))
+    ),
+}
+
+
+@posix
+@pytest.mark.parametrize("forge", FORGERIES.values(), ids=FORGERIES)
+def test_a_layout_that_only_resembles_the_cache_is_refused(forge):
+    cached("m.onnx", "data"), forge()
+    with refuses("outside the model's folder"):
+        read(SNAPSHOT / "m.onnx")
