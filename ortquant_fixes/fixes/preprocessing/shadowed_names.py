@@ -1,13 +1,18 @@
-"""A subgraph does not define a name that an outer graph has. The optimizer's float16 Casts get such names."""
+"""After preprocessing, a name that several graphs use cannot be taken for another graph's tensor.
+
+The optimizer gives its float16 Casts in a subgraph names that an outer graph has. And it keeps the shape annotation of
+a tensor that it removes from one If branch, while the other branch may have a different tensor of that name.
+"""
 
 from __future__ import annotations
 
 import numpy as np
-from onnx import GraphProto, ModelProto
+from onnx import GraphProto, ModelProto, TypeProto
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.pipeline import AFTER, Run
 from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.edit import remove_named
 from ortquant_fixes.graph.names import separate_scopes
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 
@@ -21,7 +26,29 @@ def _shadows_a_cast(graph: GraphProto) -> bool:
     return not outer.isdisjoint(inner) or any(map(_shadows_a_cast, subgraphs))
 
 
+def _drop_stale_shapes(graph: GraphProto) -> None:
+    """Remove each annotation whose tensor is gone, if another graph has a tensor of that name and another type."""
+    types: dict[str, list[TypeProto | None]] = {}
+    for scope in walk.graphs(graph):
+        annotations = walk.value_infos(scope)
+        for name in walk.defined_names(scope):
+            types.setdefault(name, []).append(annotations[name].type if name in annotations else None)
+
+    def visit(scope: GraphProto, outer: set[str]) -> None:
+        visible = outer | walk.defined_names(scope)
+        gone = (value for value in scope.value_info if value.name not in visible)
+        stale = {value.name for value in gone if any(kind != value.type for kind in types.get(value.name, ()))}
+        remove_named(scope.value_info, stale)
+        for node in scope.node:
+            for subgraph in walk.subgraphs(node):
+                visit(subgraph, visible)
+
+    visit(graph, set())
+
+
 def _separate(model: ModelProto, _run: Run) -> ModelProto:
+    if any(map(walk.subgraphs, model.graph.node)):
+        _drop_stale_shapes(model.graph)
     if _shadows_a_cast(model.graph):
         separate_scopes(model.graph)
     return model

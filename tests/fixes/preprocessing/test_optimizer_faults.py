@@ -5,6 +5,7 @@ import pytest
 from support import assert_close, assert_parity
 
 from ortquant_fixes.fixes import probing
+from ortquant_fixes.graph import walk
 
 PADS = np.int64([0, 0, 1, 1, 0, 0, 1, 1])
 
@@ -39,3 +40,22 @@ def test_signed_integers_without_a_zero_point_keep_their_sign(then):
 @pytest.mark.parametrize("source", [dequantized("u1", "Reshape(f, square)"), dequantized("i1", "Neg(f)")])
 def test_other_integers_without_a_zero_point_keep_their_bytes(source):
     assert_parity(lambda: probing.preprocessed(source))
+
+
+def branches_that_both_have_a_size(measured):
+    """The optimizer merges `size` and `same`, and may keep the annotation of either."""
+    end = "total = ReduceProd<keepdims = 0>(both)  count = Cast<to = 1>(total)"
+    return probing.model(f"""g (bool c, float[N, 4] x, float[N, 2, 2] past) => (float[N, 4] y) {{ y = If(c) <
+        then_branch = a () => (float[N, 4] u) {{ size = Shape({measured})  both = Neg(size)  same = Neg(both)
+            total = ReduceProd<keepdims = 0>(same)  count = Cast<to = 1>(total)  u = Div(x, count) }},
+        else_branch = b () => (float[N, 4] v) {{ size = Shape(x)  same = Shape(x)  both = Add(size, same)
+            {end}  v = Div(x, count) }}> }}""")
+
+
+def test_no_branch_keeps_the_shape_of_a_removed_tensor_whose_name_the_other_uses():
+    for branch in walk.branches(probing.preprocessed(branches_that_both_have_a_size("past")).graph):
+        assert {value.name for value in branch.value_info} <= walk.defined_names(branch)
+
+
+def test_a_leftover_shape_that_agrees_with_the_other_branch_keeps_its_bytes():
+    assert_parity(lambda: probing.preprocessed(branches_that_both_have_a_size("x")))
