@@ -1,5 +1,7 @@
 """`quantize_blocks` writes models that the installed onnxruntime runs, and that err less than nearest rounding's."""
 
+import tracemalloc
+
 import numpy as np
 import onnx
 import pytest
@@ -260,3 +262,51 @@ def test_bad_options_are_named(quantize, tmp_path, options):
     with refuses(next(iter(options))):
         quantize(probing.model(LAYER, w=(64, 24)), **options)
     assert not list(tmp_path.iterdir())
+
+
+def wide_layer(channels):
+    text = LAYER.replace("64", str(channels))
+    return probing.model(text, w=(channels, 24)), normal(64, 8) @ normal(8, channels, seed=1)
+
+
+def test_memory_does_not_grow_with_the_square_of_the_input_channels(quantize, monkeypatch):
+    monkeypatch.setattr(products, "_LEAST_BUDGET", 2**23)
+    source, x = wide_layer(4000)
+    tracemalloc.start()
+    try:
+        quantize(source, [{"x": x}])
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 2 * 4000**2  # Half of what the whole of XᵀX takes.
+
+
+@pytest.mark.parametrize("block_size", [16, 256])
+def test_a_wide_layer_is_rounded_in_sections(quantize, monkeypatch, block_size):
+    source, x = wide_layer(1100)
+    x[:, 512:1024] = 0  # A whole section without statistics.
+    nearest = quantize(source, block_size=block_size, accuracy_level=0)
+    monkeypatch.setattr(products, "_LEAST_BUDGET", 2**23)
+    assert quantize(source, block_size=block_size, accuracy_level=0) == nearest
+    fitted = quantize(source, [{"x": x}], block_size=block_size, accuracy_level=0)
+    assert error(source, fitted, x=x) < 0.6 * error(source, nearest, x=x)
+
+
+DAMAGES = {
+    "cut short": lambda path: path.write_bytes(path.read_bytes()[:100]),
+    "empty": lambda path: path.write_bytes(b""),
+    "overwritten inside": lambda path: path.write_bytes((old := path.read_bytes())[:140] + b"?" * 8 + old[148:]),
+    "another file": lambda path: path.write_bytes(max(set(path.parent.iterdir()) - {path}).read_bytes()),
+    "deleted": lambda path: path.unlink(),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES.values(), ids=DAMAGES)
+@pytest.mark.parametrize("files", ["*", "[iw]*", "[cw]*"])
+def test_a_damaged_cache_is_built_again(quantize, tmp_path, damage, files):
+    source, data = probing.model(TWO_LAYERS, v=(64, 64), w=(64, 24)), [{"x": correlated()}]
+    wanted = quantize(source, data, cache=tmp_path / "cache")
+    for path in sorted(tmp_path.glob(f"cache/*/{files}")):
+        damage(path)
+    with no_warning():
+        assert quantize(source, data, cache=tmp_path / "cache") == wanted

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,6 +29,13 @@ class Blocks(NamedTuple):
     levels: Array
     scales: Array
     zero_points: Array | None = None
+
+    @classmethod
+    def joined(cls, parts: Sequence[Blocks], axis: int) -> Blocks:
+        """Concatenate parts of a weight along its output channels (axis 0) or its input channels (axis 1)."""
+        if len(parts) == 1:
+            return parts[0]
+        return cls(*(np.concatenate(arrays, axis) for arrays in zip(*parts, strict=True) if arrays[0] is not None))
 
 
 def _two_per_byte(levels: Array) -> Array:

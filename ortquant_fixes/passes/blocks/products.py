@@ -1,7 +1,12 @@
-"""Sum XᵀX over the samples for the input X of each layer. The sums are on disk, and one at a time in memory."""
+"""Sum XᵀX over the samples for the input X of each layer. The sums are on disk, and one at a time in memory.
+
+XᵀX grows with the square of the number of channels. So the channels of an input that is wide for the model's size are
+split into sections, and only the products within each section are kept.
+"""
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from functools import reduce
@@ -10,14 +15,22 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ortquant_fixes.errors import OrtQuantError
+from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.dataflow import Array, Dataflow, Node
-from ortquant_fixes.graph.weights import Weights
+from ortquant_fixes.graph.weights import Weights, byte_size
 from ortquant_fixes.passes.activations import Place, Session, each_sample
+from ortquant_fixes.passes.blocks.cache import read_arrays, write_arrays
+from ortquant_fixes.passes.blocks.formats import BLOCK_SIZES
 from ortquant_fixes.passes.layers import find_groups
 from ortquant_fixes.samples.sources import Samples
 
 _MOST_WAITING_BYTES = 2**29
 _MOST_ENERGY = 1e28  # Sums of such rows still fit a float32.
+# The statistics of one input may take twice the model's size, in memory and on disk, and at least this much.
+_LEAST_BUDGET = 2**27
+_PEAK_BYTES_PER_PRODUCT = 32  # During the Cholesky factorization.
+_SECTION_UNIT = 2 * BLOCK_SIZES[-1]  # Two blocks, as their zero points share a byte.
 
 
 class Products(NamedTuple):
@@ -26,10 +39,10 @@ class Products(NamedTuple):
 
 
 class LayerInputs:
-    """What the samples show of the inputs of the layers of `flow`, kept in `folder`."""
+    """The statistics of the inputs of the layers of `flow`, kept in `folder`. Damaged files are computed again."""
 
-    def __init__(self, flow: Dataflow, folder: Path) -> None:
-        self._model, self._folder = flow.model, folder
+    def __init__(self, flow: Dataflow, folder: Path, samples: Samples | None, weights: Weights) -> None:
+        self._model, self._folder, self._samples, self._weights = flow.model, folder, samples, weights
         self._places: dict[Node, Place] = {
             layer.node: (index, position)
             for index, group in enumerate(find_groups(flow))
@@ -37,27 +50,48 @@ class LayerInputs:
             for layer in layers
             if not layer.is_conv
         }
+        self._budget = max(_LEAST_BUDGET, 2 * sum(byte_size(tensor) for tensor, _ in walk.tensors(flow.model)))
+        self._rows = Counter[Place]()  # How many usable rows the samples gave each input.
 
-    def collect(self, samples: Samples, weights: Weights) -> None:
-        """For excluded layers too, so that the result for one layer does not depend on which others are rounded."""
-        finished = self._folder / "collected"
-        if finished.exists() or not self._places:
+    def sections(self, channels: int) -> list[slice]:
+        """Split the channels of an input into as few sections of about equal width as the budget allows."""
+        widest = min(math.isqrt(self._budget // _PEAK_BYTES_PER_PRODUCT), self._budget // (4 * channels))
+        if channels <= widest:
+            return [slice(0, channels)]
+        units = math.ceil(channels / _SECTION_UNIT)
+        count = math.ceil(units / max(widest // _SECTION_UNIT, 1))
+        width = math.ceil(units / count) * _SECTION_UNIT
+        return [slice(start, start + width) for start in range(0, channels, width)]
+
+    def collect(self) -> None:
+        """Run the model on the samples, unless an earlier call has left its statistics in the folder."""
+        if stored := read_arrays(self._folder / "collected"):
+            self._rows = Counter({(index, position): rows for index, position, rows in stored[0].tolist()})
+        else:
+            self._run_samples()
+
+    def _run_samples(self) -> None:
+        """Sum the inputs of excluded layers too, so that no layer's result depends on which others are rounded."""
+        if not self._samples or not self._places:
             return
-        session = Session(self._model, weights, sorted({index for index, _ in self._places.values()}))
+        finished = self._folder / "collected"
+        finished.unlink(missing_ok=True)
+        self._rows.clear()
+        session = Session(self._model, self._weights, sorted({index for index, _ in self._places.values()}))
         waiting: dict[Place, list[Array]] = defaultdict(list)
-        counts, waiting_bytes = Counter[Place](), 0
-        for sample in each_sample(samples, "Collecting statistics"):
+        waiting_bytes = 0
+        for sample in each_sample(self._samples, "Collecting statistics"):
             for place, rows in session.run(sample)[1]:
                 waiting[place].append(rows)
                 waiting_bytes += rows.nbytes
             if waiting_bytes > _MOST_WAITING_BYTES:
-                self._add(waiting, counts)
+                self._add(waiting)
                 waiting_bytes = 0
-        self._add(waiting, counts)
-        finished.touch()
+        self._add(waiting)
+        write_arrays(finished, [np.array([(*place, rows) for place, rows in self._rows.items()], np.int64)])
 
     @np.errstate(all="ignore")
-    def _add(self, waiting: dict[Place, list[Array]], counts: Counter[Place]) -> None:
+    def _add(self, waiting: dict[Place, list[Array]]) -> None:
         while waiting:
             place, parts = waiting.popitem()
             rows = np.concatenate(parts)
@@ -66,32 +100,36 @@ class LayerInputs:
             if not (is_usable := (energy > 1 / _MOST_ENERGY) & (energy < _MOST_ENERGY)).any():
                 continue
             rows = rows if is_usable.all() else rows[is_usable]
-            sums = rows.T @ rows
-            if counts[place]:
-                sums += self._read(place).sums
-            counts[place] += len(rows)
-            with open(self._path(place), "wb") as file:
-                np.save(file, sums)
-                np.save(file, counts[place])
+            for section in self.sections(rows.shape[1]):
+                sums = rows[:, section].T @ rows[:, section]
+                if self._rows[place]:
+                    sums += self._read(place, section, may_rebuild=False)
+                write_arrays(self._path(place, section), [sums])
+            self._rows[place] += len(rows)
 
-    def _path(self, place: Place) -> Path:
-        return self._folder / "input-{}-{}.npy".format(*place)
+    def _path(self, place: Place, section: slice) -> Path:
+        return self._folder / "input-{}-{}-{}".format(*place, section.start)
 
-    def _read(self, place: Place) -> Products:
-        with open(self._path(place), "rb") as file:
-            return Products(np.load(file), int(np.load(file)))
+    def _read(self, place: Place, section: slice, may_rebuild: bool = True) -> Array:
+        if stored := read_arrays(path := self._path(place, section)):
+            return stored[0]
+        if not may_rebuild:
+            raise OrtQuantError(f"'{path}' changed while it was in use. Give each running call a cache of its own.")
+        self._run_samples()
+        return self._read(place, section, may_rebuild=False)
 
     def _usable(self, layers: Iterable[Node]) -> list[Place]:
         places = sorted({self._places[layer] for layer in layers if layer in self._places})
-        return [place for place in places if self._path(place).exists()]
+        return [place for place in places if self._rows[place]]
 
     def has_seen(self, layers: Iterable[Node]) -> bool:
         return bool(self._usable(layers))
 
-    def products(self, layers: Iterable[Node]) -> Products | None:
-        """Over all these layers. None if the samples have shown nothing of their inputs."""
-        parts = [self._read(place) for place in self._usable(layers)]
-        if not parts:
+    def products(self, layers: Iterable[Node], section: slice) -> Products | None:
+        """Return the section's sums over all these layers, or None if the samples gave its channels only zeros."""
+        places = self._usable(layers)
+        parts = [self._read(place, section) for place in places]
+        # Only ratios matter, and these cannot overflow.
+        if not (largest := max((part.diagonal().max() for part in parts), default=0)):
             return None
-        largest = max(part.sums.diagonal().max() for part in parts)  # Only ratios matter, and these cannot overflow.
-        return Products(reduce(np.add, (part.sums / largest for part in parts)), sum(part.rows for part in parts))
+        return Products(reduce(np.add, (part / largest for part in parts)), sum(self._rows[each] for each in places))

@@ -90,7 +90,12 @@ class _Options:
 def _round(task: _Task, inputs: LayerInputs) -> Blocks:
     matrix = task.matrix
     dtype = helper.tensor_dtype_to_np_dtype(matrix.data_type)
-    return rounded(matrix.weight.read(), task.form, dtype, inputs.products(matrix.layers))
+    weight = matrix.weight.read()
+    parts = [
+        rounded(weight[section], task.form, dtype, inputs.products(matrix.layers, section))
+        for section in inputs.sections(len(weight))
+    ]
+    return Blocks.joined(parts, axis=1)
 
 
 def _warn_of_unseen(tasks: list[_Task], inputs: LayerInputs) -> None:
@@ -134,9 +139,9 @@ def quantize_blocks(
         folder.mkdir(parents=True, exist_ok=True)
 
         flow = Dataflow(model)
-        tasks, inputs = list(options.tasks(flow)), LayerInputs(flow, folder)
+        tasks, inputs = list(options.tasks(flow)), LayerInputs(flow, folder, samples, weights)
         if samples and tasks:
-            inputs.collect(samples, weights)
+            inputs.collect()
             _warn_of_unseen(tasks, inputs)
         rewriter = Rewriter(flow, accuracy_level)
         for task in progress(tasks, "Rounding weights"):

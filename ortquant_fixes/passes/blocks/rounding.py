@@ -77,4 +77,4 @@ def rounded(weight: Array, form: Format, dtype: np.dtype[Any], products: Product
         )
         for start in range(0, weight.shape[1], _COLUMNS_AT_ONCE)
     ]
-    return Blocks(*(np.concatenate(arrays) for arrays in zip(*parts, strict=True) if arrays[0] is not None))
+    return Blocks.joined(parts, axis=0)
