@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import difflib
 import functools
+import logging
+import re
 import sys
 import traceback
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from itertools import takewhile
+from itertools import accumulate, takewhile
 
 _NOT_THE_USER = ("ortquant_fixes", "onnxruntime", "contextlib")
 _MOST_SUGGESTIONS = 5
+_CHARACTERS_PER_ITEM, _LONGEST_ITEM, _LONGEST_WARNING = 40, 600, 950
+_LOG = logging.getLogger("ortquant_fixes")
 
 
 def printable(text: str) -> str:
@@ -25,9 +29,21 @@ def one_line(error: BaseException, most: int = 500) -> str:
     return " ".join(str(error).split())[:most] or type(error).__name__
 
 
+def _shortened(text: str, most: int) -> str:
+    """Cut out the middle of a long text, as its start says what happened and its end what to do."""
+    return text if len(text) <= most else f"{text[: most // 2 - 3]} ... {text[3 - most // 2 :]}"
+
+
 def listing(items: Sequence[str], most: int = 5) -> str:
-    more = f" and {len(items) - most} more" if len(items) > most else ""
-    return ", ".join(items[:most]) + more
+    """Join up to `most` items, or fewer if they are long, and count the others. The debug log gets them all."""
+    lengths = accumulate(len(item) + len(", ") for item in items[:most])
+    count = max(1, sum(length <= most * _CHARACTERS_PER_ITEM for length in lengths))
+    text = _shortened(", ".join(items[:count]), _LONGEST_ITEM)
+    if len(items) > count:
+        text += f" and {len(items) - count} more"
+    if _LOG.isEnabledFor(logging.DEBUG) and text != (whole := ", ".join(items)):
+        _LOG.debug("The whole list: %s", printable(whole))
+    return text
 
 
 class OrtQuantError(ValueError):
@@ -73,6 +89,19 @@ def collecting() -> Iterator[list[str]]:
         _COLLECTED.reset(token)
 
 
+def _abridged(message: str) -> str:
+    """Keep the first sentence of a long warning and as many of the last as fit. Those tell of the final result."""
+    if len(message) <= _LONGEST_WARNING:
+        return message
+    _LOG.debug("The whole warning: %s", message)
+    first, *others = re.split(r"(?<=\.) (?=[A-Z0-9])", message)
+    first, pointer = _shortened(first, _LONGEST_WARNING // 3), "The debug log of 'ortquant_fixes' has the rest."
+    room = _LONGEST_WARNING - len(first) - len(pointer)
+    while len(others) > 1 and len(" ".join(others)) > room:
+        del others[0]
+    return " ".join(filter(None, [first, _shortened(" ".join(others), room), pointer]))
+
+
 def warn(message: str) -> None:
     """The warning points at the user's line that called into onnxruntime or this package."""
     if (messages := _COLLECTED.get()) is not None:
@@ -80,7 +109,7 @@ def warn(message: str) -> None:
         return
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
     ours = sum(1 for _ in takewhile(lambda name: name.partition(".")[0] in _NOT_THE_USER, modules))
-    warnings.warn(printable(message), OrtQuantWarning, stacklevel=ours + 1)
+    warnings.warn(_abridged(printable(message)), OrtQuantWarning, stacklevel=ours + 1)
 
 
 def warn_of_unknown(kind: str, given: Iterable[str], known: Collection[str]) -> None:

@@ -38,3 +38,18 @@ def test_warnings_can_be_collected():
     assert messages == ["a\\tb"]
     with warns("later"):
         errors.warn("later")
+
+
+def test_long_names_shorten_a_list_and_the_debug_log_has_them_all(caplog):
+    caplog.set_level("DEBUG", "ortquant_fixes")
+    names = [letter * 90 for letter in "abcd"]
+    assert errors.listing(names) == f"{names[0]}, {names[1]} and 2 more"
+    assert names[3] in caplog.text
+    assert len(errors.listing(["x" * 5000])) < 1000
+
+
+def test_a_long_warning_keeps_its_start_and_its_end(caplog):
+    caplog.set_level("DEBUG", "ortquant_fixes")
+    with warns(r"^Note 0 is here\. .* Note 199 is here\. The debug log") as caught:
+        errors.warn(" ".join(f"Note {number} is here." for number in range(200)))
+    assert len(str(caught[0].message)) < 1000 and "Note 50 is here" in caplog.text
