@@ -14,7 +14,14 @@ from ortquant_fixes.fixes.calibration import (
     memory_pattern,
     minmax_fold,
 )
-from ortquant_fixes.fixes.files import callers_objects, input_folder, preprocess_outputs, release_check, whole_outputs
+from ortquant_fixes.fixes.files import (
+    callers_objects,
+    grown_files,
+    input_folder,
+    preprocess_outputs,
+    release_check,
+    whole_outputs,
+)
 from ortquant_fixes.fixes.hosts import shape_view
 from ortquant_fixes.fixes.preprocessing import (
     foldable_if,
@@ -40,6 +47,7 @@ from ortquant_fixes.fixes.quantizer.checks import (
 )
 from ortquant_fixes.fixes.quantizer.form import (
     ir_version,
+    missing_kernels,
     name_clashes,
     old_opsets,
     opset_imports,
@@ -49,6 +57,7 @@ from ortquant_fixes.fixes.quantizer.form import (
 from ortquant_fixes.fixes.quantizer.operators import (
     channel_weight_type,
     conv_integer,
+    empty_tensors,
     exact_operands,
     gemm_bias_shape,
     gemm_factors,
@@ -71,6 +80,13 @@ from ortquant_fixes.fixes.quantizer.optimizer import (
     subgraph_scales,
     unfusable_scales,
     unread_pairs,
+)
+from ortquant_fixes.fixes.quantizer.precision import (
+    large_angles,
+    log_spectra,
+    positions_and_lengths,
+    slow_states,
+    unvaried_settings,
 )
 from ortquant_fixes.fixes.quantizer.ranges import (
     borrowed_scales,
@@ -169,6 +185,7 @@ CATALOGUE = (
     model_inputs.FIX,
     shadowed_names.FIX,
     verification.FIX,
+    grown_files.FIX,
     skipped_subgraphs.FIX,
     constant_weights.FIX,
     untyped_tensors.FIX,
@@ -182,9 +199,15 @@ CATALOGUE = (
     last_check.FIX,
     range_types.FIX,
     nothing_quantized.FIX,
+    float_weights.FIX,
     contrib_operators.FIX,
     unsupported_nodes.FIX,
     subgraph_weights.FIX,
+    positions_and_lengths.FIX,
+    large_angles.FIX,
+    log_spectra.FIX,
+    unvaried_settings.FIX,
+    slow_states.FIX,
     wiped_channels.FIX,
     one_class_softmax.FIX,
     sure_softmax.FIX,
@@ -203,6 +226,7 @@ CATALOGUE = (
     gemm_factors.FIX,
     gemm_bias_shape.FIX,
     channel_axes.FIX,
+    empty_tensors.FIX,
     exact_operands.FIX,
     tied_weights.FIX,
     bias_copies.FIX,
@@ -227,8 +251,8 @@ CATALOGUE = (
     session_bias.FIX,
     unfusable_scales.FIX,
     unread_pairs.FIX,
+    missing_kernels.FIX,
     ir_version.FIX,
-    float_weights.FIX,
     slow_convolutions.FIX,
     # Around `quantize_model`: what follows the marks may rely on names being unique.
     passed_inputs.FIX,

@@ -11,6 +11,9 @@ from ortquant_fixes.graph.constants import constant_names
 from ortquant_fixes.graph.edit import copy_of, remove_named, remove_where
 from ortquant_fixes.graph.names import Names, rename_by_scope
 from ortquant_fixes.graph.order import sort_nodes
+from ortquant_fixes.graph.weights import byte_size
+
+_MOST_INLINE_BYTES = 127  # A session moves the data of larger tensors out of the graph.
 
 
 def _branch_constants(scope: GraphProto, outer: set[str]) -> list[tuple[GraphProto, set[str]]]:
@@ -57,3 +60,21 @@ def hoist_branch_constants(graph: GraphProto) -> None:
                 branch.node.append(helper.make_node("SequenceConstruct", [source], [packed]))
                 branch.node.append(helper.make_node("SequenceAt", [packed, first], [output.name]))
     sort_nodes(graph)
+
+
+def hoist_large_initializers(graph: GraphProto) -> bool:
+    """Move the branches' initializers that a session keeps outside the graph to the main one. Return whether any."""
+    branches, names = list(walk.branches(graph)), Names.of_values(graph)
+    moving = {}
+    for branch in branches:
+        large = {tensor.name for tensor in branch.initializer if byte_size(tensor) > _MOST_INLINE_BYTES}
+        moving[id(branch)] = {name: names.fresh(name) for name in sorted(large - {v.name for v in branch.output})}
+    if not any(moving.values()):
+        return False
+    rename_by_scope(graph, lambda scope, _: {n: n for n in walk.defined_names(scope)} | moving.get(id(scope), {}))
+    for branch in branches:
+        moved = set(moving[id(branch)].values())
+        graph.initializer.extend(tensor for tensor in branch.initializer if tensor.name in moved)
+        remove_named(branch.initializer, moved)
+        remove_named(branch.value_info, moved)
+    return True

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from onnx import GraphProto, NodeProto, TensorProto
@@ -40,7 +41,14 @@ def channel_axis(layer: NodeProto, rank: int, slot: int = 1) -> int:
         return rank - 1 if slot else max(rank - 2, 0)
     if layer.op_type == "Gemm" and not slot:
         return 1 if walk.attribute(layer, "transA", 0) else 0
-    return 0 if layer.op_type == "Conv" or walk.attribute(layer, "transB", 0) else 1
+    return 0 if layer.op_type in ("Conv", "QLinearConv", "ConvInteger") or walk.attribute(layer, "transB", 0) else 1
+
+
+def fan_in(layer: NodeProto, shape: Sequence[int], slot: int = 1) -> int:
+    """Return how many input values a Conv, Gemm or MatMul with a weight of this shape sums for each result."""
+    if len(shape) < 2 or layer.op_type == "MatMul":
+        return math.prod(shape) if len(shape) < 2 else shape[-2 if slot else -1]
+    return math.prod(shape) // max(shape[channel_axis(layer, len(shape), slot)], 1)
 
 
 def weight_at(node: Node, slot: int) -> Weight | None:

@@ -12,6 +12,9 @@ from ortquant_fixes.graph import walk
 MOVERS = frozenset(
     {"Identity", "Cast", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Slice", "Split", "Expand", "Tile"}
 )
+# These compute each element from a few others, in a way that keeps the size of an error.
+ARITHMETIC = MOVERS | {"Add", "Sub", "Mul", "Div", "Neg", "Abs", "Sum", "Min", "Max", "Clip", "Concat"}
+ARITHMETIC |= {"Floor", "Ceil", "Round"}
 
 
 class AllBut(frozenset[str]):
@@ -36,4 +39,13 @@ def upstream(nodes: Sequence[NodeProto], names: Iterable[str], through: Containe
     for node in reversed(nodes) if found else ():
         if node.op_type in through and not found.isdisjoint(node.output):
             found.update(walk.reads(node))
+    return found
+
+
+def constants(nodes: Sequence[NodeProto], stored: Iterable[str], also: Container[str] = ()) -> set[str]:
+    """The stored tensors, the results of nodes of the types `also`, and all that is computed from those alone."""
+    found = set(stored)
+    for node in nodes:
+        if node.op_type in also or (found.issuperset(walk.reads(node)) and not node.op_type.startswith("Random")):
+            found.update(node.output)
     return found

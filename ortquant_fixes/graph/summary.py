@@ -1,4 +1,4 @@
-"""A model in one line."""
+"""Describe a model in one line, and tell what has been done to it."""
 
 from __future__ import annotations
 
@@ -16,3 +16,9 @@ def summarize(path: Path) -> str:
     made = {name for node in model.graph.node for name in node.output if name}
     shapes = f"shapes for {len(made & ranked)} of {len(made)} tensors"
     return f"{len(model.graph.node)} nodes, opset {walk.default_opset(model)}, {shapes}"
+
+
+def is_preprocessed(model: onnx.ModelProto) -> bool:
+    """Return whether `quant_pre_process` or a quantizer wrote the model, so that preprocessing has no more to give."""
+    is_marked = any(entry.key == "onnx.quant.pre_process" for entry in model.metadata_props)
+    return is_marked or model.producer_name == "onnx.quantize"

@@ -10,6 +10,7 @@ import numpy as np
 from onnx import TensorProto
 
 from ortquant_fixes.graph.dataflow import Array, Constant, Dataflow, Node, Scope, Value
+from ortquant_fixes.graph.layers import channel_axis
 from ortquant_fixes.graph.types import FLOAT_TYPES
 
 WEIGHT, BIAS = 1, 2
@@ -123,11 +124,9 @@ def as_layer(node: Node) -> Layer | None:
     weight = float_constant(node, WEIGHT) if node.is_op("MatMul", "Gemm", "Conv") else None
     if weight is None or 0 in weight.shape:
         return None
-    if node.is_op("Conv"):
-        return Layer(node, weight, 0, node.attribute("group", 1))
-    if len(weight.shape) != 2 or node.attribute("transA"):
+    if not node.is_op("Conv") and (len(weight.shape) != 2 or node.attribute("transA")):
         return None
-    return Layer(node, weight, 0 if node.attribute("transB") else 1)
+    return Layer(node, weight, channel_axis(node.proto, len(weight.shape)), node.attribute("group", 1))
 
 
 @dataclass(eq=False)

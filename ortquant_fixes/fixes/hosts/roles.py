@@ -11,7 +11,7 @@ from onnx import NodeProto, TensorProto
 
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.request import Mode
-from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.layers import channel_axis
 from ortquant_fixes.patching.foreign import is_foreign
 from ortquant_fixes.runtime.release import release_is
 
@@ -60,8 +60,7 @@ def _weight(plan: Plan, node: NodeProto, index: int, axis: int | None) -> Role:
 
 
 def _dense(plan: Plan, node: NodeProto) -> dict[int, Role]:
-    axis = 0 if node.op_type == "Conv" or walk.attribute(node, "transB", 0) else 1
-    return {0: _ACTIVATION, 1: _weight(plan, node, 1, axis), 2: _BIAS}
+    return {0: _ACTIVATION, 1: _weight(plan, node, 1, channel_axis(node, 2)), 2: _BIAS}
 
 
 def _everything(node: NodeProto) -> dict[int, Role]:

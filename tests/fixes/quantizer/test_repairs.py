@@ -168,9 +168,7 @@ def test_weights_that_stay_float_are_reported_from_a_half_on(body, shape, advice
         f"g (float[1, 32, 32] x) => (float[A, B, C] y) {{ h = MatMul(x, v)  {body} }}", v=(32, 32), w=shape
     )
     with (
-        warns(f"^75% of the weights stay float, and the file keeps most of its size: {advice}")
-        if advice
-        else no_warning()
+        warns(f"^75% of the weights stay float, and take up \\d+% of the result: {advice}") if advice else no_warning()
     ):
         probing.dynamic(source)
 

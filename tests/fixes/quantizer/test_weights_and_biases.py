@@ -154,7 +154,7 @@ def test_a_weight_is_followed_through_casts_and_its_source_goes_unless_it_is_rea
 def test_a_weight_that_other_nodes_compute_is_named():
     with warns(r"as other nodes compute the weight \(quant_pre_process folds them\): MatMul node that gives 'y'"):
         probing.dynamic(
-            rows("w = Cast<to = 1>(i)  h = MatMul(x, v)  y = MatMul(h, w)", i=np.eye(4, dtype="i1"), v=(4, 4))
+            rows("w = Cast<to = 1>(i)  h = MatMul(x, v)  y = MatMul(h, w)", i=np.eye(4, dtype="i4"), v=(4, 4))
         )
 
 

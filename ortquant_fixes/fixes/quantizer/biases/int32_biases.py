@@ -14,6 +14,7 @@ from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLANNER, root_plan
 from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.graph import walk, weights
+from ortquant_fixes.graph.layers import channel_axis
 from ortquant_fixes.graph.qdq import Pairs
 from ortquant_fixes.graph.types import FLOAT_TYPES
 from ortquant_fixes.patching.fix import Part, Patch
@@ -38,8 +39,7 @@ def _biased_nodes(graph: GraphProto) -> Iterator[Biased]:
     for node in graph.node:
         if node.op_type in _SLOTS:
             input_scale, weight_scale, bias = (walk.operand(node, slot) for slot in _SLOTS[node.op_type])
-            is_rows = node.op_type == "QLinearConv" or walk.attribute(node, "transB", 0)
-            yield Biased(input_scale, weight_scale, bias, 0 if is_rows else 1)
+            yield Biased(input_scale, weight_scale, bias, channel_axis(node, 2))
         elif len(node.input) > 2 and all(name in dequantizers for name in node.input[:3]):
             x, w, b = (dequantizers[name] for name in node.input[:3])
             if not walk.attribute(w, "block_size"):

@@ -19,6 +19,9 @@ from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.patching.selection import current
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
+# Optimum and Olive pass these whether or not the release reads them, so they are no slip of the user's.
+_CLIENT_OPTIONS = frozenset({"ForceSymmetric", "MinimumRealRange", "TensorQuantOverrides", "extra.Sigmoid.nnapi"})
+
 
 @functools.cache
 def _known_options() -> frozenset[str]:
@@ -44,7 +47,7 @@ def _check(model: ModelProto, request: Request) -> bool:
     # Subclasses and patchers have options of their own.
     if request.extra and _known_options() and not any(map(current().foreign_in, seams.EVERYTHING)):
         ours = {option for fix in current().selection.fixes.values() for option in fix.options}
-        warn_of_unknown("extra option", request.extra, _known_options() | ours)
+        warn_of_unknown("extra option", request.extra, _known_options() | _CLIENT_OPTIONS | ours)
     return False
 
 

@@ -11,6 +11,7 @@ from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import CHECK, PLAN, running_retry
 from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.qdq import HEAVY
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
@@ -28,10 +29,14 @@ def _count_before(plan: Plan) -> None:
 
 
 def _notice_nothing(plan: Plan) -> None:
-    if _quantized_nodes(plan) == plan.state[FIX.name] and not running_retry():
-        asked = listing(sorted(map(repr, plan.request.op_types.spelt)))
-        present = listing(sorted({repr(node.op_type) for node in plan.graph.node}))
-        plan.note("Nothing was quantized", f"the operator types asked for are {asked}, and the model has {present}")
+    if _quantized_nodes(plan) != plan.state[FIX.name] or running_retry():
+        return
+    if any(plan.key(node) in plan.float_nodes and node.op_type in HEAVY for node in plan.all_nodes):
+        plan.note("Nothing was quantized", "the layers have to stay float")
+        return
+    asked = listing(sorted(map(repr, plan.request.op_types.spelt)))
+    present = listing(sorted({repr(node.op_type) for node in plan.graph.node}))
+    plan.note("Nothing was quantized", f"the operator types asked for are {asked}, and the model has {present}")
 
 
 def _probe() -> bool:

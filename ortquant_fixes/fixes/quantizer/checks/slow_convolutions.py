@@ -13,7 +13,7 @@ from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 def _report(plan: Plan) -> None:
     if any(node.op_type == "ConvInteger" for node in walk.nodes(plan.graph)):
         plan.note(
-            "The result is smaller, but on a CPU its ConvInteger nodes can be several times slower than Conv",
+            "On a CPU, the result's ConvInteger nodes can be several times slower than Conv",
             "for speed, use quantize_static, or leave Conv out of op_types_to_quantize",
         )
 

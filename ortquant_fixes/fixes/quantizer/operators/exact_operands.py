@@ -13,31 +13,15 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes.hosts.exact_nodes import READ_UNROUNDED, protect_reads, would_round
 from ortquant_fixes.fixes.hosts.plan import Plan
-from ortquant_fixes.fixes.hosts.planner import FINISH, PLAN
-from ortquant_fixes.fixes.hosts.request import Mode
-from ortquant_fixes.fixes.hosts.roles import Form, roles
-from ortquant_fixes.fixes.hosts.shared_weights import shared_initializers
+from ortquant_fixes.fixes.hosts.planner import PLAN
+from ortquant_fixes.fixes.hosts.roles import roles
 from ortquant_fixes.graph import dataflow, reach, walk
-from ortquant_fixes.graph.qdq import Pairs
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 _EXACT_SLOTS = {"Resize": (1, 2), "Upsample": (1,), "Range": (0, 1, 2), "OneHot": (1,), "Pow": (1,)}
-_ARITHMETIC = reach.MOVERS | {
-    "Add",
-    "Sub",
-    "Mul",
-    "Div",
-    "Floor",
-    "Ceil",
-    "Round",
-    "Clip",
-    "Min",
-    "Max",
-    "Concat",
-    "Neg",
-}
 # The operators that take sizes or indexes, with the position of the first such input.
 _FIRST_INDEX_SLOTS = dict.fromkeys(("ConstantOfShape", "Range", "OneHot"), 0) | dict.fromkeys(
     [
@@ -69,7 +53,7 @@ def _index_casts(plan: Plan) -> set[str]:
     indexes = (
         name for node in takers for name in node.input[_FIRST_INDEX_SLOTS[node.op_type] :] if not plan.is_float(name)
     )
-    return integers & reach.upstream(plan.all_nodes, indexes, _ARITHMETIC | {"Gather", "Where", "Mod"})
+    return integers & reach.upstream(plan.all_nodes, indexes, reach.ARITHMETIC | {"Gather", "Where", "Mod"})
 
 
 def _exact_reads(plan: Plan, casts: set[str]) -> Iterator[tuple[NodeProto, int]]:
@@ -81,77 +65,41 @@ def _exact_reads(plan: Plan, casts: set[str]) -> Iterator[tuple[NodeProto, int]]
                 yield node, slot
 
 
-def _independent_of_values(plan: Plan) -> set[str]:
-    """The tensors that are computed from constants and shapes alone."""
-    found = set(plan.initializers)
-    for node in plan.all_nodes:
-        is_derived = found.issuperset(walk.reads(node)) and not node.op_type.startswith("Random")
-        if is_derived or node.op_type in ("Shape", "Size"):
-            found.update(node.output)
-    return found
-
-
 def _keep_producers_float(plan: Plan, reads: list[tuple[NodeProto, int]], casts: set[str]) -> set[str]:
     """Keep the nodes float that compute these operands from constants, or indexes by arithmetic.
 
     Return the tensors to read unrounded. Those nodes need exact inputs in turn, so their reads are added to `reads`.
     """
     producers = dataflow.producers(plan.all_nodes)
-    fixed, wanted = _independent_of_values(plan), {plan.key(node) for node in plan.wanted}
-    to_indexes = reach.upstream(plan.all_nodes, casts, _ARITHMETIC) - plan.initializers.keys()
+    fixed = reach.constants(plan.all_nodes, plan.initializers, ("Shape", "Size"))
+    wanted = {plan.key(node) for node in plan.wanted}
+    to_indexes = reach.upstream(plan.all_nodes, casts, reach.ARITHMETIC) - plan.initializers.keys()
     computed, visited = set(), set()
     for node, slot in reads:
         name = node.input[slot]
         is_fixed, is_index = name in producers and name in fixed, name in to_indexes
         if is_fixed or is_index:
             computed.add(name)
-        if not is_fixed and not (is_index and name in producers and producers[name].op_type in _ARITHMETIC):
+        if not is_fixed and not (is_index and name in producers and producers[name].op_type in reach.ARITHMETIC):
             continue
         producer = producers[name]
         key = plan.key(producer)
         if key in visited:
             continue
         visited.add(key)
-        would_round = key in wanted and any(role.form is not Form.FOLLOWS for role in roles(plan, producer).values())
-        if would_round:
+        if key in wanted and would_round(plan, producer):
             plan.note_float(producer, "it computes a scale, bound, exponent or index that must be exact")
         plan.float_nodes.add(key)
         reads += [(producer, index) for index, source in enumerate(producer.input) if plan.is_float(source)]
     return computed
 
 
-def _copy_quantized_constants(plan: Plan, reads: list[tuple[NodeProto, int]]) -> None:
-    quantized = {name for name, uses in shared_initializers(plan).items() if uses.quantized}
-    copies: dict[str, str] = {}
-    for node, slot in reads:
-        name = node.input[slot]
-        if name in quantized:
-            if name not in copies:
-                copies[name] = plan.add_variant(name, plan.names.fresh(name))
-            node.input[slot] = copies[name]
-
-
 def _protect(plan: Plan) -> None:
     casts = _index_casts(plan)
-    reads = list(_exact_reads(plan, casts))
-    plan.state[FIX.name] = set()
-    if reads:
-        plan.state[FIX.name] = _keep_producers_float(plan, reads, casts)
+    if reads := list(_exact_reads(plan, casts)):
+        computed = _keep_producers_float(plan, reads, casts)
         plan.float_nodes |= casts
-        _copy_quantized_constants(plan, reads)
-
-
-def _read_before_rounding(plan: Plan) -> None:
-    """QDQ gives every reader the rounded form of a computed tensor."""
-    names = plan.state[FIX.name]
-    if plan.mode is not Mode.QDQ or not names:
-        return
-    pairs = Pairs(plan.graph)
-    for node in walk.nodes(plan.graph):
-        for slot, name in enumerate(node.input):
-            is_exact = slot in _EXACT_SLOTS.get(node.op_type, ()) or plan.key(node) in plan.float_nodes
-            if is_exact and (source := pairs.source(name)) and source in names:
-                node.input[slot] = source
+        protect_reads(plan, reads, computed)
 
 
 def _probe() -> bool:
@@ -166,8 +114,5 @@ FIX = Fix(
     fault="An exponent, the scales of a Resize, or sizes and indexes that are computed in float are rounded.",
     releases=QUANTIZER_RELEASES,
     probe=_probe,
-    cure=(
-        Step(PLAN, _protect),
-        Step(FINISH, _read_before_rounding),
-    ),
+    cure=(Step(PLAN, _protect), READ_UNROUNDED),
 )

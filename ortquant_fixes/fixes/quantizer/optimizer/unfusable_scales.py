@@ -16,6 +16,7 @@ from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import FINISH
 from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.layers import channel_axis
 from ortquant_fixes.graph.qdq import Pairs, keep_unfused
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES, release_is
@@ -29,9 +30,7 @@ def _is_fused(node: NodeProto, has_quantized_output: bool) -> bool:
 
 
 def _is_output_axis(node: NodeProto, axis: int, rank: int) -> bool:
-    if node.op_type == "MatMul":
-        return rank == 2 and axis % rank == 1
-    return axis % rank == (0 if node.op_type == "Conv" or walk.attribute(node, "transB", 0) else 1)
+    return axis % rank == channel_axis(node, rank) and (node.op_type != "MatMul" or rank == 2)
 
 
 def _misread_operand(node: NodeProto, pairs: Pairs) -> int | None:

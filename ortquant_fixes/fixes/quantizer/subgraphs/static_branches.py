@@ -16,15 +16,16 @@ from onnx import GraphProto, ModelProto
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.job import REWRITE, RUNNING_JOB
 from ortquant_fixes.fixes.hosts.plan import Plan
-from ortquant_fixes.fixes.hosts.planner import FINISH, PLAN
+from ortquant_fixes.fixes.hosts.planner import FINISH, MAKE_LOADABLE, PLAN
 from ortquant_fixes.fixes.hosts.request import Mode, Request
-from ortquant_fixes.graph import walk
+from ortquant_fixes.graph import reach, walk
+from ortquant_fixes.graph.branches import hoist_large_initializers
 from ortquant_fixes.graph.exposing import expose_branch_values
 from ortquant_fixes.graph.flattening import FlatGraph
 from ortquant_fixes.graph.names import separate_node_names, separate_scopes
 from ortquant_fixes.graph.types import FLOAT_TYPES
 from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.runtime.release import QUANTIZER_RELEASES, release_is
 
 
 def _float_tensors(graph: GraphProto) -> dict[str, int]:
@@ -112,6 +113,14 @@ def _fold_up(plan: Plan) -> None:
         plan.state[FIX.name].restore()
 
 
+def _hoist_weights(model: ModelProto) -> bool:
+    """Some releases fail to inline a branch that holds a weight, which they do when its condition is constant."""
+    nodes = list(walk.nodes(model.graph)) if release_is(">=1.24,<1.28") else []
+    fixed = reach.constants(nodes, (tensor.name for tensor in walk.initializers(model.graph)), ("Shape", "Size"))
+    is_inlined = any(walk.is_op(node, "If") and node.input[0] in fixed for node in nodes)
+    return is_inlined and hoist_large_initializers(model.graph)
+
+
 def _probe() -> bool:
     text = """g (float[2, 4] x) => (float[2, 4] y) { m = ReduceMax<keepdims = 0>(x)  c = Cast<to = 9>(m)  y = If(c) <
         then_branch = a () => (float[2, 4] u) { u = MatMul(x, w) },
@@ -134,6 +143,7 @@ FIX = Fix(
         Step(PLAN, _flatten),
         Step(PLAN, _report_float_subgraphs),
         Step(FINISH, _fold_up),
+        Step(MAKE_LOADABLE, _hoist_weights),
     ),
     yields_to=(seams.MODEL_HOLDERS, seams.QUANTIZER.only("__init__")),
     fallback=(Step(PLAN, _report_float_subgraphs),),

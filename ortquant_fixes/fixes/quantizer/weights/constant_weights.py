@@ -12,11 +12,14 @@ from ortquant_fixes.fixes.hosts.job import REWRITE
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.fixes.hosts.request import Mode, Request
-from ortquant_fixes.graph import dataflow, walk, weights
+from ortquant_fixes.graph import dataflow, reach, walk, weights
 from ortquant_fixes.graph.constants import constant_names, constant_tensor
 from ortquant_fixes.graph.edit import copy_of, remove_where
+from ortquant_fixes.graph.layers import drop_unread
 from ortquant_fixes.graph.names import rename_values, separate_scopes
 from ortquant_fixes.graph.opsets import fit_ir_version
+from ortquant_fixes.graph.qdq import EIGHT_BITS
+from ortquant_fixes.graph.summary import is_preprocessed
 from ortquant_fixes.graph.types import FLOAT_TYPES
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
@@ -84,22 +87,11 @@ def _lift(model: ModelProto, request: Request) -> bool:
         remove_where(scope.node, lambda node, lifted=lifted: not lifted.isdisjoint(node.output))  # type: ignore[misc]
         leftovers |= lifted
     if leftovers:
-        _drop_unread(model, leftovers)
+        drop_unread(model.graph, leftovers)
         fit_ir_version(model)
     if old_names:
         rename_values(model.graph, lambda name: old_names.get(name, name))
     return bool(leftovers)
-
-
-def _drop_unread(model: ModelProto, candidates: set[str]) -> None:
-    for scope in reversed(list(walk.graphs(model.graph))):
-        read = {value.name for value in scope.output}
-        for index in reversed(range(len(scope.node))):
-            node = scope.node[index]
-            if candidates.issuperset(node.output) and read.isdisjoint(node.output):
-                del scope.node[index]
-            else:
-                read.update(walk.reads(node))
 
 
 def _report_computed_weights(plan: Plan) -> None:
@@ -112,9 +104,14 @@ def _report_computed_weights(plan: Plan) -> None:
             plan.note(f"{option} misses weights that nodes give (make them initializers)", repr(name))
     if plan.mode is Mode.DYNAMIC and plan.quantizer.q_matmul_const_b_only:
         computed = constant_names(plan.graph) - plan.initializers.keys()
+        restored = (node.output[0] for node in plan.all_nodes if node.op_type == "DequantizeLinear")
+        integers = (name for name, tensor in plan.initializers.items() if tensor.data_type in EIGHT_BITS)
+        quantized = reach.downstream(plan.all_nodes, [*restored, *integers], reach.MOVERS | {"Mul", "Sub"})
+        reason = "other nodes compute the weight"
+        reason += "" if is_preprocessed(plan.model) else " (quant_pre_process folds them)"
         for node in list(plan.wanted):
             if node.op_type == "MatMul" and node.input[1] in computed and plan.is_float(node.input[1]):
-                plan.keep_float(node, "other nodes compute the weight (quant_pre_process folds them)")
+                plan.keep_float(node, "its weight is quantized already" if node.input[1] in quantized else reason)
 
 
 def _probe() -> bool:

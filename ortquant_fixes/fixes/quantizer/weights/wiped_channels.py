@@ -1,60 +1,132 @@
-"""Where one scale would wipe out most channels of a Conv, the Convs keep int8 weights per channel and compute in float.
+"""A weight whose channels one scale would wipe out is stored in int8 per channel, and its layer computes in float.
 
-Dynamic quantization has one scale per Conv weight, and no samples to judge by. Channels that unequal in one weight come
-with activations as unequal in the layers around it, so all of the model's Convs are treated alike.
+Dynamic quantization has one scale per weight, and no samples to judge by. In a Conv, channels that unequal come with
+activations as unequal in the layers around it, so all of the model's Convs are treated alike. A matrix is judged alone,
+along both axes: its rows differ where each input feature has its own unit, and no integer kernel has scales for those.
 """
 
 from __future__ import annotations
 
 import numpy as np
-from onnx import NodeProto, TensorProto
+from onnx import NodeProto
 
 from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes.hosts.exact_nodes import is_callers_choice
 from ortquant_fixes.fixes.hosts.job import RUNNING_JOB
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.fixes.hosts.request import Mode
-from ortquant_fixes.graph import walk, weights
-from ortquant_fixes.graph.edit import remove_named, set_nodes
-from ortquant_fixes.graph.int8_weights import rounded_weight
+from ortquant_fixes.fixes.hosts.roles import Form, roles
+from ortquant_fixes.graph import layers, reach, walk, weights
+from ortquant_fixes.graph.dataflow import Array, Dataflow
+from ortquant_fixes.passes.weight_only import store_weights
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 # With the largest channel this many times the median one, the latter keeps 4 of its 8 bits, and half keep fewer.
-_MOST_SPREAD = 16
+_MOST_CONV_SPREAD = 16
+# Matrices are compared by each channel's mean magnitude, as single outliers are common and far less harmful. The
+# layers of nine trained transformers reach 22, and the rows of their tables 15. The columns of their position tables,
+# which are added to far larger token embeddings, reach 153.
+_MOST_SPREAD, _MOST_TABLE_COLUMN_SPREAD = 48, 256
+# A layer that reads the model's input needs each of its rows, so there the smallest one counts. Trained ones reach 50.
+_MOST_FEATURE_SPREAD = 256
+_VALUES_PER_CHANNEL = 256  # Enough to estimate a mean.
 
 
-def _wipes_channels(weight: TensorProto) -> bool:
-    values = weights.to_array(weight)
-    ranges = np.abs(values).max(tuple(range(1, values.ndim)), initial=0).astype(np.float64)
-    ranges = ranges[ranges > ranges.max(initial=0) * 1e-6]  # A pruned channel has nothing to lose.
-    return bool(ranges.size) and bool(ranges.max() > _MOST_SPREAD * np.median(ranges))
+def _spread(sizes: Array, quantile: float = 0.5) -> float:
+    """Return how many times larger the largest channel is than a quantile of them all."""
+    sizes = sizes[sizes > sizes.max(initial=0) * 1e-9].astype(np.float64)  # A pruned channel has nothing to lose.
+    return float(sizes.max() / np.quantile(sizes, quantile)) if sizes.size else 1
+
+
+def _mean_sizes(matrix: Array, axis: int) -> Array:
+    channels = np.moveaxis(matrix, axis, 0)
+    sample = channels[:, :: max(1, channels.shape[1] // _VALUES_PER_CHANNEL)]
+    return np.asarray(np.abs(sample).reshape(len(sample), -1).mean(1, dtype=np.float32))
+
+
+def _wipes_conv_channels(values: Array) -> bool:
+    ranges = np.abs(values).max(tuple(range(1, values.ndim)), initial=0)
+    return _spread(ranges[ranges > float(ranges.max(initial=0)) * 1e-6]) > _MOST_CONV_SPREAD
+
+
+def _wiped_axes(node: NodeProto, matrix: Array, reads_features: bool) -> list[int]:
+    """Return the axes along which a MatMul's or Gather's weight needs scales, the more unequal one first."""
+    outputs = layers.channel_axis(node, matrix.ndim)
+    inputs = matrix.ndim - 2 if node.op_type == "MatMul" else 1 - outputs
+
+    def excess(values: Array, axis: int) -> float:
+        sizes = _mean_sizes(values, axis)
+        if axis == inputs and node.op_type == "Gather":
+            return _spread(sizes) / _MOST_TABLE_COLUMN_SPREAD
+        smallest = _spread(sizes, 0) / _MOST_FEATURE_SPREAD if axis == inputs and reads_features else 0
+        return max(_spread(sizes) / _MOST_SPREAD, smallest)
+
+    (worst, first), (_, second) = sorted(((excess(matrix, axis), axis) for axis in (outputs, inputs)), reverse=True)
+    if not worst > 1:
+        return []
+    sizes = np.abs(matrix).max(tuple(axis for axis in range(matrix.ndim) if axis != first), keepdims=True)
+    return [first, second] if excess(matrix / np.where(sizes, sizes, 1), second) > 1 else [first]
+
+
+def _refuses_channels(plan: Plan) -> bool:
+    job = RUNNING_JOB.get()
+    return job is not None and "per_channel" in job.request.passed and not plan.request.per_channel
+
+
+def _conv_axes(plan: Plan) -> dict[str, int]:
+    convs = [node for node in plan.wanted if walk.is_op(node, "Conv")]
+    convs = [node for node in convs if plan.float_initializer(node.input[1]) and node.input[1] not in plan.overrides]
+    culprit = next((n for n in convs if _wipes_conv_channels(weights.to_array(plan.initializers[n.input[1]]))), None)
+    if culprit is None:
+        return {}
+    cause = f"One scale would wipe out most channels of the {walk.describe(culprit)}"
+    if _refuses_channels(plan):
+        plan.note(cause, "the result is likely ruined. Leave out per_channel=False")
+        return {}
+    plan.note(cause, "Conv nodes get int8 weights per channel, and compute in float")
+    return {plan.key(node): 0 for node in convs}
+
+
+def _matrix_axes(plan: Plan) -> dict[str, int]:
+    """Return the axis of scales for each node whose matrix is to be stored in int8. Keep hopeless ones in float."""
+    given = (value.name for value in plan.graph.input if value.name not in plan.initializers)
+    features, found = reach.downstream(plan.all_nodes, given, reach.MOVERS | {"Concat"}), {}
+    for node in [node for node in plan.wanted if walk.is_op(node, "MatMul", "Gather")]:
+        slot = 0 if node.op_type == "Gather" else 1
+        tensor, role = plan.float_initializer(node.input[slot]), roles(plan, node).get(slot)
+        if not tensor or not role or tensor.name in plan.overrides or is_callers_choice(plan, node):
+            continue
+        if len(tensor.dims) < 2 or 0 in tensor.dims or (len(tensor.dims) > 2 and not slot):
+            continue
+        matrix = weights.to_array(tensor)
+        if not np.isfinite([matrix.min(), matrix.max()]).all():
+            continue
+        axes = _wiped_axes(node, matrix, node.input[0] in features)
+        if not axes or (role.form is Form.CHANNELS and axes == [role.axis]):
+            continue
+        if len(axes) > 1 or _refuses_channels(plan):
+            plan.keep_float(node, "the rows or columns of its weight differ by orders of magnitude")
+        else:
+            what = "Computing in float from int8 weights per channel, as rows or columns differ by orders of magnitude"
+            plan.note(what, walk.describe(node))
+            found[plan.key(node)] = axes[0]
+    return found
 
 
 def _store_per_channel(plan: Plan) -> None:
-    convs = [node for node in plan.wanted if plan.mode is Mode.DYNAMIC and walk.is_op(node, "Conv")]
-    convs = [node for node in convs if plan.float_initializer(node.input[1]) and node.input[1] not in plan.overrides]
-    culprit = next((node for node in convs if _wipes_channels(plan.initializers[node.input[1]])), None)
-    if culprit is None:
+    if plan.mode is not Mode.DYNAMIC or not (axes := _conv_axes(plan) | _matrix_axes(plan)):
         return
-    cause = f"One scale would wipe out most channels of the {walk.describe(culprit)}"
-    if (job := RUNNING_JOB.get()) and "per_channel" in job.request.passed and not plan.request.per_channel:
-        plan.note(cause, "the result is likely ruined. Leave out per_channel=False")
-        return
-    plan.note(cause, "Conv nodes get int8 weights per channel, and compute in float")
-    restoring: dict[str, list[NodeProto]] = {}
-    for node in convs:
-        name = node.input[1]
-        if name not in restoring:
-            restoring[name] = rounded_weight(plan.scope_of[name], plan.initializers[name], 0, plan.names)
-        node.input[1] = restoring[name][-1].output[0]
-        plan.keep_float(node, "")
-    for scope in reversed(list(walk.graphs(plan.graph))):
-        added = [node for name, nodes in restoring.items() if plan.scope_of[name] is scope for node in nodes]
-        unread = restoring.keys() - walk.read_names(scope)
-        remove_named(scope.initializer, unread)
-        remove_named(scope.input, unread)
-        set_nodes(scope, [*added, *scope.node])
+    flow = Dataflow(plan.model, overridable=False)
+    nodes = (node for scope in flow.scopes for node in scope.nodes if plan.request.wants(node.proto))
+    found = {plan.key(node.proto): weight for node in nodes if (weight := layers.weight_of(node))}
+    # A layer that is tied to one of these weights reads the same integers, so that the floats can go.
+    tied = {found[key].stored: axis for key, axis in axes.items() if key in found}
+    chosen = [(weight, axes.get(key, tied[weight.stored])) for key, weight in found.items() if weight.stored in tied]
+    stored = store_weights(flow, chosen)
+    plan.float_nodes |= stored.layers | stored.added
+    plan.names.taken.update(*map(walk.defined_names, walk.graphs(plan.graph)))
     plan.refresh()
 
 
@@ -69,7 +141,7 @@ def _probe() -> bool:
 FIX = Fix(
     name="wiped-channels",
     kind=Kind.CORRECTNESS,
-    fault="Dynamic quantization gives a Conv one scale, which can wipe out most of its channels.",
+    fault="Dynamic quantization gives a weight one scale, which can wipe out most of its channels, rows or columns.",
     releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(PLAN, _store_per_channel),),

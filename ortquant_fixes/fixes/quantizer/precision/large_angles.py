@@ -1,0 +1,101 @@
+"""The angles before a Sin or Cos stay float where rounding would move them by a good part of a turn.
+
+A time step of up to 1,000 is rounded in steps of 4, so its sine is noise. Small angles, as in most sine activations,
+are quantized as usual.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx import NodeProto
+
+from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes.hosts.exact_nodes import READ_UNROUNDED, keep_exact
+from ortquant_fixes.fixes.hosts.plan import Plan
+from ortquant_fixes.fixes.hosts.planner import PLAN
+from ortquant_fixes.fixes.hosts.request import Mode
+from ortquant_fixes.graph import layers, reach, walk
+from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+
+_LAYERS = ("Conv", "Gemm", "MatMul")
+# A layer with so few inputs multiplies coordinates or a time by frequencies, and nothing bounds those.
+_MOST_COORDINATES = 4
+_LARGEST_STEP = 0.25  # In radians. Rounding in such steps leaves a sine an SQNR of 23 dB.
+_LARGEST_GAIN = 16  # Without samples: a layer's inputs of about 1, rounded to 8 bits, then give an error of 0.1.
+_LEAST_FREQUENCY_RATIO = 100
+
+
+def _factor(plan: Plan, node: NodeProto) -> float:
+    """Return by how much a node with a constant operand enlarges an error in its other input."""
+    for slot, name in enumerate(node.input[:2] if node.op_type in ("Mul", "Div", *_LAYERS) else ()):
+        if (values := plan.constant(name)) is None or not values.size:
+            continue
+        sizes = np.abs(values, dtype=np.float32)
+        if node.op_type == "Div":
+            return 1 / float(sizes.min()) if slot and sizes.min() else 1
+        if node.op_type == "Mul":
+            return float(sizes.max())
+        return float(np.sqrt(np.square(sizes).mean() * layers.fan_in(node, values.shape, slot)))
+    return 1
+
+
+def _has_frequencies(plan: Plan, node: NodeProto) -> bool:
+    """Return whether a node multiplies a few numbers by a table of frequencies."""
+    for slot, name in enumerate(node.input[:2] if node.op_type in ("Mul", "Div", *_LAYERS) else ()):
+        if (values := plan.constant(name)) is None or not values.size:
+            continue
+        if node.op_type in _LAYERS:
+            fan_in = layers.fan_in(node, values.shape, slot)
+            return fan_in == 1 or (plan.mode is Mode.DYNAMIC and fan_in <= _MOST_COORDINATES)
+        is_falling_or_rising = len(set(np.sign(np.diff(values.ravel())))) == 1
+        return is_falling_or_rising and bool(0 < values.min() * _LEAST_FREQUENCY_RATIO <= values.max())
+    return False
+
+
+def _is_too_coarse(plan: Plan, node: NodeProto, gain: float) -> bool:
+    """`gain` is the error of the angle for an error of 1 in the node's result."""
+    if node.op_type == "Gather" and (table := plan.constant(node.input[0])) is not None:
+        return 2 * gain * float(np.abs(table).max(initial=0)) / 255 > _LARGEST_STEP
+    if plan.mode is Mode.DYNAMIC:
+        return node.op_type in _LAYERS and gain * _factor(plan, node) > _LARGEST_GAIN
+    extremes, steps = plan.extremes(node.output[0]), plan.request.activation_steps
+    return bool(extremes and steps and gain * (max(extremes[1], 0) - min(extremes[0], 0)) / steps > _LARGEST_STEP)
+
+
+def _keep_float(plan: Plan) -> None:
+    sines = [node for node in plan.all_nodes if walk.is_op(node, "Sin", "Cos")]
+    gains, path, culprits = {node.input[0]: 1.0 for node in sines}, list[NodeProto](), list[NodeProto]()
+    for node in reversed(plan.all_nodes if sines else []):
+        gain = max(gains.get(name, 0) for name in node.output)
+        is_followed = node.op_type in reach.ARITHMETIC or node.op_type in ("CumSum", "Mod", "Gather")
+        if not gain or not (is_followed or node.op_type in _LAYERS) or not plan.is_float(node.output[0]):
+            continue
+        has_frequencies = _has_frequencies(plan, node)
+        if is_culprit := has_frequencies or _is_too_coarse(plan, node, gain):
+            culprits.append(node)
+        if is_followed or is_culprit:
+            path.insert(0, node)
+        if is_followed or has_frequencies:  # Any other layer ends the search.
+            gain *= _factor(plan, node)
+            gains.update({name: max(gain, gains.get(name, 0)) for name in node.input})
+    results = [node.output[0] for node in culprits]
+    exact = reach.upstream(path, results, reach.AllBut()) | reach.downstream(path, results, reach.AllBut())
+    nodes = [node for node in path if node.output[0] in exact] + [node for node in sines if node.input[0] in exact]
+    keep_exact(plan, nodes, "it computes angles for a Sin or Cos, which 8 bits cannot hold")
+
+
+def _probe() -> bool:
+    text = "g (float[8, 1] x) => (float[8, 4] y) { angles = MatMul(x, rates)  y = Sin(angles) }"
+    source = probing.model(text, rates=np.array([[1000, 100, 10, 1]], np.float32))
+    return probing.differs(source, probing.dynamic(source))
+
+
+FIX = Fix(
+    name="large-angles",
+    kind=Kind.CORRECTNESS,
+    fault="Large angles, as in the embedding of a time step, are rounded to noise before their Sin or Cos.",
+    releases=QUANTIZER_RELEASES,
+    probe=_probe,
+    cure=(Step(PLAN, _keep_float), READ_UNROUNDED),
+)

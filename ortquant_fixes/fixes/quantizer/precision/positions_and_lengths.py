@@ -1,0 +1,95 @@
+"""Positions and lengths that are computed in float stay float.
+
+A position has no upper bound, so a calibrated range gives every later token the position of the longest sample. A
+length or a bucket that is rounded on the way comes out as another whole number.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx import NodeProto, TensorProto
+
+from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes.hosts.exact_nodes import READ_UNROUNDED, keep_exact
+from ortquant_fixes.fixes.hosts.plan import Plan
+from ortquant_fixes.fixes.hosts.planner import PLAN
+from ortquant_fixes.graph import layers, reach, walk
+from ortquant_fixes.graph.qdq import HEAVY
+from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+
+_WHOLE_TYPES = (TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL)
+_COUNTING = reach.ARITHMETIC | {"Gather", "Where", "Log", "Sqrt", "Pow", "ReduceSum", "ReduceMax", "CumSum", "Range"}
+_PRODUCTS = frozenset({"MatMul", "Gemm", "Einsum"})
+_NEED_EXACT_INPUTS = ("Sin", "Cos", "Floor", "Ceil", "Round", "Mod", "Range")
+_COMPARISONS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal")
+
+
+def _is_outer_product(plan: Plan, node: NodeProto) -> bool:
+    """Return whether a product can be one of positions and frequencies. One with a weight matrix is a layer."""
+    stored = [(slot, plan.initializers[name]) for slot, name in enumerate(node.input[:2]) if name in plan.initializers]
+    return node.op_type in _PRODUCTS and all(layers.fan_in(node, each.dims, slot) == 1 for slot, each in stored)
+
+
+def _counts(plan: Plan) -> tuple[set[str], list[NodeProto]]:
+    """Return the float tensors that arithmetic makes of whole numbers or of a vector input alone, and their nodes."""
+    constants, nodes = reach.constants(plan.all_nodes, plan.initializers), []
+    inputs = (value.name for value in plan.graph.input if plan.is_float(value.name))
+    found = {name for name in inputs if name not in constants and len(plan.dims(name) or ()) == 1}
+    for node in plan.all_nodes:
+        if node.output[0] in constants or not plan.is_float(node.output[0]):
+            continue
+        floats = {name for name in node.input if plan.is_float(name)} - constants
+        is_cast = walk.is_op(node, "Cast") and plan.types.get(node.input[0]) in _WHOLE_TYPES
+        if is_cast or (floats and floats <= found and (node.op_type in _COUNTING or _is_outer_product(plan, node))):
+            found.update(node.output)
+            nodes.append(node)
+    return found, nodes
+
+
+def _needs_exact_input(plan: Plan, node: NodeProto) -> bool:
+    if walk.is_op(node, "Cast"):
+        return walk.attribute(node, "to") in (TensorProto.INT32, TensorProto.INT64)
+    if walk.is_op(node, *_COMPARISONS):  # A mask of zeros and ones survives rounding.
+        return all(plan.extremes(name) not in ((0, 1), (1, 1)) for name in node.input)
+    return walk.is_op(node, *_NEED_EXACT_INPUTS)
+
+
+def _positions(plan: Plan) -> set[str]:
+    """Return the tensors that grow with the length of an input, and what is computed from them."""
+    starts = [value.name for value in plan.graph.input if "position" in value.name.lower()]
+    starts += [node.output[0] for node in plan.all_nodes if walk.is_op(node, "Range", "CumSum")]
+    open_ended = (name for name in starts if not all(isinstance(size, int) for size in plan.dims(name) or [None]))
+    return reach.downstream(plan.all_nodes, open_ended, _COUNTING | _PRODUCTS)
+
+
+def _keep_float(plan: Plan) -> None:
+    counts, makers = _counts(plan)
+    if not counts:
+        return
+    readers = [node for node in plan.all_nodes if not counts.isdisjoint(node.input) and node.op_type not in HEAVY]
+    positions = counts & _positions(plan)
+    # Other inputs of these nodes keep their scales. Only the counts are followed back.
+    users = [node for node in readers if _needs_exact_input(plan, node)]
+    users += [node for node in readers if node.op_type != "Shape" and not positions.isdisjoint(node.input)]
+    needed = reach.upstream(makers, (name for node in users for name in node.input), reach.AllBut())
+    chosen = {plan.key(node) for node in users} | needed.intersection(map(plan.key, makers))
+    nodes = (node for node in plan.all_nodes if plan.key(node) in chosen)
+    keep_exact(plan, nodes, "it computes positions or lengths, which must be exact at any input length")
+
+
+def _probe() -> bool:
+    text = """g (int64[1] n) => (int64[1] y) <float half = {0.5}> {
+        f = Cast<to = 1>(n)  h = Mul(f, half)  y = Cast<to = 7>(h) }"""
+    result = probing.static(probing.model(text), [{"n": np.array([n], np.int64)} for n in (2, 10)])
+    return bool(probing.run(result, {"n": np.array([100], np.int64)})[0] != 50)
+
+
+FIX = Fix(
+    name="positions-and-lengths",
+    kind=Kind.CORRECTNESS,
+    fault="Positions get the range of the longest sample, and lengths that are computed in float come out wrong.",
+    releases=QUANTIZER_RELEASES,
+    probe=_probe,
+    cure=(Step(PLAN, _keep_float), READ_UNROUNDED),
+)

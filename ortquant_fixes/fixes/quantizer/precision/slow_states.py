@@ -1,0 +1,78 @@
+"""A state that changes in small steps stays float on its way from the input to the output that is fed back.
+
+A step of less than half a level is rounded away in every run, so a sum or a moving average never moves. One run alone
+looks right. Layers that read the state get a rounded copy of it, and are quantized as usual.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx import NodeProto
+
+from ortquant_fixes.accuracy.outputs import state_outputs
+from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes.hosts.exact_nodes import READ_UNROUNDED, keep_exact
+from ortquant_fixes.fixes.hosts.plan import Plan
+from ortquant_fixes.fixes.hosts.planner import PLAN
+from ortquant_fixes.graph import reach, walk
+from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+
+_CARRYING = reach.ARITHMETIC | {"Where", "Relu", "Gather"}
+# Where the largest step has fewer levels than this, a usual one has only a few, and much of it is lost.
+_FEWEST_LEVELS = 16
+
+
+def _largest(plan: Plan, name: str) -> float | None:
+    if (values := plan.constant(name)) is not None:
+        return float(np.abs(values).max(initial=0))
+    return None if (extremes := plan.extremes(name)) is None else max(map(abs, extremes))
+
+
+def _adds_small_step(plan: Plan, node: NodeProto, steps: int) -> bool:
+    if not walk.is_op(node, "Add", "Sub", "Sum") or (extremes := plan.extremes(node.output[0])) is None:
+        return False
+    level = (max(extremes[1], 0) - min(extremes[0], 0)) / steps
+    # An operand has no range if no quantized node touches it. Its size is then unknown.
+    return any((size := _largest(plan, name)) is None or 0 < size < _FEWEST_LEVELS * level for name in node.input)
+
+
+def _states(plan: Plan) -> dict[str, list[str]]:
+    """Return each output that is fed back, with the inputs that may take it."""
+    known = set(state_outputs(plan.graph))
+    inputs = [value.name for value in plan.graph.input if plan.is_float(value.name)]
+    inputs, found = [name for name in inputs if name not in plan.initializers], {}
+    for output in (value.name for value in plan.graph.output if plan.is_float(value.name)):
+        # `total` comes back as `total_out` or `new_total`, and `total_in` as `total_out`.
+        named = [name for name in inputs if len(stem := name.removesuffix("_in")) > 2 and stem in output]
+        alike = [name for name in inputs if output in known and plan.dims(name) == plan.dims(output)]
+        if takers := named or alike or (inputs if output in known and not plan.dims(output) else []):
+            found[output] = takers
+    return found
+
+
+def _keep_float(plan: Plan) -> None:
+    if not (steps := plan.request.activation_steps):
+        return
+    for output, inputs in _states(plan).items():
+        path = reach.downstream(plan.all_nodes, inputs, _CARRYING) & reach.upstream(plan.all_nodes, [output], _CARRYING)
+        nodes = [node for node in plan.all_nodes if any(name in path and plan.is_float(name) for name in node.output)]
+        if any(_adds_small_step(plan, node, steps) for node in nodes):
+            keep_exact(plan, nodes, "a state changes in steps that rounding would lose")
+
+
+def _probe() -> bool:
+    source = probing.model("g (float[1, 4] x, float[1, 4] state) => (float[1, 4] stateN) { stateN = Add(state, x) }")
+    ones = np.ones((1, 4), np.float32)
+    result = probing.static(source, [{"x": ones * count / 1000, "state": ones * count} for count in (0, 1000)])
+    return not probing.run(result, {"x": ones, "state": 0 * ones})[0].all()
+
+
+FIX = Fix(
+    name="slow-states",
+    kind=Kind.CORRECTNESS,
+    fault="A state that is fed back, and moves by less than one level in a run, never moves.",
+    releases=QUANTIZER_RELEASES,
+    probe=_probe,
+    cure=(Step(PLAN, _keep_float), READ_UNROUNDED),
+)
