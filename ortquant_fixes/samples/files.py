@@ -54,7 +54,8 @@ def _require_numpy(path: Path) -> None:
         head = file.read(64)
     if head.startswith(b"PK"):
         with zipfile.ZipFile(path) as archive:
-            if any(name.endswith(".npy") for name in archive.namelist()):
+            # A run that leaves out all of its optional inputs is recorded as an empty archive.
+            if not archive.namelist() or any(name.endswith(".npy") for name in archive.namelist()):
                 return
     if not head.startswith(npy.MAGIC_PREFIX):
         cause = next((text for start, text in _OTHER_FORMATS.items() if re.match(start, head)), "it has another format")
@@ -76,7 +77,7 @@ def _load_test_data(inputs: Inputs, folder: Path) -> Sample:
     for index, path in enumerate(_in_order(folder, _TEST_INPUTS)):
         with _reading(path):
             tensor = onnx.load_tensor(path)
-            by_position = inputs.required[index] if index < len(inputs.required) else tensor.name
+            by_position = inputs.fed[index] if index < len(inputs.fed) else tensor.name
             arrays[tensor.name if tensor.name in inputs.types else by_position] = onnx.numpy_helper.to_array(tensor)
     return inputs.sample(arrays, f"'{folder}'")
 

@@ -33,7 +33,12 @@ class Inputs:
     def __init__(self, model: ModelProto) -> None:
         defaults = {tensor.name for tensor in model.graph.initializer}
         self.types = {value.name: value.type for value in model.graph.input}
-        self.required = [name for name in self.types if name not in defaults]
+        optional = {
+            name: kind.optional_type.elem_type for name, kind in self.types.items() if kind.HasField("optional_type")
+        }
+        self.types.update(optional)
+        self.fed = [name for name in self.types if name not in defaults]  # With the optional ones.
+        self.required = [name for name in self.fed if name not in optional]
         self.notices: dict[str, None] = {}
 
     def takes_text(self) -> bool:
@@ -49,10 +54,11 @@ class Inputs:
     def match(self, keys: list[str], source: str) -> dict[str, str]:
         """The key that holds each input."""
         keys = [key for key in keys if key != self.label_key(keys)]
-        if len(self.required) == 1 == len(keys) and keys[0] not in self.types:
+        main = self.required or self.fed
+        if len(main) == 1 == len(keys) and keys[0] not in self.types:
             if keys[0]:
-                self.notices[f"The array {keys[0]!r} was taken for the only input, {self.required[0]!r}."] = None
-            return {self.required[0]: keys[0]}
+                self.notices[f"The array {keys[0]!r} was taken for the only input, {main[0]!r}."] = None
+            return {main[0]: keys[0]}
         if missing := [name for name in self.required if name not in keys]:
             held = listing([repr(key) for key in keys]) if any(keys) else "no named array"
             raise OrtQuantError(
@@ -74,7 +80,9 @@ class Inputs:
         if not (element := self.types[name].tensor_type.elem_type):
             raise OrtQuantError(f"The input {name!r} is not a tensor, so {source} cannot hold it. Use quantize_static.")
         dtype = helper.tensor_dtype_to_np_dtype(element)
-        if array.dtype == dtype or (dtype.kind == "O" and array.dtype.kind == "U"):
+        # An .npz has no bfloat16, so float32 stands for it.
+        is_widened = element == TensorProto.BFLOAT16 and array.dtype == np.float32
+        if array.dtype == dtype or is_widened or (dtype.kind == "O" and array.dtype.kind == "U"):
             return np.array(array, dtype, order="C")
         is_float, is_whole = dtype.kind == array.dtype.kind == "f", {dtype.kind, array.dtype.kind} <= set("biu")
         if is_float or is_whole:

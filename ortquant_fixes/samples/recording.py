@@ -16,25 +16,23 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-import onnxruntime
 from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
 from ortquant_fixes.errors import OrtQuantError, one_line, warn
 from ortquant_fixes.graph.names import Names
-from ortquant_fixes.samples.session_hooks import watching_runs
+from ortquant_fixes.samples.session_hooks import plain_value, watching_runs
 from ortquant_fixes.storage.data_files import is_plain_name
 from ortquant_fixes.storage.transaction import whole_file
 
 
 def _as_array(name: str, value: Any, declared: str) -> NDArray[Any]:
-    """`run` takes arrays, OrtValues and nested lists. `declared` is the input's type, as in `tensor(float)`."""
-    element = re.fullmatch(r"tensor\((\w+)\)", declared)
+    """Convert an array or nested lists to the input's type, which `declared` gives as in `tensor(float)`."""
+    element = re.fullmatch(r"(?:optional\()?tensor\((\w+)\)\)?", declared)
     if not element:
         raise OrtQuantError(f"its input {name!r} is a {declared}, and a sample file holds only tensors")
-    if isinstance(value, onnxruntime.OrtValue):
-        value = value.numpy()
-    array = np.asarray(value, helper.tensor_dtype_to_np_dtype(TensorProto.DataType.Value(element[1].upper())))
+    kind = TensorProto.FLOAT if element[1] == "bfloat16" else TensorProto.DataType.Value(element[1].upper())
+    array = np.asarray(value, helper.tensor_dtype_to_np_dtype(kind))
     return array.astype(str) if array.dtype == object else array  # Objects would be pickled.
 
 
@@ -42,9 +40,10 @@ def _save(path: Path, session: Any, feed: Mapping[str, Any]) -> None:
     declared = {each.name: each.type for each in (*session.get_inputs(), *session.get_overridable_initializers())}
     # Not np.savez, which takes an input named `file` for its own argument.
     with whole_file(path) as draft, zipfile.ZipFile(draft, "w") as archive:
-        for name, value in feed.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, _as_array(name, value, declared[name]), allow_pickle=False)
+        for name, given in feed.items():
+            if (value := plain_value(given)) is not None:
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, _as_array(name, value, declared[name]), allow_pickle=False)
 
 
 class _ModelSamples:

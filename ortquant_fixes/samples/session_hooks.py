@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from types import FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-import onnxruntime
+from onnx import TensorProto
+from onnxruntime.capi import onnxruntime_inference_collection as python_api
 
 from ortquant_fixes.errors import OrtQuantError
+from ortquant_fixes.patching.originals import IS_COPY, own_function
 
 # Gets the session, and the feed of a run that succeeded or else the reason why that feed cannot be read.
 Listener = Callable[[Any, Mapping[str, Any] | Exception], None]
@@ -19,9 +24,26 @@ Listener = Callable[[Any, Mapping[str, Any] | Exception], None]
 _WITH_OWN_MEMORY = ("CUDA", "Tensorrt", "NvTensorRT", "ROCM", "MIGraphX", "Dml", "CANN", "WebGpu")
 
 
+def _from_bfloat16(bits: Any) -> Any:
+    """Return float32, which holds each bfloat16 exactly. numpy has no such type."""
+    return np.array(np.asarray(bits).astype(np.uint32) << np.uint32(16), np.uint32).view(np.float32)
+
+
+def plain_value(value: Any) -> Any:
+    """Return an OrtValue's array, or None for an optional input without a value. Anything else comes back as it is."""
+    if not hasattr(value, "has_value"):
+        return value
+    if not value.has_value():
+        return None
+    if value.data_type() == "tensor(bfloat16)" and value.device_name().lower() == "cpu":
+        memory = ctypes.string_at(value.data_ptr(), 2 * math.prod(value.shape()))
+        return _from_bfloat16(np.frombuffer(memory, np.uint16).reshape(value.shape()))
+    return value.numpy()
+
+
 def _copy(value: Any) -> Any:
-    """Of an array, or of an OrtValue on any device."""
-    return np.array(value.numpy() if hasattr(value, "numpy") else value)
+    """Copy an array, or an OrtValue on any device."""
+    return None if (plain := plain_value(value)) is None else np.array(plain)
 
 
 def _read_buffer(session: Any, device_type: str, device_id: int, element_type: Any, shape: Any, pointer: int) -> Any:
@@ -30,6 +52,8 @@ def _read_buffer(session: Any, device_type: str, device_id: int, element_type: A
         return np.zeros(shape)
     if device_type == "cpu" and session.get_providers()[0].startswith(_WITH_OWN_MEMORY):
         raise OrtQuantError("a pointer to the host's memory may be stale in a session on a GPU. Use bind_cpu_input")
+    if isinstance(element_type, int) and element_type == TensorProto.BFLOAT16:
+        return _from_bfloat16(_read_buffer(session, device_type, device_id, np.uint16, shape, pointer))
     binding = session.io_binding()
     output = next((each.name for each in session.get_outputs() if each.type.startswith("tensor")), "")
     binding.bind_output(output, device_type, device_id, element_type, shape, pointer)
@@ -43,22 +67,37 @@ def _attempt(read: Callable[[], Any]) -> Any:
         return error
 
 
-@contextmanager
-def _wrapped(owner: type, name: str, around: Callable[..., Any]) -> Iterator[None]:
-    original, is_inherited, is_on = getattr(owner, name), name not in vars(owner), True
+def _trampoline(*args: Any, _ortquant_fixes_watch: Any = None, **kwargs: Any) -> Any:
+    return _ortquant_fixes_watch(*args, **kwargs)
 
-    @functools.wraps(original)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+
+@contextmanager
+def _wrapped(method: Any, around: Callable[..., Any]) -> Iterator[None]:
+    """Route the calls of a method through `around`.
+
+    Its code is swapped, as a new attribute of the class would miss a `run = session.run` from before the block.
+    """
+    code, keywords, is_on = method.__code__, method.__kwdefaults__, True
+    original = FunctionType(code, method.__globals__, method.__name__, method.__defaults__)
+    original.__kwdefaults__, original.__annotations__ = keywords, method.__annotations__
+    setattr(original, IS_COPY, True)
+
+    def watch(self: Any, *args: Any, **kwargs: Any) -> Any:
         proceed = functools.partial(original, self)
         return around(proceed, self, *args, **kwargs) if is_on else proceed(*args, **kwargs)
 
-    setattr(owner, name, method)
+    # In this order, as other threads may be calling the method.
+    method.__kwdefaults__ = {**(keywords or {}), "_ortquant_fixes_watch": watch}
+    method.__code__ = ours = _trampoline.__code__.replace(co_name=code.co_name)
+    is_first = vars(method).setdefault("__wrapped__", original) is original  # `inspect` reads the signature there.
     try:
         yield
     finally:
         is_on = False
-        if getattr(owner, name) is method:  # If someone has wrapped it since, it stays, and only passes calls on.
-            delattr(owner, name) if is_inherited else setattr(owner, name, original)
+        if method.__code__ is ours:  # If someone has swapped it since, it stays, and only passes calls on.
+            method.__code__, method.__kwdefaults__ = code, keywords
+            if is_first:
+                del method.__wrapped__
 
 
 class _Watcher:
@@ -145,8 +184,9 @@ class _Watcher:
 def watching_runs(listener: Listener) -> Iterator[None]:
     watcher = _Watcher(listener)
     with ExitStack() as stack:
-        for owner in (onnxruntime.InferenceSession, onnxruntime.IOBinding):
+        for owner in ("Session", "IOBinding"):
             for name in vars(_Watcher):
-                if not name.startswith("_") and hasattr(owner, name):
-                    stack.enter_context(_wrapped(owner, name, getattr(watcher, name)))
+                is_watched = not name.startswith("_") and hasattr(getattr(python_api, owner), name)
+                if is_watched and (method := own_function(python_api, f"{owner}.{name}")):
+                    stack.enter_context(_wrapped(method, getattr(watcher, name)))
         yield

@@ -1,3 +1,4 @@
+import inspect
 import threading
 from pathlib import Path
 
@@ -236,3 +237,37 @@ def test_a_limit_below_one_is_refused():
 def test_a_block_without_calls_says_so():
     with warns("Nothing was recorded in 'samples'"), record("samples"):
         pass
+
+
+def test_a_method_that_was_bound_before_the_block_is_recorded():
+    run = session().run
+    code, signature = run.__code__, inspect.signature(run)
+    with no_warning(), record("samples"):
+        assert run(None, {"x": np.float32([1])})[0] == -1 and inspect.signature(run) == signature
+    run(None, {"x": np.float32([2])})
+    assert recorded("samples/model") == [1] and run.__code__ is code and not hasattr(run, "__wrapped__")
+
+
+def test_optional_inputs_are_saved_when_they_are_given():
+    model = probing.model("g (optional(float[N]) x) => (bool y) { y = OptionalHasElement(x) }")
+    runner = session(model=model)
+    with no_warning(), record("samples"):
+        answers = [runner.run(None, feed)[0] for feed in ({"x": np.float32([1])}, {"x": None}, {})]
+    feeds = list(read_samples("samples", Inputs(model), Path()))
+    assert [list(feed) for feed in feeds] == [["x"], [], []]
+    assert [runner.run(None, feed)[0] for feed in feeds] == answers == [True, False, False]
+
+
+@pytest.mark.skipif(not hasattr(onnxruntime.OrtValue, "ortvalue_from_numpy_with_onnx_type"), reason="no way to feed it")
+def test_bfloat16_is_saved_as_float32():
+    model = probing.model("g (bfloat16[N] x) => (float[N] y) { y = Cast<to = 1>(x) }")
+    runner, bits = session(model=model), np.uint16([0x3FC0, 0xC000])
+    value = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, onnx.TensorProto.BFLOAT16)
+    with no_warning(), record("samples"):
+        runner.run(None, {"x": value})
+        binding = runner.io_binding()
+        binding.bind_output("y"), binding.bind_ortvalue_input("x", value), runner.run_with_iobinding(binding)
+        binding.bind_input("x", "cpu", 0, onnx.TensorProto.BFLOAT16, [2], bits.ctypes.data)
+        runner.run_with_iobinding(binding)
+    feeds = read_samples("samples", Inputs(model), Path())
+    assert [feed["x"].astype(np.float32).tolist() for feed in feeds] == [[1.5, -2]] * 3
