@@ -66,6 +66,34 @@ MODELS = {
     "an output twice": layers("y = MatMul(x, w)", "float[4, 8] y, float[4, 8] y"),
     "a constant output": layers("y = MatMul(x, w)", "float[4, 8] y, float[8] k, float[8, 8] w", k=(8,)),
     "scales that round": resized(),
+    "a Scatter that adds": layers(
+        'h = MatMul(x, w)  y = ScatterElements<reduction = "add">(x, i, h)', i=np.zeros((4, 8), np.int64)
+    ),
+    "a ScatterND that multiplies": layers(
+        'h = MatMul(x, w)  y = ScatterND<reduction = "mul">(x, i, h)', i=np.int64([[3], [2], [1], [0]])
+    ),
+    "a function with float32 constants": layers("h = MatMul(x, w)  y = MeanVarianceNormalization<axes = [1]>(h)"),
+    "optional tensors in branches": branches(*["o = Optional(h)  t = OptionalGetElement(o)  p = Add(t, x)"] * 2),
+    "noise": layers("r = RandomNormal<shape = [8], scale = 0.001>()  h = MatMul(x, w)  y = Add(h, r)"),
+    "an identity matrix": layers("e = EyeLike<dtype = 1>(i)  h = MatMul(x, w)  y = Add(h, e)", i=np.ones((4, 8), "i8")),
+    "a cast to the same type": layers("h = MatMul(x, w)  t = CastLike(h, x)  y = Mul(t, t)"),
+    "an optional tensor": layers("h = MatMul(x, w)  o = Optional(h)  t = OptionalGetElement(o)  y = Add(t, x)"),
+    "an optional sequence": layers(
+        "h = MatMul(x, w)  s = SequenceConstruct(h)  o = Optional(s)  t = OptionalGetElement(o)  y = SequenceAt(t, i)",
+        i=np.array(0, np.int64),
+    ),
+    "a tiny scale": layers(
+        "b = DequantizeLinear(q, s)  h = MatMul(x, w)  y = Add(h, b)",
+        opset=19,
+        q=np.full(8, 10**9, np.int32),
+        s=np.array(3e-9, np.float32),
+    ),
+    "a tiny scale that is computed": layers(
+        "p = Mul(s, s)  b = DequantizeLinear(q, p)  h = MatMul(x, w)  y = Add(h, b)",
+        opset=19,
+        q=np.full(8, 10**9, np.int32),
+        s=np.array(7e-5, np.float32),
+    ),
     "an old Resize": layers("h = MatMul(x, w)  y = Resize(h, s)", "float[4, 16] y", 10, s=np.array([1, 2], "f4")),
 }
 
@@ -146,3 +174,18 @@ def test_external_data_is_loaded_or_asked_for():
     assert_right(dense(32), converted(Path("model/in.onnx")), False)
     with refuses("lacks the external data of 'w'"):
         converted(onnx.load("model/in.onnx", load_external_data=False))
+
+
+@pytest.mark.parametrize("keeps_types", [False, True])
+def test_an_optional_input_stays_in_float32(keeps_types):
+    text = "g (optional(float[4, 8]) o) => (float[4, 8] y) { x = OptionalGetElement(o)  y = MatMul(x, w) }"
+    source, feed = probing.model(text, w=(8, 8)), {"o": np.ones((4, 8), np.float32)}
+    got = run(converted(source, keep_io_types=keeps_types), feed)[0]
+    assert np.allclose(got, run(source, feed)[0], atol=0.02)
+
+
+def test_an_optional_sequence_that_cannot_keep_its_type_is_named():
+    text = "g (optional(seq(float[2])) o) => (float[2] y) { s = OptionalGetElement(o)  y = SequenceAt(s, i) }"
+    with warns("optional sequences now hold float16, despite keep_io_types: 'o'"):
+        result = converted(probing.model(text, i=np.array(0, np.int64)), keep_io_types=True)
+    onnx.checker.check_model(result, full_check=True)

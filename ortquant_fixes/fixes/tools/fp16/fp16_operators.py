@@ -1,8 +1,8 @@
-"""An operator that takes no float16, such as DynamicQuantizeLinear, is blocked.
+"""An operator that takes no float16, such as DynamicQuantizeLinear, is blocked, as is one that does not run with it.
 
-So are the nodes whose numbers float16 cannot hold: those that scale the sums of MatMulInteger and ConvInteger, and a
-layer with a huge weight, which upstream would clip. Upstream casts to float16 and back between any two blocked nodes,
-so among these the casts are taken out again.
+So are the nodes whose numbers float16 cannot hold: those that scale the sums of MatMulInteger and ConvInteger, those
+with a tiny quantization scale, and a layer with a huge weight, which upstream would clip. Upstream casts to float16 and
+back between any two blocked nodes, so among these the casts are taken out again.
 """
 
 from __future__ import annotations
@@ -17,11 +17,12 @@ from ortquant_fixes.graph import dataflow, walk, weights
 from ortquant_fixes.graph.constants import constant_tensor
 from ortquant_fixes.graph.edit import remove_where
 from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.runtime.release import QUANTIZER_RELEASES, release_is
 
 _MOST_FLOAT16 = 65504
 # Elsewhere a huge constant is most often a mask, which clipping does not harm.
 _LAYERS = ("BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul")
+_MOST_SCALE_ERROR = 2**-9  # Four times that of a normal float16. Scales below about 1e-5 may exceed it.
 
 
 def _needs_float32(conversion: Conversion, node: NodeProto, types: dict[str, int]) -> bool:
@@ -29,6 +30,66 @@ def _needs_float32(conversion: Conversion, node: NodeProto, types: dict[str, int
         slot.floats == {TensorProto.FLOAT} and (slot.is_float or types.get(slot.name) == TensorProto.FLOAT)
         for slot in slots(conversion.model, node)[0]
     )
+
+
+def _fails_in_float16(node: NodeProto, types: dict[str, int]) -> bool:
+    """Tell whether a CPU session cannot load or run the converted node, although its schema allows float16."""
+    if node.domain not in walk.DEFAULT_DOMAINS:
+        return False
+    source = types.get(walk.operand(node, 0), TensorProto.FLOAT)
+    is_float = source == TensorProto.FLOAT
+    match node.op_type:
+        case "ScatterElements":
+            return is_float and walk.attribute(node, "reduction") in (b"add", b"mul")
+        case "ScatterND":
+            return is_float and walk.attribute(node, "reduction", b"none") != b"none"
+        case "MeanVarianceNormalization":  # It is defined as a function, whose constants are float32.
+            return is_float
+        case "DequantizeLinear":
+            return bool(walk.attribute(node, "output_dtype") == TensorProto.FLOAT)
+        case "Optional":  # Upstream leaves the type of an optional tensor as it is.
+            return types.get(walk.operand(node, 0)) == TensorProto.FLOAT
+        case "OptionalGetElement":
+            return node.input[0] not in types and types.get(node.output[0]) == TensorProto.FLOAT
+        case "BitCast":
+            return TensorProto.FLOAT in (source, walk.attribute(node, "to"))
+        # A session falls back to a float32 kernel only for a node that has a float16 input.
+        case "RandomNormal" | "RandomUniform":
+            return bool(walk.attribute(node, "dtype", TensorProto.FLOAT) == TensorProto.FLOAT)
+        case "EyeLike" | "RandomNormalLike":
+            return not is_float and walk.attribute(node, "dtype") == TensorProto.FLOAT
+    return False
+
+
+def _idle_casts(scope: GraphProto, types: dict[str, int]) -> list[NodeProto]:
+    """Return each CastLike of a computed float32 tensor to float32. Older sessions often fail to load it in float16."""
+    if release_is(">=1.31"):
+        return []
+    computed = {name for node in scope.node if not walk.is_op(node, "Constant") for name in node.output[:]}
+    casts = (node for node in scope.node if walk.is_op(node, "CastLike") and node.input[0] in computed)
+    return [node for node in casts if all(types.get(name) == TensorProto.FLOAT for name in node.input)]
+
+
+def _nodes_with_unfit_scales(graph: GraphProto, types: dict[str, int]) -> list[NodeProto]:
+    """Return the Q/DQ nodes whose scale float16 would distort, with the nodes that give them that scale."""
+    makers, stored = dataflow.producers(walk.nodes(graph)), {each.name: each for each in walk.initializers(graph)}
+    found = []
+    for node in (node for node in walk.nodes(graph) if node.op_type in ("QuantizeLinear", "DequantizeLinear")):
+        scale, maker = stored.get(node.input[1]), makers.get(node.input[1])
+        if maker is not None and walk.is_op(maker, "Constant"):
+            scale = constant_tensor(maker)
+        # The scale of an int32 bias is the product of two others, so it is tiny.
+        if types.get(node.input[0]) == TensorProto.INT32 if scale is None else _is_distorted(scale):
+            found += [node] if maker is None or walk.subgraphs(maker) else [node, maker]
+    return found
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _is_distorted(scale: TensorProto) -> bool:
+    if scale.data_type != TensorProto.FLOAT:
+        return False
+    values = weights.to_array(scale)
+    return bool((abs(values.astype(np.float16) - values) > _MOST_SCALE_ERROR * abs(values)).any())
 
 
 def _scaling_nodes(scope: GraphProto) -> list[NodeProto]:
@@ -71,6 +132,10 @@ def _block(conversion: Conversion) -> None:
     types = {name: kind for scope in scopes for name, kind in declared_types(scope).items()}
     nodes = [node for scope in scopes for node in scope.node if _needs_float32(conversion, node, types)]
     nodes += [node for scope in scopes for node in (*_scaling_nodes(scope), *_layers_with_huge_weights(scope))]
+    failing = [node for scope in scopes for node in scope.node if _fails_in_float16(node, types)]
+    failing += [node for scope in scopes for node in _idle_casts(scope, types)]
+    failing += _nodes_with_unfit_scales(conversion.model.graph, types)
+    nodes += [node for node in failing if not conversion.is_blocked(node)]
     conversion.state[FIX.name] = names = set(map(conversion.name, nodes))
     conversion.blocked_names.update(names)
 

@@ -2,14 +2,18 @@
 
 Upstream casts only tensors that have an annotation, and relabels those whose values it has not converted. So the types
 are followed from node to node, and held against each operator's schema and each annotation.
+
+Upstream does not convert the types of optional values. An optional tensor stays in float32, and `fp16-operators` blocks
+its nodes. An optional sequence becomes float16 here like any other sequence, as no Cast takes one.
 """
 
 from __future__ import annotations
 
 from collections import ChainMap
 
-from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
+from ortquant_fixes.errors import listing, warn
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.tools.fp16.conversion import REPAIR, Conversion, converted, is_unusable
 from ortquant_fixes.fixes.tools.fp16.signatures import Slot, declared_types, slots
@@ -106,8 +110,32 @@ class _Scope:
                 self.nodes.append(helper.make_node("Cast", [node.output[slot.position]], [slot.name], to=declared))
 
 
+def _halve_sequence(kind: TypeProto) -> bool:
+    """Make a sequence of float32 one of float16. Return whether it was one."""
+    element = kind.sequence_type.elem_type.tensor_type
+    if is_float := element.elem_type == TensorProto.FLOAT:
+        element.elem_type = TensorProto.FLOAT16
+    return bool(is_float)
+
+
+def _convert_optional_sequences(conversion: Conversion) -> None:
+    graph = conversion.model.graph
+    if not any(walk.is_op(node, "Optional", "OptionalGetElement") for node in walk.nodes(graph)):
+        return  # No sequence passes between an optional value and the converted ones.
+    for node in (node for node in walk.nodes(graph) if walk.is_op(node, "Optional")):
+        for attribute in node.attribute:
+            _halve_sequence(attribute.tp)
+    values = (value for scope in walk.graphs(graph) for value in (*scope.input, *scope.output, *scope.value_info))
+    changed = {value.name for value in values if _halve_sequence(value.type.optional_type.elem_type)}
+    kept = conversion.arguments["keep_io_types"]
+    ends = {value.name for value in (*graph.input, *graph.output)}
+    if promised := sorted(changed & ends.intersection(kept if isinstance(kept, list) else ends if kept else ())):
+        warn(f"These optional sequences now hold float16, despite keep_io_types: {listing([*map(repr, promised)])}.")
+
+
 def _repair(conversion: Conversion) -> None:
     graph = conversion.model.graph
+    _convert_optional_sequences(conversion)
     _Scope(conversion, graph, ChainMap(), Names.of_values(graph)).repair()
 
 
