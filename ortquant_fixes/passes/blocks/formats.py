@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from onnx import TensorProto
 
 from ortquant_fixes.graph.dataflow import Array
 from ortquant_fixes.runtime.release import release_is
@@ -16,11 +15,6 @@ BITS = (4, 8)
 # Most releases also load larger blocks, and then compute wrong results.
 BLOCK_SIZES = (16, 32, 64, 128, 256)
 _WITH_8_BIT_KERNELS = ">=1.23"  # 1.22 has them for some processors and accuracy levels only.
-
-
-def sound_accuracy_level(wanted: int, data_type: int, is_shared: bool) -> int:
-    """With float16, the integer kernels compute wrong results for nodes that share a weight, and in 1.19 for all."""
-    return 0 if data_type == TensorProto.FLOAT16 and (is_shared or release_is(">=1.19,<1.20")) else wanted
 
 
 class Blocks(NamedTuple):

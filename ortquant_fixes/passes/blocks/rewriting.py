@@ -14,7 +14,8 @@ from ortquant_fixes.graph.edit import remove_named, set_nodes
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.opsets import fit_ir_version
 from ortquant_fixes.graph.weights import from_array
-from ortquant_fixes.passes.blocks.formats import Blocks, Format, sound_accuracy_level
+from ortquant_fixes.passes.blocks.formats import Blocks, Format
+from ortquant_fixes.passes.blocks.kernel_faults import avoid_kernel_faults
 from ortquant_fixes.passes.blocks.matrices import Matrix
 from ortquant_fixes.passes.layers import BIAS, WEIGHT
 
@@ -36,12 +37,9 @@ class Rewriter:
     ) -> None:
         name = f"{matrix.weight.stored.name}_{form.bits}bit"
         stored = [self._store(blocks.levels, f"{name}_levels"), self._store(blocks.scales, f"{name}_scales")]
-        for scope in dict.fromkeys(node.scope for node in layers):
-            # Many releases compute wrong results with zero points from an outer graph, so each graph has its own.
-            own = [] if blocks.zero_points is None else [self._store(blocks.zero_points, f"{name}_zero_points", scope)]
-            for node in layers:
-                if node.scope is scope:
-                    self._multiply(node, matrix, form, stored + own)
+        zero_points = [] if blocks.zero_points is None else [self._store(blocks.zero_points, f"{name}_zero_points")]
+        for node in layers:
+            self._multiply(node, matrix, form, stored + zero_points)
         for node in lookups:
             self._look_up(node, matrix, form, stored)
 
@@ -55,6 +53,7 @@ class Rewriter:
             set_nodes(graph, (new for node in kept for new in self._replacements.get(node, [node.proto])))
         if self._replacements and all(entry.domain != _DOMAIN for entry in model.opset_import):
             model.opset_import.append(helper.make_opsetid(_DOMAIN, 1))
+        avoid_kernel_faults(model.graph, on_any_release=True)
         fit_ir_version(model)
 
     def _multiply(self, node: Node, matrix: Matrix, form: Format, stored: list[str]) -> None:
@@ -65,8 +64,7 @@ class Rewriter:
         if form.in_halves:
             twice = self._add(node, "Gather", source, np.arange(rows, dtype=np.int64).repeat(2), axis=-1)
             source = self._add(node, "Mul", twice, np.tile(np.array([1 / 16, 1], dtype), rows))
-        level = sound_accuracy_level(self._accuracy_level, matrix.data_type, is_shared=len(matrix.layers) > 1)
-        attributes = {**form.attributes(rows, columns), "accuracy_level": level}
+        attributes = {**form.attributes(rows, columns), "accuracy_level": self._accuracy_level}
         result = self._add(node, "MatMulNBits", source, *stored, domain=_DOMAIN, name=node.proto.name, **attributes)
         result = self._times(node, result, node.attribute("alpha", 1), dtype)
         if BIAS in node.inputs:
@@ -111,10 +109,10 @@ class Rewriter:
             self._constants[key] = self._store(array, "blocks_constant")
         return self._constants[key]
 
-    def _store(self, array: Array, wanted: str, scope: Scope | None = None) -> str:
-        """By default in the main graph, where every branch sees it."""
+    def _store(self, array: Array, wanted: str) -> str:
+        """Add an initializer to the main graph, where every branch sees it."""
         name = self._names.fresh(wanted)
-        (scope or self._flow.main).graph.initializer.append(from_array(array, name))
+        self._flow.main.graph.initializer.append(from_array(array, name))
         return name
 
     def _hand_over(self, node: Node, weight_slot: int) -> None:

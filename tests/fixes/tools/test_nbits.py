@@ -296,3 +296,52 @@ def test_the_debug_log_names_the_fix(caplog):
     with caplog.at_level(logging.DEBUG, "ortquant_fixes"):
         calls.quantized(layers("y = Gemm(x, w)", w=(32, 32)))
     assert "nbits-hidden-weights changed: Gemm node that gives 'y'" in caplog.text
+
+
+def skewed(dtype):
+    """Its zero points are far from the default, and differ between the columns."""
+    random = np.random.default_rng(0)
+    return ((random.standard_normal((96, 96)) + random.choice([-1, 1], 96)) / 14).astype(dtype)
+
+
+INTEGER_KERNEL_CASES = {
+    "one layer": "y = MatMul(x, w)",
+    "a shared weight": "n = Tanh(x)  t = Gemm<transB = 1>(x, w)  u = Gemm<transB = 1>(n, w)  y = Add(t, u)",
+    "equal weights": "n = Tanh(x)  t = MatMul(x, w)  u = MatMul(n, twin)  y = Add(t, u)",
+    "branches": """y = If(c) <then_branch = a () => (T[4, 96] p) { p = MatMul(x, w) },
+        else_branch = b () => (T[4, 96] q) { n = Neg(x)  q = Gemm(n, w) }>""",
+    "a loop": """once = Constant<value = int64 {1}>()  y = Loop(once, , x) <body = b (int64 i, bool go, T[4, 96] z) =>
+        (bool on, T[4, 96] u) { on = Identity(go)  u = MatMul(z, w) }>""",
+}
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("float", np.float32), ("float16", np.float16)])
+@pytest.mark.parametrize("body", INTEGER_KERNEL_CASES.values(), ids=INTEGER_KERNEL_CASES)
+def test_the_integer_kernels_compute_the_result_correctly(body, kind, dtype):
+    text = f"g (T[4, 96] x, bool c) => (T[4, 96] y) {{ {body} }}".replace("T[", f"{kind}[")
+    source = probing.model(text, w=skewed(dtype), twin=skewed(dtype))
+    feed = {"x": np.random.default_rng(1).standard_normal((4, 96)).astype(dtype), "c": np.array(True)}
+    plain, fast = (calls.quantized(source, block_size=32, accuracy_level=level) for level in (None, 4))
+    onnx.checker.check_model(fast)
+    wanted, got = (run(model, feed, optimize=True)[0].astype(np.float32) for model in (plain, fast))
+    assert np.linalg.norm(got - wanted) < 0.03 * np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize(
+    ("call", "shape"),
+    [('Einsum<equation = "ab,bc->ac">(x, w)', (32, 32)), ("com.microsoft.Attention<num_heads = 2>(x, w)", (32, 96))],
+)
+def test_a_weight_of_an_operator_without_a_4_bit_form_is_named(call, shape):
+    source = layers(f"y = {call}", w=shape)
+    source.graph.node[0].name = "layer"
+    with warns("stay in float: (Einsum|Attention) node 'layer' .their operator has no 4-bit form"):
+        calls.quantized(source)
+    with no_warning():
+        calls.quantized(source, nodes_to_exclude=["layer"])
+
+
+def test_a_bfloat16_weight_that_stays_is_named():
+    source = probing.model("g (bfloat16[4, 32] x) => (bfloat16[4, 32] y) { y = Gemm(x, w) }")
+    source.graph.initializer.append(helper.make_tensor("w", onnx.TensorProto.BFLOAT16, (32, 32), bytes(2048), raw=True))
+    with warns("has the type bfloat16"):
+        calls.quantized(source)

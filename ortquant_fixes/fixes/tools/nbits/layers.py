@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,8 +64,19 @@ def _only_rearranges(node: NodeProto) -> bool:
     return is_float_cast or walk.is_op(node, "Identity", "Transpose")
 
 
-def layers(graph: GraphProto, outer: ChainMap[str, Stored | None] | None = None) -> Iterator[Layer]:
-    """At any depth. Like upstream, this takes an initializer for a weight also when it is listed as an input."""
+def _weight_inputs(node: NodeProto) -> list[str]:
+    return [node.input[_WEIGHT_SLOTS[node.op_type]]] if walk.is_op(node, *_WEIGHT_SLOTS) else []
+
+
+def layers(
+    graph: GraphProto,
+    inputs_of: Callable[[NodeProto], Iterable[str]] = _weight_inputs,
+    outer: ChainMap[str, Stored | None] | None = None,
+) -> Iterator[Layer]:
+    """Yield a layer for each stored tensor among the `inputs_of` a node, at any depth.
+
+    Like upstream, this takes an initializer for a weight also when it is listed as an input.
+    """
     own: dict[str, Stored | None] = dict.fromkeys(walk.defined_names(graph))
     own.update({tensor.name: Stored(tensor.name, tensor, graph) for tensor in graph.initializer})
     known = outer.new_child(own) if outer else ChainMap(own)
@@ -75,10 +86,9 @@ def layers(graph: GraphProto, outer: ChainMap[str, Stored | None] | None = None)
         elif _only_rearranges(node) and (source := known.get(node.input[0])):
             own[node.output[0]] = source.followed_by(node)
     for node in graph.node:
-        if walk.is_op(node, *_WEIGHT_SLOTS) and (weight := known.get(node.input[_WEIGHT_SLOTS[node.op_type]])):
-            yield Layer(node, graph, weight)
+        yield from (Layer(node, graph, weight) for name in inputs_of(node) if (weight := known.get(name)))
         for subgraph in walk.subgraphs(node):
-            yield from layers(subgraph, known)
+            yield from layers(subgraph, inputs_of, known)
 
 
 def drop_unread(graph: GraphProto, names: Collection[str]) -> list[str]:

@@ -4,18 +4,33 @@ from __future__ import annotations
 
 from typing import Any
 
-from onnx import TensorProto
+from onnx import NodeProto, TensorProto
 
 from ortquant_fixes.errors import listing, warn
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.tools import seams
 from ortquant_fixes.fixes.tools.nbits import calls
-from ortquant_fixes.fixes.tools.nbits.layers import Layer
+from ortquant_fixes.fixes.tools.nbits.layers import Layer, layers
 from ortquant_fixes.fixes.tools.nbits.request import Request
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.types import FLOAT_TYPES
 from ortquant_fixes.patching.fix import Fix, Kind
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+
+# Operators that multiply by a matrix as MatMul does, with the inputs that may be their weights.
+_OTHER_PRODUCTS = {
+    ("", "Einsum"): slice(None),
+    **{("", op_type): slice(1, 3) for op_type in ("GRU", "LSTM", "RNN")},
+    **{
+        ("com.microsoft", op_type): slice(1, 2)
+        for op_type in (
+            *("Attention", "DecoderMaskedSelfAttention", "LongformerAttention", "PackedAttention"),
+            *("FusedGemm", "FusedMatMul", "GemmFastGelu"),
+        )
+    },
+    ("com.microsoft", "DecoderAttention"): slice(2, 4),
+    ("com.microsoft", "MoE"): slice(2, None),
+}
 
 
 def _is_a_weight(layer: Layer) -> bool:
@@ -27,6 +42,8 @@ def _is_a_weight(layer: Layer) -> bool:
 def _reason(request: Request, layer: Layer) -> str:
     if reason := request.limit(layer) or request.flaw(layer):
         return reason
+    if layer.weight.tensor.data_type == TensorProto.BFLOAT16:
+        return "the weight has the type bfloat16"
     if layer.node.op_type != "Gather" and len(layer.weight.tensor.dims) > 2:
         return "the weight has more than two axes"
     if layer.is_hidden:
@@ -34,13 +51,25 @@ def _reason(request: Request, layer: Layer) -> str:
     return f"{request.algorithm} does not quantize it with these settings"
 
 
+def _out_of_reach(request: Request) -> list[Layer]:
+    """Return the weights of operators that the user may take for MatMuls, and that no algorithm quantizes."""
+
+    def weight_inputs(node: NodeProto) -> list[str]:
+        slots = _OTHER_PRODUCTS.get(("" if node.domain in walk.DEFAULT_DOMAINS else node.domain, node.op_type))
+        return node.input[slots] if slots and request.wants(NodeProto(op_type="MatMul", name=node.name)) else []
+
+    return list(layers(request.model.graph, weight_inputs))
+
+
 def _process(proceed: Any, quantizer: Any) -> None:
     proceed(quantizer)
     request, by_reason = Request(quantizer), dict[str, list[str]]()
     for layer in filter(_is_a_weight, request.wanted_layers()):
         by_reason.setdefault(_reason(request, layer), []).append(walk.describe(layer.node))
+    if others := [walk.describe(layer.node) for layer in _out_of_reach(request) if _is_a_weight(layer)]:
+        by_reason["their operator has no 4-bit form; export them as MatMul"] = list(dict.fromkeys(others))
     if by_reason:
-        parts = (f"{listing(nodes)} ({reason})" for reason, nodes in by_reason.items())
+        parts = (f"{listing(nodes, 3)} ({reason})" for reason, nodes in by_reason.items())
         warn(f"These weights stay in float: {'; '.join(parts)}.")
 
 

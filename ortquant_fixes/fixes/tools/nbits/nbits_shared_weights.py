@@ -1,7 +1,8 @@
 """A weight that several nodes read is stored once, and its float values stay exactly as long as something reads them.
 
 Upstream writes the same tensors and DequantizeLinear node for each reader. RTN keeps the float values of a weight with
-two readers, and drops those of one that a subgraph reads too.
+two readers, and drops those of one that a subgraph reads too. And on some releases the integer kernels compute wrong
+results for a weight that float16 layers share, or that a subgraph reads from the graph around it.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import remove_where, set_nodes
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.repeats import remove_repeats
+from ortquant_fixes.passes.blocks.kernel_faults import avoid_kernel_faults
 from ortquant_fixes.patching.fix import Fix, Kind
 from ortquant_fixes.patching.runner import log_change
 from ortquant_fixes.runtime.release import release_is
@@ -70,6 +72,7 @@ def _process(proceed: Any, quantizer: Any) -> None:
     changed += [name for scope in walk.graphs(graph) for name in _drop_repeats(scope)]
     changed += _keep_what_is_read(graph, floats)
     log_change(FIX, (f"tensor {name!r}" for name in changed))
+    log_change(FIX, map(walk.describe, avoid_kernel_faults(graph)))
 
 
 def _probe() -> bool:
