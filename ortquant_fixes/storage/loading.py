@@ -12,7 +12,7 @@ from onnx import ModelProto, TensorProto, external_data_helper
 from ortquant_fixes.errors import MissingFileError, OrtQuantError, one_line
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.order import require_wired
-from ortquant_fixes.graph.weights import Weights, byte_size, is_external, point_at, reference
+from ortquant_fixes.graph.weights import Weights, byte_size, is_external, point_at, reference, scratch
 from ortquant_fixes.storage.limits import MOST_SUBGRAPH_DEPTH, require_within_limits
 
 ModelSource = str | os.PathLike[str] | ModelProto
@@ -161,4 +161,12 @@ def load(source: ModelSource, weights: Weights) -> ModelProto:
         return source
     model = read(Path(source), weights)
     _require_model(model, source)
+    return model
+
+
+def load_with_data(path: str | os.PathLike[str]) -> ModelProto:
+    """Return the model with all of its data in memory. Unlike onnx, this follows the Hugging Face cache's links."""
+    with scratch() as weights:
+        model = load(path, weights)
+        weights.bring_all_in(model)
     return model

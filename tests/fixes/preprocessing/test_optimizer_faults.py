@@ -6,6 +6,7 @@ from support import assert_close, assert_parity
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.graph import walk
+from ortquant_fixes.runtime.release import release_is
 
 PADS = np.int64([0, 0, 1, 1, 0, 0, 1, 1])
 
@@ -57,5 +58,6 @@ def test_no_branch_keeps_the_shape_of_a_removed_tensor_whose_name_the_other_uses
         assert {value.name for value in branch.value_info} <= walk.defined_names(branch)
 
 
+@pytest.mark.skipif(release_is("<1.19"), reason="upstream orders the annotations of a subgraph by memory address")
 def test_a_leftover_shape_that_agrees_with_the_other_branch_keeps_its_bytes():
     assert_parity(lambda: probing.preprocessed(branches_that_both_have_a_size("x")))

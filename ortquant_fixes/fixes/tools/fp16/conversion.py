@@ -23,6 +23,7 @@ from ortquant_fixes.graph.weights import is_external
 from ortquant_fixes.patching.fix import Host, Patch, Stage
 from ortquant_fixes.patching.selection import bind, original_of, run_steps
 from ortquant_fixes.runtime.sessions import load_error
+from ortquant_fixes.storage.loading import load_with_data
 
 
 class Conversion:
@@ -61,7 +62,10 @@ def _opened(source: Any, infers: bool) -> ModelProto:
         return onnx.shape_inference.infer_shapes(source) if infers else source
     model = onnx.load(source, load_external_data=False)
     model = onnx.shape_inference.infer_shapes(model) if infers else model
-    onnx.load_external_data_for_model(model, os.path.dirname(os.path.abspath(source)))
+    try:
+        onnx.load_external_data_for_model(model, os.path.dirname(os.path.abspath(source)))
+    except onnx.checker.ValidationError:  # Newer releases of onnx refuse every link.
+        return _opened(load_with_data(source), infers)
     return model
 
 

@@ -10,6 +10,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+import onnx
+
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.tools import seams
 from ortquant_fixes.fixes.tools.nbits import calls
@@ -18,10 +20,17 @@ from ortquant_fixes.graph import walk, weights
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 from ortquant_fixes.storage import saving
+from ortquant_fixes.storage.loading import load_with_data
 
 
 def _construct(proceed: Any, quantizer: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-    proceed(quantizer, os.fspath(model) if isinstance(model, os.PathLike) else model, *args, **kwargs)
+    source = os.fspath(model) if isinstance(model, os.PathLike) else model
+    try:
+        proceed(quantizer, source, *args, **kwargs)
+    except onnx.checker.ValidationError:  # Newer releases of onnx refuse every link to external data.
+        if not isinstance(source, str):
+            raise
+        proceed(quantizer, load_with_data(source), *args, **kwargs)
 
 
 def _needs_a_file(request: Request) -> bool:
