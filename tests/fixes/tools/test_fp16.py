@@ -88,12 +88,6 @@ MODELS = {
         q=np.full(8, 10**9, np.int32),
         s=np.array(3e-9, np.float32),
     ),
-    "a tiny scale that is computed": layers(
-        "p = Mul(s, s)  b = DequantizeLinear(q, p)  h = MatMul(x, w)  y = Add(h, b)",
-        opset=19,
-        q=np.full(8, 10**9, np.int32),
-        s=np.array(7e-5, np.float32),
-    ),
     "an old Resize": layers("h = MatMul(x, w)  y = Resize(h, s)", "float[4, 16] y", 10, s=np.array([1, 2], "f4")),
 }
 
@@ -189,3 +183,14 @@ def test_an_optional_sequence_that_cannot_keep_its_type_is_named():
     with warns("optional sequences now hold float16, despite keep_io_types: 'o'"):
         result = converted(probing.model(text, i=np.array(0, np.int64)), keep_io_types=True)
     onnx.checker.check_model(result, full_check=True)
+
+
+def test_the_computed_scale_of_an_int32_bias_stays_in_float32():
+    """The CPU multiplies in float32 anyway, so only the types show that the product would underflow."""
+    body = "p = Mul(s, s)  b = DequantizeLinear(q, p)  h = MatMul(x, w)  y = Add(h, b)"
+    source = layers(body, opset=19, q=np.full(8, 10**9, np.int32), s=np.array(7e-5, np.float32))
+    result = converted(source)
+    assert_right(source, result, False)
+    types = walk.element_types(onnx.shape_inference.infer_shapes(result).graph)
+    (product,) = (node.output[0] for node in result.graph.node if node.op_type == "Mul")
+    assert types[product] == onnx.TensorProto.FLOAT
