@@ -216,3 +216,28 @@ def test_a_single_outlier_keeps_its_bytes_and_unequal_columns_their_integer_kern
     assert_parity(lambda: probing.dynamic(probing.model(text, w=weight)))
     result = probing.dynamic(probing.model(text, w=normal(256, 16) * UNITS), per_channel=True)
     assert "MatMulInteger" in op_types(result)
+
+
+def test_rows_that_span_three_orders_of_magnitude():
+    units = np.logspace(0, 3, 64, dtype="f")
+    text = "g (float[4, 64] x) => (float[4, 64] y) { a = Mul(x, units)  y = MatMul(a, w) }"
+    source = probing.model(text, w=normal(64, 64) / units[:, None], units=units)
+    assert_close(source, probing.dynamic(source), 0.02)
+
+
+@static_modes
+@pytest.mark.parametrize(
+    "length",
+    [
+        "shape = Shape(x)  n = Gather(shape, one)  count = Cast<to = 1>(n)",
+        "real = Cast<to = 1>(mask)  count = ReduceSum(real)",
+    ],
+    ids=["shape", "mask"],
+)
+def test_a_mean_over_more_tokens_than_any_sample_had(length, quantize):
+    text = f"""g (float[1, S, 8] x, int64[1, S] mask) => (float[1, 8] y)
+        <int64 one = {{1}}, int64[1] tokens = {{1}}, float tiny = {{0.001}}> {{ {length}  safe = Add(count, tiny)
+        h = MatMul(x, w)  r = Abs(h)  total = ReduceSum<keepdims = 0>(r, tokens)  y = Div(total, safe) }}"""
+    source = probing.model(text, w=(8, 8))
+    short, long = ({"x": normal(1, size, 8), "mask": np.ones((1, size), "i8")} for size in (20, 100))
+    assert_close(source, quantize(source, feeds=[short], reduce_range=True), feed=long)

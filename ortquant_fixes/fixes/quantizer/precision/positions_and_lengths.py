@@ -6,6 +6,8 @@ length or a bucket that is rounded on the way comes out as another whole number.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 from onnx import NodeProto, TensorProto
 
@@ -15,12 +17,14 @@ from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.graph import layers, reach, walk
 from ortquant_fixes.graph.qdq import HEAVY
+from ortquant_fixes.graph.types import Dim
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 _WHOLE_TYPES = (TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL)
 _COUNTING = reach.ARITHMETIC | {"Gather", "Where", "Log", "Sqrt", "Pow", "ReduceSum", "ReduceMax", "CumSum", "Range"}
 _PRODUCTS = frozenset({"MatMul", "Gemm", "Einsum"})
+_GROWING = _COUNTING | _PRODUCTS
 _NEED_EXACT_INPUTS = ("Sin", "Cos", "Floor", "Ceil", "Round", "Mod", "Range")
 _COMPARISONS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal")
 
@@ -55,12 +59,32 @@ def _needs_exact_input(plan: Plan, node: NodeProto) -> bool:
     return walk.is_op(node, *_NEED_EXACT_INPUTS)
 
 
+def _open_lengths(plan: Plan) -> Iterator[str]:
+    """Return the tensors that hold the size of an open axis of an input, other than its first, the batch."""
+    inputs = (plan.dims(value.name) or [] for value in plan.graph.input)
+    symbols = {size for dims in inputs for size in dims[1:] if isinstance(size, str)}
+    shapes: dict[str, list[Dim]] = {}
+    for node in plan.all_nodes if symbols else ():
+        if walk.is_op(node, "Shape"):
+            part = slice(walk.attribute(node, "start"), walk.attribute(node, "end"))
+            shapes[node.output[0]] = (plan.dims(node.input[0]) or [])[part]
+        elif walk.is_op(node, "Gather") and (dims := shapes.get(node.input[0])):
+            index = plan.constant(node.input[1])
+            if index is not None and index.size == 1 and -len(dims) <= index.item() < len(dims):
+                shapes[node.output[0]] = [dims[index.item()]]
+    return (name for name, dims in shapes.items() if len(dims) == 1 and dims[0] in symbols)
+
+
 def _positions(plan: Plan) -> set[str]:
     """Return the tensors that grow with the length of an input, and what is computed from them."""
+
+    def is_open(name: str) -> bool:
+        return not all(isinstance(size, int) for size in plan.dims(name) or [None])
+
     starts = [value.name for value in plan.graph.input if "position" in value.name.lower()]
     starts += [node.output[0] for node in plan.all_nodes if walk.is_op(node, "Range", "CumSum")]
-    open_ended = (name for name in starts if not all(isinstance(size, int) for size in plan.dims(name) or [None]))
-    return reach.downstream(plan.all_nodes, open_ended, _COUNTING | _PRODUCTS)
+    sums = (node.output[0] for node in plan.all_nodes if walk.is_op(node, "ReduceSum") and is_open(node.input[0]))
+    return reach.downstream(plan.all_nodes, [*filter(is_open, starts), *sums, *_open_lengths(plan)], _GROWING)
 
 
 def _keep_float(plan: Plan) -> None:

@@ -6,6 +6,8 @@ looks right. Layers that read the state get a rounded copy of it, and are quanti
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 from onnx import NodeProto
 
@@ -39,7 +41,7 @@ def _adds_small_step(plan: Plan, node: NodeProto, steps: int) -> bool:
 
 def _states(plan: Plan) -> dict[str, list[str]]:
     """Return each output that is fed back, with the inputs that may take it."""
-    known = set(state_outputs(plan.graph))
+    known = set(state_outputs(plan.graph)) if len(plan.graph.input) > 1 else set()
     inputs = [value.name for value in plan.graph.input if plan.is_float(value.name)]
     inputs, found = [name for name in inputs if name not in plan.initializers], {}
     for output in (value.name for value in plan.graph.output if plan.is_float(value.name)):
@@ -51,12 +53,20 @@ def _states(plan: Plan) -> dict[str, list[str]]:
     return found
 
 
+def _between(nodes: list[NodeProto], inputs: Iterable[str], outputs: Iterable[str]) -> list[NodeProto]:
+    """Return the nodes that carry the inputs to the outputs, with no layer on the way."""
+    path = reach.downstream(nodes, inputs, _CARRYING) & reach.upstream(nodes, outputs, _CARRYING)
+    return [node for node in nodes if not path.isdisjoint(node.output)] if path else []
+
+
 def _keep_float(plan: Plan) -> None:
     if not (steps := plan.request.activation_steps):
         return
-    for output, inputs in _states(plan).items():
-        path = reach.downstream(plan.all_nodes, inputs, _CARRYING) & reach.upstream(plan.all_nodes, [output], _CARRYING)
-        nodes = [node for node in plan.all_nodes if any(name in path and plan.is_float(name) for name in node.output)]
+    states = _states(plan)
+    # One pass for all states first, as a decoder has dozens of them and thousands of nodes.
+    candidates = _between(plan.all_nodes, {name for inputs in states.values() for name in inputs}, states)
+    for output, inputs in states.items():
+        nodes = [node for node in _between(candidates, inputs, [output]) if plan.is_float(node.output[0])]
         if any(_adds_small_step(plan, node, steps) for node in nodes):
             keep_exact(plan, nodes, "a state changes in steps that rounding would lose")
 

@@ -25,12 +25,14 @@ from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 # With the largest channel this many times the median one, the latter keeps 4 of its 8 bits, and half keep fewer.
 _MOST_CONV_SPREAD = 16
-# Matrices are compared by each channel's mean magnitude, as single outliers are common and far less harmful. The
-# layers of nine trained transformers reach 22, and the rows of their tables 15. The columns of their position tables,
-# which are added to far larger token embeddings, reach 153.
-_MOST_SPREAD, _MOST_TABLE_COLUMN_SPREAD = 48, 256
-# A layer that reads the model's input needs each of its rows, so there the smallest one counts. Trained ones reach 50.
-_MOST_FEATURE_SPREAD = 256
+# Matrices are compared by each channel's mean magnitude, as single outliers are common and far less harmful. These are
+# limits on the largest channel over a quantile of them all. In the layers and table rows of nine trained transformers
+# that is at most 22 for the median and 27 for the lowest quarter.
+_LIMITS = {0.5: 48, 0.25: 96}
+# The columns of position tables reach 153, and do no harm beside the larger embeddings of the tokens.
+_TABLE_COLUMN_LIMITS = {0.5: 256}
+# A layer that reads the model's input needs each of its rows, so there the smallest one counts too.
+_FEATURE_LIMITS = {**_LIMITS, 0: 256}
 _VALUES_PER_CHANNEL = 256  # Enough to estimate a mean.
 
 
@@ -55,13 +57,11 @@ def _wiped_axes(node: NodeProto, matrix: Array, reads_features: bool) -> list[in
     """Return the axes along which a MatMul's or Gather's weight needs scales, the more unequal one first."""
     outputs = layers.channel_axis(node, matrix.ndim)
     inputs = matrix.ndim - 2 if node.op_type == "MatMul" else 1 - outputs
+    input_limits = _TABLE_COLUMN_LIMITS if node.op_type == "Gather" else _FEATURE_LIMITS if reads_features else _LIMITS
 
     def excess(values: Array, axis: int) -> float:
-        sizes = _mean_sizes(values, axis)
-        if axis == inputs and node.op_type == "Gather":
-            return _spread(sizes) / _MOST_TABLE_COLUMN_SPREAD
-        smallest = _spread(sizes, 0) / _MOST_FEATURE_SPREAD if axis == inputs and reads_features else 0
-        return max(_spread(sizes) / _MOST_SPREAD, smallest)
+        sizes, limits = _mean_sizes(values, axis), input_limits if axis == inputs else _LIMITS
+        return max(_spread(sizes, quantile) / limit for quantile, limit in limits.items())
 
     (worst, first), (_, second) = sorted(((excess(matrix, axis), axis) for axis in (outputs, inputs)), reverse=True)
     if not worst > 1:
