@@ -31,7 +31,7 @@ def _probe() -> bool:
     text = "g (float[1, 256] x) => (float[1, 256] y) { table = Mul(rows, columns)  y = MatMul(x, table) }"
     steps = np.arange(256, dtype=np.float32)
     source = probing.model(text, rows=steps[:, None], columns=steps[None])
-    return not probing.complains(lambda: probing.preprocessed(source, skip_symbolic_shape=True), "larger")
+    return not probing.complains(lambda: probing.preprocessed(source), "larger")
 
 
 FIX = Fix(

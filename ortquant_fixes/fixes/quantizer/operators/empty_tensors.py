@@ -61,9 +61,10 @@ def _keep_float(plan: Plan) -> None:
 
 def _probe() -> bool:
     """It reads the result, as running it would end the process."""
-    source = probing.model("g (float[N] x) => (float[N] y) <float half = {0.5}> { y = Mul(x, half) }")
-    feeds = [*probing.samples(source), {"x": np.zeros(0, np.float32)}]
-    return not probing.lacks(probing.operators(source, feeds=feeds), "QLinearMul")
+    text = """g (float[8] x) => (float[N] y) <float half = {0.5}> {
+        keep = Greater(x, half)  found = Compress(x, keep)  y = Mul(found, half) }"""
+    result = probing.operators(probing.model(text), feeds=[{"x": np.arange(8, dtype=np.float32)}])
+    return not probing.lacks(result, "QLinearMul")
 
 
 FIX = Fix(

@@ -87,7 +87,7 @@ def _keep_float(plan: Plan) -> None:
 
 def _probe() -> bool:
     text = "g (float[8, 1] x) => (float[8, 4] y) { angles = MatMul(x, rates)  y = Sin(angles) }"
-    source = probing.model(text, rates=np.array([[1000, 100, 10, 1]], np.float32))
+    source = probing.model(text, rates=np.array([[1000, 700, 500, 300]], np.float32))
     return probing.differs(source, probing.dynamic(source))
 
 

@@ -26,6 +26,7 @@ _COUNTING = reach.ARITHMETIC | {"Gather", "Where", "Log", "Sqrt", "Pow", "Reduce
 _PRODUCTS = frozenset({"MatMul", "Gemm", "Einsum"})
 _GROWING = _COUNTING | _PRODUCTS
 _NEED_EXACT_INPUTS = ("Sin", "Cos", "Floor", "Ceil", "Round", "Mod", "Range")
+_MASK_RANGES = ((0, 0), (0, 1), (1, 1))  # Zeros and ones survive rounding.
 _COMPARISONS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal")
 
 
@@ -54,8 +55,8 @@ def _counts(plan: Plan) -> tuple[set[str], list[NodeProto]]:
 def _needs_exact_input(plan: Plan, node: NodeProto) -> bool:
     if walk.is_op(node, "Cast"):
         return walk.attribute(node, "to") in (TensorProto.INT32, TensorProto.INT64)
-    if walk.is_op(node, *_COMPARISONS):  # A mask of zeros and ones survives rounding.
-        return all(plan.extremes(name) not in ((0, 1), (1, 1)) for name in node.input)
+    if walk.is_op(node, *_COMPARISONS):
+        return all(plan.extremes(name) not in _MASK_RANGES for name in node.input)
     return walk.is_op(node, *_NEED_EXACT_INPUTS)
 
 
@@ -97,7 +98,8 @@ def _keep_float(plan: Plan) -> None:
     users = [node for node in readers if _needs_exact_input(plan, node)]
     users += [node for node in readers if node.op_type != "Shape" and not positions.isdisjoint(node.input)]
     needed = reach.upstream(makers, (name for node in users for name in node.input), reach.AllBut())
-    chosen = {plan.key(node) for node in users} | needed.intersection(map(plan.key, makers))
+    masks = {plan.key(n) for n in makers if n.op_type == "Cast" and plan.extremes(n.output[0]) in _MASK_RANGES}
+    chosen = {plan.key(node) for node in users} | needed.intersection(map(plan.key, makers)) - (masks - positions)
     nodes = (node for node in plan.all_nodes if plan.key(node) in chosen)
     keep_exact(plan, nodes, "it computes positions or lengths, which must be exact at any input length")
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 
 import numpy as np
+from onnx import NodeProto
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.exact_nodes import READ_UNROUNDED, keep_exact
@@ -36,13 +37,19 @@ def _is_setting(plan: Plan, name: str) -> bool:
     return is_fixed and math.prod(sizes) == max(sizes, default=1) <= MOST_SETTINGS
 
 
+def _multiplies_by_zero(plan: Plan, node: NodeProto) -> bool:
+    """Models do that to keep an input that they no longer need."""
+    factors = map(plan.constant, node.input if node.op_type == "Mul" else ())
+    return any(values is not None and not values.any() for values in factors)
+
+
 def _applied(plan: Plan, setting: str) -> set[str]:
     """Return the tensors whose size follows the setting. An index or a shape passes nothing on."""
     found = {setting}
     for node in plan.all_nodes:
         is_moved = node.op_type in reach.MOVERS or node.op_type in ("Gather", "ReduceSum", "CumSum")
         if (is_moved or node.op_type in _APPLYING) and not found.isdisjoint(node.input[: 1 if is_moved else None]):
-            found.update(node.output)
+            found.update(() if _multiplies_by_zero(plan, node) else node.output)
     return set(filter(plan.is_float, found))
 
 
