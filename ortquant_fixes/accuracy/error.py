@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 MOST_DECIBELS = 150.0
 RUINOUS_NOISE = 0.1  # As a share of the signal: 10 dB.
-_MOST_TYPICAL = 4096
 _LEAST_MASK, _LEAST_HUGE, _GAP = 50, 1000, 16
 
 
@@ -107,17 +106,6 @@ class Pair:
         with np.errstate(all="ignore"):
             cosines = (signal + overlap) / np.sqrt(signal * (signal + 2 * overlap + noise))
         return np.where((noise > 0) & np.isfinite(cosines), np.clip(cosines, -1, 1), noise == 0)
-
-    def typical_energies(self) -> tuple[float, float]:
-        """Of a typical value's distance from the median, and of a typical error. No large value or offset counts."""
-        expected, error = (array.ravel() for array in self._finite[:2])
-        if not expected.size:
-            return 0, 0
-        if expected.size > _MOST_TYPICAL:  # Not at even steps, which could all meet one channel.
-            places = np.random.default_rng(0).integers(expected.size, size=_MOST_TYPICAL)
-            expected, error = expected[places], error[places]
-        spread = np.median(np.abs(expected - np.median(expected)))
-        return float(spread) ** 2, float(np.median(np.abs(error))) ** 2
 
     def noise_share(self, ignores_shifts: bool) -> float:
         """A smooth measure of harm. Adding one number to all of an answer's logits changes no answer."""

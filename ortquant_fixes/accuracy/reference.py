@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from onnx import ModelProto
@@ -11,9 +12,12 @@ from ortquant_fixes.accuracy.error import RUINOUS_NOISE, Pair
 from ortquant_fixes.accuracy.outputs import with_part_maps
 from ortquant_fixes.accuracy.pairing import Pairing
 from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.edit import copy_of
+from ortquant_fixes.graph.exposing import expose
 from ortquant_fixes.graph.opsets import fit_ir_version
 from ortquant_fixes.graph.weights import Weights
-from ortquant_fixes.runtime.running import Feed, Runner, settings
+from ortquant_fixes.runtime.running import Feed, Runner
+from ortquant_fixes.runtime.server import Limits, Settings
 
 _OPSET_OF_PART_MAPS = 9
 Outputs = Mapping[str, Any]
@@ -28,7 +32,9 @@ class Reference:
         weights: Weights,
         outputs: Sequence[str] | None = None,
         label: str = "the float model",
-        threads: int = 1,
+        settings: Settings | None = None,
+        limits: Limits | None = None,
+        also_exposed: Sequence[str] = (),
     ) -> None:
         self.pairing = Pairing(model.graph, outputs)
         self.names = [*self.pairing.names, *self.pairing.state]
@@ -37,11 +43,19 @@ class Reference:
         if self.pairing.parts and (walk.default_opset(model) or 0) >= _OPSET_OF_PART_MAPS:
             model, self.maps = with_part_maps(model, self.pairing.parts)
             fit_ir_version(model)
-        self.runner = Runner(weights.stage(model), label, settings(threads=threads))
+        if not set(also_exposed) <= {value.name for value in model.graph.output}:
+            expose((model := copy_of(model)).graph, also_exposed)
+        self._model, self._weights, self._label, self._settings, self._limits = model, weights, label, settings, limits
+
+    @cached_property
+    def runner(self) -> Runner:
+        """The session, which is opened on first use, as the outputs are often known from calibration."""
+        return Runner(self._weights.stage(self._model), self._label, self._settings)
 
     def run(self, feed: Feed, names: Sequence[str] | None = None, source: str = "A sample") -> dict[str, Any]:
-        """The outputs that count, or those in `names`, with what `pairs` needs to tell their parts apart."""
-        return self.runner.run(feed, [*(self.names if names is None else names), *self.maps.values()], source)
+        """Return the outputs that count, or those in `names`, with what `pairs` needs to tell their parts apart."""
+        wanted = [*(self.names if names is None else names), *self.maps.values()]
+        return self.runner.run(feed, wanted, source, self._limits)
 
     def pairs(self, feed: Feed, expected: Outputs, actual: Outputs, label: Any = None) -> dict[str, Pair | None]:
         """By output, and by part as `output[part]`. None stands for an output whose shape is not float's."""

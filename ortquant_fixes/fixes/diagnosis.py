@@ -17,7 +17,7 @@ from importlib import metadata
 from ortquant_fixes.patching.fix import Fix
 from ortquant_fixes.runtime import release
 
-_SIBLINGS = re.compile(r"onnxruntime(?:[-_](?:gpu|openvino|directml|training|silicon|rocm|migraphx|qnn|cann))?", re.I)
+_SIBLINGS = re.compile(r"onnxruntime(?:[-_](?:gpu|openvino|directml|training|silicon|rocm|migraphx|cann))?", re.I)
 
 
 def versions() -> dict[str, str]:

@@ -7,7 +7,6 @@ from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from ortquant_fixes.graph import weights
 from ortquant_fixes.graph.dataflow import Array
-from ortquant_fixes.graph.layers import channel_axis as channel_axis
 from ortquant_fixes.graph.names import Names
 
 _ROWS_AT_ONCE, _LARGEST = 4096, 127
@@ -35,7 +34,23 @@ def round_weight(values: Array, axis: int | None, largest: int = _LARGEST) -> tu
     return _integers(values, np.where(scales, scales, np.float32(1)), largest), scales
 
 
-def round_table(values: Array, axis: int) -> tuple[Array, Array]:
+def balance_kernels(values: Array, integers: Array, scales: Array) -> Array:
+    """Return a Conv's integers with a few rounded the other way, so that each kernel's errors add up to about zero.
+
+    Neighbouring pixels are alike, so those errors then cancel in the result. This is the idea of SQuant.
+    """
+    length = int(np.prod(values.shape[2:]))
+    rounded = integers.reshape(-1, length)
+    errors = rounded - (values / np.where(scales, scales, 1)).astype(np.float32).reshape(-1, length)
+    excess = np.rint(errors.sum(1, keepdims=True))
+    step = np.sign(excess).astype(np.int8)
+    # The values that were nearest to a tie move first.
+    nearness = np.where(np.abs(rounded - step.astype(np.int16)) <= _LARGEST, errors * step, -1)
+    moves = (np.argsort(np.argsort(-nearness, 1, "stable"), 1) < np.abs(excess)) & (nearness > 0)
+    return np.asarray((rounded - step * moves).reshape(values.shape))
+
+
+def round_table(values: Array, axis: int | None) -> tuple[Array, Array]:
     """Return the integers, and scales of the table's own type, so that a lookup needs only one Cast."""
     scales = np.maximum(_magnitudes(values, axis) / _LARGEST, np.finfo(values.dtype).tiny).astype(values.dtype)
     return _integers(values, scales, _LARGEST), scales

@@ -74,6 +74,12 @@ def byte_size(tensor: TensorProto) -> int:
     return (math.prod(tensor.dims[:]) * _bits(tensor.data_type) + 7) // 8
 
 
+def total_bytes(model: ModelProto) -> int:
+    """Return about how large the model is once it is saved, with its external data."""
+    light = outline(model, "outside")  # Protobuf cannot measure a message of over 2 GB.
+    return int(light.ByteSize()) + sum(byte_size(tensor) for tensor, _ in walk.tensors(light) if is_external(tensor))
+
+
 def is_large(tensor: TensorProto) -> bool:
     if not (tensor.HasField("raw_data") or is_external(tensor)):
         return False

@@ -11,7 +11,7 @@ from onnx import GraphProto, ModelProto, TensorProto
 from ortquant_fixes.accuracy.tracing import ScaleGroup, TensorError, scale_groups, with_nested
 from ortquant_fixes.errors import listing
 from ortquant_fixes.graph import dataflow, walk
-from ortquant_fixes.graph.int8_weights import channel_axis
+from ortquant_fixes.graph.layers import channel_axis
 from ortquant_fixes.graph.qdq import Pairs, activation_encodings
 from ortquant_fixes.measure.results import Advice, Comparison
 from ortquant_fixes.measure.rules import integer_weights

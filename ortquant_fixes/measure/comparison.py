@@ -65,7 +65,8 @@ def describe(original: Loaded, quantized: Loaded, hardware: Hardware, weights: W
     if hardware.is_timed:
         facts.unfused_nodes = _unfused(quantized, weights)
     else:
-        facts.notes.append(f"Accuracy is measured on this machine's CPU, and speed on {hardware.name} is not judged.")
+        facts.measured_on = hardware.how_judged(quantized.model, facts.broken_rules)
+        facts.notes.append(f"{facts.measured_on} Speed on {hardware.name} is not judged.")
     return facts
 
 
@@ -73,7 +74,7 @@ def add_measurements(facts: Comparison, judge: Evaluator, evaluation: Evaluation
     facts.samples, facts.agreement = evaluation.samples, evaluation.agreement
     if speed:
         facts.speedup, facts.speedup_interval = speed.ratio, [speed.low, speed.high]
-    facts.assumptions, facts.ruined_outputs = judge.study.assumptions, evaluation.ruined
+    facts.assumptions, facts.ruined_outputs = judge.study.assumptions, evaluation.ruined_anyway | evaluation.ruined
     if state := [name for name in evaluation.guarded if name in judge.pairing.state]:
         facts.notes.append(
             f"Only checked for ruin, as state that is fed back as input: {listing(state, 3)}. Errors that add up over "
@@ -130,6 +131,9 @@ def judge_model(
         found = verdict.Verdict(verdict.NOT_SHOWN, reasons, found.score)
     if evaluation.ruined:
         found = found.also(verdict.MISSED, f"{verdict.ruin_note(evaluation.ruined)} --outputs chooses which count.")
+    elif evaluation.ruined_anyway and found.outcome == verdict.MET:
+        note = verdict.ruin_note(evaluation.ruined_anyway)
+        found = found.also(verdict.MET, f"{note} So low a target allows that; a higher one would not.")
     if facts.saturated_elsewhere and found.outcome == verdict.MET:
         layers = listing([f"{name} ({db:.0f} dB)" for name, db in facts.saturated_elsewhere.items()], 3)
         reason = f"But on x86 processors without VNNI, full-range weights saturate in {layers}. Use reduce_range=True."
@@ -138,7 +142,7 @@ def judge_model(
         found = found.also(verdict.MET, _SATURATION)
     if facts.broken_rules:
         found = found.also(verdict.MISSED, f"It breaks {len(facts.broken_rules)} of the rules for {facts.profile}.")
-    return found
+    return found.also(verdict.MET, facts.measured_on) if facts.measured_on else found
 
 
 def result_of(target: Target, found: verdict.Verdict, facts: Comparison) -> CompareResult:
@@ -163,14 +167,19 @@ def _summary(facts: Comparison, evaluation: Evaluation | None) -> str:
         text = "The quantized model's outputs differ in length from float's."
     elif (worst := facts.worst_cosine) is not None:
         closeness = (
-            "is close to" if worst >= _CLOSE else "differs noticeably from" if worst >= _NOTICEABLE else "is far from"
+            "is far from"
+            if facts.ruined_outputs
+            else "is close to"
+            if worst >= _CLOSE
+            else "differs noticeably from"
+            if worst >= _NOTICEABLE
+            else "is far from"
         )
         text = f"The quantized model {closeness} float (cosine {worst:.4f})."
     else:
         text = "The model has no float output to take a cosine of."
-    unsaid = {k: v for k, v in facts.ruined_outputs.items() if facts.agreement.get(k, {}).get("cosine") is None}
-    if unsaid:
-        text += f" {verdict.ruin_note(unsaid)}"
+    if facts.ruined_outputs:
+        text += f" {verdict.ruin_note(facts.ruined_outputs)}"
     if facts.speedup is not None:
         text += f" It runs at {facts.speedup:.2f}x its speed" + (", which is slower." if facts.speedup < 1 else ".")
     if facts.absurd_scales:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ortquant_fixes.accuracy.error import decibels
 from ortquant_fixes.accuracy.reference import Outputs, Reference
 from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.graph.weights import Weights
@@ -39,6 +40,8 @@ class Evaluation:
     resized: dict[str, int] = field(default_factory=dict)  # In how many samples an output's shape is not float's.
     guarded: list[str] = field(default_factory=list)  # The outputs that were only checked for ruin.
     ruined: dict[str, str] = field(default_factory=dict)  # Those that are, each with its figure.
+    # The ruined outputs that the target judges. The target decides, as a user may ask for little, but they are named.
+    ruined_anyway: dict[str, str] = field(default_factory=dict)
 
     @property
     def loss(self) -> float:
@@ -58,7 +61,7 @@ class Evaluator:
         self, original: Loaded, weights: Weights, target: Target | None, outputs: Sequence[str] | None, threads: int
     ) -> None:
         self.target, self.threads = target, threads
-        self.reference = Reference(original.model, weights, outputs, original.label, threads)
+        self.reference = Reference(original.model, weights, outputs, original.label, settings(threads=threads))
         self.pairing, self.original = self.reference.pairing, self.reference.runner
         if self.reference.maps:  # Their nodes must not be timed.
             self.original = Runner(original.path, original.label, settings(threads=threads))
@@ -160,12 +163,15 @@ class Evaluator:
                 self._add_next_step(tally, runner, sample, expected, actual)
         result.resized, result.agreement = dict(tally.resized), tally.agreement(state_names)
         judged = tally.judged(wanted, state_names) if wanted else {}
-        ruin = {
-            key: each for key, each in tally.ruin().items() if key in state_names or not (self.own or key in judged)
-        }
-        result.guarded, result.ruined = list(ruin), {key: figure for key, figure in ruin.items() if figure}
-        if self.target and wanted and not (wanted.are_counts or wanted.judges_answers):
-            result.ruined = tally.hidden_ruin(self.target.allowed_loss) | result.ruined
+        damages = tally.damages()
+        result.guarded = [key for key in damages if key in state_names or not (self.own or key in judged)]
+        is_pooled = wanted and not (wanted.are_counts or wanted.judges_answers)
+        for key, damage in damages.items():
+            is_hidden = self.target and is_pooled and tally.hides(damage, self.target.allowed_loss)
+            if is_hidden:
+                result.ruined[key] = f"an SQNR of {decibels(1, damage.noise):.1f} dB, which large values hide"
+            elif damage.is_ruined:
+                (result.ruined if key in result.guarded else result.ruined_anyway)[key] = damage.figure
         if result.ruined and not final:
             return result
         if self.own and not self.own_needs_all:

@@ -11,6 +11,7 @@ import numpy as np
 
 from ortquant_fixes.accuracy.pairing import DecoderPair, as_array
 from ortquant_fixes.accuracy.reference import Outputs, Reference
+from ortquant_fixes.accuracy.ruin import Judge
 from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.measure.metrics import METRICS, Metric
 from ortquant_fixes.measure.targets import Target
@@ -27,6 +28,7 @@ class OutputLayout:
 
     task: Metric | None = None  # The metric of the readings.
     readings: Sequence[Reading] = ()
+    judge: Judge = field(default_factory=lambda: Judge([]))
     assumptions: list[str] = field(default_factory=list)
     answerless: set[str] = field(default_factory=set)  # The keys of boxes and maps.
     small: set[str] = field(default_factory=set)  # Of probabilities and the like, whose large rows matter most.
@@ -62,9 +64,10 @@ def study(reference: Reference, runs: Iterable[tuple[Feed, Outputs]], target: Ta
     outputs, values = defaultdict[str, list[Any]](list), defaultdict[str, list[Any]](list)
     if target and "tokens" in target.settings:
         pairing.reads_last_token = target.settings.choice("tokens", ("last", "all"), "") == "last"
-    has_prompts = False
+    has_prompts, studied = False, []
     for feed, expected in runs:
         feeds.append(feed)
+        studied.append((feed, expected))
         for name in pairing.names:
             outputs[name].append(as_array(expected[name]))
             size += outputs[name][-1].nbytes
@@ -96,4 +99,6 @@ def study(reference: Reference, runs: Iterable[tuple[Feed, Outputs]], target: Ta
         found.assumptions += _settle_answers(evidence, target.settings, keys)
     else:
         found.answerless |= pairing.keys_of(name for name in outputs if _is_map(evidence.example(name).shape))
+    pairs = ({**reference.pairs(feed, each, each), **pairing.state_pairs(each, each)} for feed, each in studied)
+    found.judge = Judge(pairs)
     return found

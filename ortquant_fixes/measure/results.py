@@ -37,6 +37,7 @@ class Comparison:
     saturating_nodes: int = 0
     saturated_elsewhere: dict[str, float] = field(default_factory=dict)  # A layer's SQNR without VNNI.
     advice: list[Advice] = field(default_factory=list)
+    measured_on: str = ""  # For another device than this machine: whether the CPU or an emulator ran the samples.
 
     @property
     def worst_cosine(self) -> float | None:

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, ModelProto, NodeProto
 
+from ortquant_fixes.accuracy.check import open_runner
 from ortquant_fixes.accuracy.error import decibels
-from ortquant_fixes.accuracy.ruin import open_runner
+from ortquant_fixes.accuracy.saturation import INT16, saturates_here
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.exposing import expose
@@ -28,7 +29,6 @@ from ortquant_fixes.runtime.running import Feed
 _LARGEST_SAFE_WEIGHT = 64  # Twice 255 times this fits an int16.
 _HARMFUL_DB = 20  # Whatever the target. Later layers dilute one layer's noise, so milder harm seldom shows.
 _ROWS, _COLUMNS = 32, 128
-_INT16 = np.iinfo(np.int16)
 
 
 def full_range_layers(graph: GraphProto) -> Iterator[tuple[NodeProto, NDArray[Any]]]:
@@ -36,16 +36,6 @@ def full_range_layers(graph: GraphProto) -> Iterator[tuple[NodeProto, NDArray[An
         largest = max(int(values.max(initial=0)), -int(values.min(initial=0)))
         if values.dtype.kind == "i" and largest > _LARGEST_SAFE_WEIGHT:
             yield node, values
-
-
-def _saturates_here(weights: Weights) -> bool:
-    weight = helper.make_tensor("w", TensorProto.INT8, [16, 16], [127] * 256)
-    x = helper.make_tensor_value_info("x", TensorProto.UINT8, [16, 16])
-    y = helper.make_tensor_value_info("y", TensorProto.INT32, [16, 16])
-    graph = helper.make_graph([helper.make_node("MatMulInteger", ["x", "w"], ["y"])], "probe", [x], [y], [weight])
-    model = helper.make_model(graph, ir_version=7, opset_imports=[helper.make_opsetid("", 13)])
-    sums = open_runner(model, weights, "a probe", sessions.NONE).run({"x": np.full((16, 16), 255, np.uint8)})["y"]
-    return bool(sums[0, 0] != 16 * 255 * 127)
 
 
 def _matrix(node: NodeProto, weight: NDArray[Any]) -> NDArray[Any] | None:
@@ -69,7 +59,7 @@ def _energies(node: NodeProto, matrix: NDArray[Any], integers: NDArray[Any]) -> 
     rows = vectors[chosen].reshape(_ROWS, -1).astype(np.int32) - np.iinfo(integers.dtype).min  # As uint8.
     even = len(matrix) // 2 * 2
     sums = sum(rows[:, start:even:2, None] * matrix[start:even:2] for start in (0, 1))
-    lost = (sums - np.clip(sums, _INT16.min, _INT16.max)).sum(1, dtype=np.float64)
+    lost = (sums - np.clip(sums, INT16.min, INT16.max)).sum(1, dtype=np.float64)
     return np.array([np.square((rows - rows.mean()) @ matrix).sum(), np.square(lost).sum()])
 
 
@@ -83,7 +73,7 @@ def harmed_elsewhere(
     model: ModelProto, feeds: Iterable[Feed], weights: Weights, target: Target | None
 ) -> dict[str, float]:
     """The layers of the main graph that saturation would harm, with their SQNR. Empty where it is measured anyway."""
-    if _saturates_here(weights):
+    if saturates_here():
         return {}
     pairs, outer, layers = Pairs(model.graph), {node.output[0] for node in model.graph.node}, []
     for node, weight in full_range_layers(model.graph):

@@ -7,21 +7,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ortquant_fixes.accuracy.error import RUINOUS_NOISE, Pair, decibels
+from ortquant_fixes.accuracy.error import Pair
 from ortquant_fixes.accuracy.pairing import as_array
 from ortquant_fixes.accuracy.reference import Outputs
+from ortquant_fixes.accuracy.ruin import Damage, SampleError, damage_of
 from ortquant_fixes.errors import OrtQuantError, listing
 from ortquant_fixes.measure.bounds import Losses
 from ortquant_fixes.measure.labels import LabelCheck
 from ortquant_fixes.measure.metrics import METRICS, Loss, Metric
 from ortquant_fixes.measure.output_layout import OutputLayout
 
-# What the target's metric does not fit is held to the first of these that does: to the loss at which it is ruined.
-_RUINOUS = {METRICS["sqnr"]: RUINOUS_NOISE, METRICS["top1"]: 0.25}
-
-_TYPICAL_RUIN, _HIDDEN_FACTOR = 0.25, 16  # Most errors are half as large as the values, and the score hides that.
+# An output's ruin is hidden if its error is half of what tells inputs apart, and its score shows a quarter of that.
+_HIDDEN_NOISE, _HIDDEN_FACTOR = 0.25, 16
 
 
 class Tally:
@@ -29,23 +27,21 @@ class Tally:
         self.study, self.metrics = study, metrics
         self.resized = Counter[str]()  # In how many samples an output's shape is not float's.
         self._rows: dict[str, dict[Metric, list[tuple[Any, Any]]]] = defaultdict(lambda: defaultdict(list))
-        self._typical = defaultdict[str, NDArray[np.float64]](lambda: np.zeros(2))
+        self._errors = defaultdict[str, list[SampleError]](list)
         self._labels = defaultdict[str, LabelCheck](LabelCheck)
-        self._small, self._guardable = set(study.small), dict[str, Metric]()
+        self._small = set(study.small)
 
     def _add(self, key: str, metric: Metric, loss: Loss) -> None:
         if loss and (np.any(loss[0]) or np.any(loss[1])):
             self._rows[key][metric].append(loss)
 
     def add_pair(self, key: str, pair: Pair, metrics: Sequence[Metric], suffix: str = "") -> None:
-        """By those metrics, and by the one that shows ruin."""
-        guard = METRICS["sqnr" if pair.is_float else "top1"]
+        """Add one output's losses by those metrics, and its error for the judge of ruin."""
         if key not in self.study.read:
-            self._guardable[key + suffix], metrics = guard, list(dict.fromkeys([*metrics, guard]))
+            self._errors[key + suffix].append(self.study.judge.error(key, pair))
+            metrics = list(dict.fromkeys([*metrics, METRICS["sqnr" if pair.is_float else "top1"]]))
         if key in self._small:
             self._small.add(key + suffix)
-        elif pair.is_float and key not in self.study.read:
-            self._typical[key + suffix] += pair.typical_energies()
         for metric in metrics:
             is_answerless = key in self.study.read or (pair.is_float and key in self.study.answerless)
             if not (metric.are_counts and is_answerless):
@@ -95,22 +91,11 @@ class Tally:
             )
         return {key: losses for key, losses in found.items() if key not in unfit}
 
-    def ruin(self) -> dict[str, str | None]:
-        """For each output and part that no reading answers for, its figure if it is ruined."""
-        found = {}
-        for key, metric in self._guardable.items():
-            if losses := self._losses(key, metric):
-                found[key] = (
-                    None if losses.mean <= _RUINOUS[metric] else f"{metric.name} {metric.score(losses.mean):.3g}"
-                )
-        return found
+    def damages(self) -> dict[str, Damage]:
+        """Return the damage of each output and part that no task metric scores."""
+        return {key: damage_of(key, errors) for key, errors in self._errors.items()}
 
-    def hidden_ruin(self, allowed: float) -> dict[str, str]:
-        """The outputs in which a few large values, or an offset, give a good score while most values are ruined."""
-        found = {}
-        for key, (signal, noise) in self._typical.items():
-            overall = self._losses(key, METRICS["sqnr"])
-            limit = max(_TYPICAL_RUIN, _HIDDEN_FACTOR * max(overall.mean, allowed)) if overall else np.inf
-            if signal and noise / signal > limit:
-                found[key] = f"sqnr {decibels(signal, noise):.3g} in most of its values, which large ones hide"
-        return found
+    def hides(self, damage: Damage, allowed: float) -> bool:
+        """Return whether a few large values, or an offset, give a ruined output a good cosine and SQNR."""
+        overall = self._losses(damage.output, METRICS["sqnr"])
+        return overall is not None and damage.noise > max(_HIDDEN_NOISE, _HIDDEN_FACTOR * max(overall.mean, allowed))

@@ -88,7 +88,8 @@ def judge_accuracy(target: Target, evaluation: Evaluation, is_held_out: bool = T
     counts = [(each.samples_needed(target.allowed_loss), len(each)) for each in evaluation.losses]
     if all(count for count, _ in counts):  # A loss may stand for several samples.
         needed = max((count or 0) * evaluation.samples // length for count, length in counts)
-    advice = _shown_target(target, bound) or f"A useful bound needs {LEAST_SAMPLES} or more held-out samples."
+    more = f"{LEAST_SAMPLES} or more" if evaluation.samples < LEAST_SAMPLES else "more"
+    advice = _shown_target(target, bound) or f"A useful bound needs {more} held-out samples."
     return Verdict(NOT_SHOWN, f"{reasons} {advice}", score, bound, needed)
 
 

@@ -10,6 +10,7 @@ from onnx import ModelProto
 
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.dataflow import Array, Dataflow
+from ortquant_fixes.graph.decisions import RANDOM
 from ortquant_fixes.graph.edit import copy_of, set_attribute
 from ortquant_fixes.graph.exposing import expose, lift
 from ortquant_fixes.graph.names import Names
@@ -18,12 +19,10 @@ from ortquant_fixes.passes.layers import computing_type, find_groups
 from ortquant_fixes.runtime import sessions
 from ortquant_fixes.runtime.progress import progress
 from ortquant_fixes.runtime.running import Runner
-from ortquant_fixes.runtime.server import Limits
 from ortquant_fixes.samples.inputs import Sample
 from ortquant_fixes.samples.sources import Samples
 
 Place = tuple[int, int]  # A position in `find_groups`, and one in that group's `places`.
-_RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli")
 
 
 def each_sample(samples: Samples, what: str) -> Iterator[Sample]:
@@ -42,17 +41,15 @@ def _lifted_inputs(model: ModelProto, watched: Sequence[int]) -> Iterator[tuple[
 class Session:
     """`watched` holds positions in `find_groups`."""
 
-    def __init__(
-        self, model: ModelProto, weights: Weights, watched: Sequence[int] = (), limits: Limits | None = None
-    ) -> None:
+    def __init__(self, model: ModelProto, weights: Weights, watched: Sequence[int] = ()) -> None:
         self._outputs = [output.name for output in model.graph.output]
         model = copy_of(model)
         # With seeds, two models that draw random numbers can be compared.
-        for seed, node in enumerate(node for node in walk.nodes(model.graph) if walk.is_op(node, *_RANDOM)):
+        for seed, node in enumerate(node for node in walk.nodes(model.graph) if walk.is_op(node, *RANDOM)):
             set_attribute(node, "seed", float(seed))
         self._watched = list(_lifted_inputs(model, watched)) if watched else []
         expose(model.graph, (name for _, name, _ in self._watched))
-        self._runner = Runner(weights.stage(model), "the model", sessions.for_few_runs(sessions.ALL), model, limits)
+        self._runner = Runner(weights.stage(model), "the model", sessions.for_few_runs(sessions.ALL), model)
 
     def run(self, sample: Sample) -> tuple[list[Any], Iterator[tuple[Place, Array]]]:
         """The model's outputs, and for each watched activation that ran, its place and a column per channel."""

@@ -7,6 +7,7 @@ its table stays small in memory too.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -16,7 +17,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 from ortquant_fixes.graph import layers
 from ortquant_fixes.graph.dataflow import Dataflow, Node, Scope, Value
 from ortquant_fixes.graph.edit import NodeTest, copy_of, remove_named, set_nodes
-from ortquant_fixes.graph.int8_weights import restoring_nodes, round_table, round_weight
+from ortquant_fixes.graph.int8_weights import balance_kernels, restoring_nodes, round_table, round_weight
 from ortquant_fixes.graph.layers import Weight
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.opsets import fit_ir_version
@@ -32,30 +33,35 @@ class Stored:
     count: int = 0  # Of the new int8 tensors.
 
 
-def store_in_int8(model: ModelProto, is_chosen: NodeTest) -> Stored:
+def store_in_int8(model: ModelProto, is_chosen: NodeTest, per_channel: bool = True) -> Stored:
     """Store the float weights of the chosen Conv, ConvTranspose, Gemm, MatMul and Gather nodes in int8, in place.
 
     Nodes that are not chosen go on reading the float weight. Vectors, and weights that are not finite, stay float.
+    Without `per_channel`, a layer's weight gets one scale. A table always gets one for each row.
     Graphs get new node objects, so look nodes up again afterwards.
     """
     flow = Dataflow(model, overridable=False)
     found = (layers.weight_of(node) for scope in flow.scopes for node in scope.nodes if is_chosen(node.proto))
-    stored = store_weights(flow, [(each, _scale_axis(each)) for each in found if each and len(each.axes) > 1])
+    stored = store_weights(
+        flow, [(each, _scale_axis(each, per_channel)) for each in found if each and len(each.axes) > 1]
+    )
     if stored.count:
         fit_ir_version(model)
     return stored
 
 
-def _scale_axis(weight: Weight) -> int:
+def _scale_axis(weight: Weight, per_channel: bool) -> int | None:
+    if not per_channel and not weight.node.is_op("Gather"):
+        return None
     # The groups of a ConvTranspose lie along its input channels. A depthwise one would otherwise get a single scale.
     if weight.node.is_op("ConvTranspose") and weight.node.attribute("group", 1) > weight.tensor.dims[weight.axes[1]]:
         return weight.axes[0]
     return weight.channel_axis
 
 
-def store_weights(flow: Dataflow, chosen: Iterable[tuple[Weight, int]]) -> Stored:
+def store_weights(flow: Dataflow, chosen: Iterable[tuple[Weight, int | None]]) -> Stored:
     """Store each weight in int8, with scales along the given axis of the stored tensor. This outdates `flow`."""
-    groups: dict[tuple[Value, int], list[Weight]] = {}
+    groups: dict[tuple[Value, int | None], list[Weight]] = {}
     for weight, axis in chosen:
         groups.setdefault((weight.stored, axis), []).append(weight)
     rewrite = _Rewrite(flow)
@@ -66,7 +72,7 @@ def store_weights(flow: Dataflow, chosen: Iterable[tuple[Weight, int]]) -> Store
     return rewrite.result
 
 
-def _is_lookup(weight: Weight, axis: int) -> bool:
+def _is_lookup(weight: Weight, axis: int | None) -> bool:
     return weight.node.is_op("Gather") and not weight.views and axis == weight.channel_axis
 
 
@@ -79,13 +85,15 @@ class _Rewrite:
         self.replacements: dict[Node, list[NodeProto]] = {}
         self.released: set[str] = set()
 
-    def store(self, readers: list[Weight], axis: int) -> None:
+    def store(self, readers: list[Weight], axis: int | None) -> None:
         """Round one tensor, and connect its chosen readers to the result."""
         value, values = readers[0].stored, to_array(readers[0].tensor)
         if not values.size or not np.isfinite([values.min(), values.max()]).all():
             return
         lookups = [each for each in readers if _is_lookup(each, axis)]
         arrays = round_table(values, axis) if lookups else round_weight(values, axis)
+        if readers[0].node.is_op("Conv") and not readers[0].views and math.prod(values.shape[2:]) > 1:
+            arrays = balance_kernels(values, *arrays), arrays[1]
         integers, scales = (
             from_array(array, self.names.fresh(f"{value.name}_{part}"))
             for array, part in zip(arrays, ("int8", "scales"), strict=True)
@@ -125,7 +133,7 @@ class _Rewrite:
             each.node.proto.input[each.slot] = name
         return list(copies.values())
 
-    def _lookup(self, node: NodeProto, integers: TensorProto, scales: TensorProto, axis: int) -> list[NodeProto]:
+    def _lookup(self, node: NodeProto, integers: TensorProto, scales: TensorProto, axis: int | None) -> list[NodeProto]:
         rows, floats, factors = (self.names.fresh(f"{node.output[0]}_{role}") for role in ("int8", "steps", "scales"))
         return [
             helper.make_node("Gather", [integers.name, node.input[1]], [rows], node.name, axis=axis or None),

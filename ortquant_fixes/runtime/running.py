@@ -51,18 +51,19 @@ class Runner:
         label: str,
         settings: Settings | None = None,
         model: ModelProto | None = None,
-        limits: Limits | None = None,
     ) -> None:
         self.label = label
         with explaining_load_errors(label, model):
-            self.session = sessions.Session(path, settings or Settings(sessions.ALL), limits)
+            self.session = sessions.Session(path, settings or Settings(sessions.ALL))
         self.names = [output.name for output in self.session.outputs]
 
-    def run(self, feed: Feed, names: Sequence[str] | None = None, source: str = "A sample") -> dict[str, Any]:
+    def run(
+        self, feed: Feed, names: Sequence[str] | None = None, source: str = "A sample", limits: Limits | None = None
+    ) -> dict[str, Any]:
         """Return the outputs in `names`, or all of them. `source` names the feed in messages."""
         names = self.names if names is None else list(names)
         try:
-            values = self.session.run(names, feed)
+            values = self.session.run(names, feed, limits)
         except Exception as error:
             failure = RunError(f"{source} makes {self.label} fail: {one_line(error)} Check the data.")
             failure.label = self.label

@@ -88,7 +88,8 @@ class Sessions:
         if settings.plugin:
             _add_plugin(options, settings.plugin)
         providers = None if settings.plugin else ["CPUExecutionProvider"]
-        self.opened[number] = onnxruntime.InferenceSession(model, options, providers=providers)
+        strict = {"enable_fallback": 0} if settings.plugin else {}  # Or a failure is retried on the CPU, in silence.
+        self.opened[number] = onnxruntime.InferenceSession(model, options, providers=providers, **strict)
         return [Output(each.name, each.type, each.shape) for each in self.opened[number].get_outputs()]
 
     def run(self, number: int, names: Sequence[str], feed: Mapping[str, Any]) -> list[Any]:

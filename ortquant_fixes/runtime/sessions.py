@@ -83,45 +83,45 @@ class Session:
     """A session in the worker process. It raises onnxruntime's own errors, or a WorkerError if onnxruntime crashes.
 
     It lives in this process instead where no worker can be started, and for a model with custom operators, as those
-    may call back into the program. A session with `limits` on its runs never does.
+    may call back into the program.
     """
 
-    def __init__(self, model: Path | bytes, settings: Settings, limits: Limits | None = None) -> None:
-        self.settings, self._limits = settings, limits
+    def __init__(self, model: Path | bytes, settings: Settings) -> None:
+        self.settings, self._number = settings, next(_numbers)
         self._model = model if isinstance(model, bytes) else os.path.abspath(model)
-        self._number, self._worker = next(_numbers), worker.ready()
-        if self._worker or limits:
-            try:
-                self.outputs = self._open_in_worker()
-                return
-            except Exception as error:
-                if limits or not (_libraries and UNKNOWN_OPERATOR in str(error)):
-                    raise
-        self._worker, self._local = None, server.Sessions()
-        self.outputs = self._local.open(self._number, self._model, replace(settings, libraries=registered_libraries()))
+        self._worker: worker.Worker | None = None
+        self._local = server.Sessions()
+        self._open()
 
-    def _open_in_worker(self) -> list[server.Output]:
+    def _open(self) -> None:
         self._worker = worker.ready()
-        if self._worker is None:
-            raise OrtQuantError("No worker process can be started.")
-        try:
-            outputs: list[server.Output] = self._worker.call("open", self._number, self._model, self.settings)
-        except worker.WorkerError as error:
-            if error.was_idle:  # It ended by itself just as it was asked.
-                return self._open_in_worker()
-            raise
-        weakref.finalize(self, self._worker.close, self._number).atexit = False
-        return outputs
-
-    def _call(self, method: str, *arguments: Any) -> Any:
-        if self._worker and not self._worker.is_alive:  # Another session has crashed it.
-            self._open_in_worker()
         if self._worker:
-            return self._worker.call(method, self._number, *arguments, limits=self._limits)
+            try:
+                self.outputs: list[server.Output] = self._worker.call("open", self._number, self._model, self.settings)
+                weakref.finalize(self, self._worker.close, self._number).atexit = False
+                return
+            except worker.WorkerError as error:
+                if error.was_idle:  # It ended by itself just as it was asked.
+                    return self._open()
+                raise
+            except Exception as error:
+                if not (_libraries and UNKNOWN_OPERATOR in str(error)):
+                    raise
+        self._worker, with_libraries = None, replace(self.settings, libraries=registered_libraries())
+        self.outputs = self._local.open(self._number, self._model, with_libraries)
+
+    def _call(self, method: str, *arguments: Any, limits: Limits | None = None) -> Any:
+        if self._worker and not self._worker.is_alive:  # A crash has ended it.
+            self._open()
+        if self._worker:
+            return self._worker.call(method, self._number, *arguments, limits=limits)
+        if limits:
+            raise OrtQuantError("A run with limits needs a worker process.")
         return getattr(self._local, method)(self._number, *arguments)
 
-    def run(self, names: Sequence[str], feed: Feed) -> list[Any]:
-        values = self._call("run", names, dict(feed))
+    def run(self, names: Sequence[str], feed: Feed, limits: Limits | None = None) -> list[Any]:
+        """Return the named outputs. A run with `limits` is refused by a session that lives in this process."""
+        values = self._call("run", names, dict(feed), limits=limits)
         # In some releases an output that only passes an input on shares its memory, without keeping it alive.
         given = {value.ctypes.data for value in feed.values() if not self._worker and isinstance(value, np.ndarray)}
         return [v.copy() if given and isinstance(v, np.ndarray) and v.ctypes.data in given else v for v in values]

@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,11 @@ class Samples:
 
     loaders: Mapping[int, Callable[[], Sample]]  # By each sample's index in the user's data.
     deadline: float = math.inf
+
+    @classmethod
+    def of(cls, feeds: Iterable[Any]) -> Samples:
+        """Return samples for feeds that are in memory, and that fit the model already."""
+        return cls({index: partial(Sample, feed, None, f"Sample {index}") for index, feed in enumerate(feeds)})
 
     def __len__(self) -> int:
         return len(self.loaders)

@@ -12,7 +12,7 @@ from pathlib import Path
 from onnx import ModelProto
 
 from ortquant_fixes.errors import collecting
-from ortquant_fixes.fixes.api import RangeStore, reusing
+from ortquant_fixes.fixes.api import RangeStore, reusing, without_repair
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.samples.sources import Samples
 from ortquant_fixes.search import script
@@ -40,7 +40,7 @@ class Builder:
     def _run(self, call: script.Call, before: Built, method: str) -> Built:
         output = self.weights.new_path()
         unprinted = {"cache": self._rounded_blocks} if call.name == COMPENSATE else {}
-        with collecting() as warnings, reusing(self._ranges[before.path, method]):
+        with collecting() as warnings, reusing(self._ranges[before.path, method]), without_repair():
             call.run(str(before.path), str(output), self.calibration, **unprinted)
         return Built(output, (*before.calls, call), (*before.notes, *warnings))
 

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from onnx import ModelProto
 
-from ortquant_fixes.accuracy.ruin import Sample, Trial, Yardstick
-from ortquant_fixes.accuracy.sensitivity import layer_noises
+from ortquant_fixes.accuracy.check import THOROUGH, ChangedModel, Check
+from ortquant_fixes.accuracy.sensitivity import sensitivities
 from ortquant_fixes.accuracy.tracing import FEEDS_TO_CHOOSE_FROM, ScaleGroup, Trace
 from ortquant_fixes.errors import OrtQuantError, one_line
 from ortquant_fixes.graph import walk
@@ -25,6 +25,7 @@ from ortquant_fixes.measure.comparison import TIMING_SECONDS, TRACING_SECONDS
 from ortquant_fixes.measure.evaluation import Evaluator
 from ortquant_fixes.measure.timing import Loaded, Speed, model_bytes, time_against
 from ortquant_fixes.runtime.running import RunError, Runner
+from ortquant_fixes.samples.kept import CheckSample
 from ortquant_fixes.samples.sources import OutOfTime, Samples
 from ortquant_fixes.samples.split import Split
 from ortquant_fixes.search import ranking
@@ -36,7 +37,7 @@ from ortquant_fixes.search.strategy import Candidate
 from ortquant_fixes.storage.loading import load
 
 LABEL = "the quantized model"  # What errors call a candidate.
-_RANKING_SAMPLES, _SOUNDNESS_SAMPLES = 4, 16
+_RANKING_SAMPLES, _SOUNDNESS_SAMPLES = 4, 32
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ class _Accuracy(NamedTuple):
 class CandidateRunner:
     """The held-out samples are only counted here, and never read.
 
-    Without a target, a candidate's loss is the share of noise by which the repair of `quantize_static` tells ruin.
+    Without a target, a candidate's loss is its damage score, which is 1 at the line of ruin.
     """
 
     def __init__(
@@ -159,22 +160,19 @@ class CandidateRunner:
     def failure_notes(self) -> list[str]:
         return [f"The recipe '{recipe.title}' failed: {one_line(error)}" for recipe, error in self.failures]
 
-    def _yardstick(self, model: ModelProto, samples: Samples) -> Yardstick:
+    def _check(self, model: ModelProto, samples: Samples) -> Check:
         model, outputs = copy_of(model), self.outputs
         remove_where(model.graph.output, lambda value: bool(outputs and value.name not in outputs))
-        yardstick = Yardstick(model, self.builder.weights, [Sample(feed, {}) for feed in samples])
-        yardstick.ignore_random_outputs()
-        return yardstick
+        return Check(model, self.builder.weights, map(CheckSample, samples), self.profile.hardware.level)
 
     @cached_property
-    def _soundness(self) -> Yardstick:
-        return self._yardstick(self.builder.float_model(Recipe()), self.selection.spread(_SOUNDNESS_SAMPLES))
+    def _soundness(self) -> Check:
+        return self._check(self.builder.float_model(Recipe()), self.selection.spread(_SOUNDNESS_SAMPLES))
 
     def _accuracy(self, model: ModelProto, runner: Runner) -> _Accuracy:
         if (target := self.judge.target) is None:
-            trial = Trial(self._soundness, model, self.profile.hardware.level, runner)
-            noise = self._soundness.clarity(trial.noises(0, _SOUNDNESS_SAMPLES)).noise
-            return _Accuracy(noise, noise, noise, 0, dict.fromkeys(self.selection.indexes, noise))
+            score = ChangedModel(self._soundness, model, runner).damage().score
+            return _Accuracy(score, score, score, 0, dict.fromkeys(self.selection.indexes, score))
         found = self.judge.evaluate(runner, self.selection, final=False)
         count = self.held_out_count
         forecasts = ((each.forecast(count, target.allowed_loss), each.drift(count)) for each in found.losses)
@@ -228,11 +226,11 @@ class CandidateRunner:
         # The samples that suffer most decide the score, and show best what causes it.
         samples = self.selection.take(worst[: max(len(worst) // 2, _RANKING_SAMPLES)])
         if base.recipe.is_static and not base.recipe.rounds_every_tensor:
-            layers = ranking.roundings(base.recipe, original, quantized)
+            layers = ranking.layer_roundings(base.recipe, original, quantized)
             if layers and (count := int(seconds / max(2 * self._seconds_per_sample * len(layers), 1e-9))):
-                yardstick = self._yardstick(original, samples.spread(min(count, _RANKING_SAMPLES)))
-                noises = layer_noises(original, layers, yardstick, len(yardstick.samples))
-                return ranking.harms_of_layers(original, noises)
+                check, runs = self._check(original, samples), len(layers) * min(count, _RANKING_SAMPLES)
+                if check.is_possible and check.look(THOROUGH):
+                    return ranking.harms_of_layers(original, sensitivities(original, layers, check, runs))
         trace = Trace(original, quantized, list(samples.spread(FEEDS_TO_CHOOSE_FROM)), self.judge.reference, weights)
         trace.run(time.monotonic() + seconds, every_tensor=False)
         return ranking.harms_of_tensors(trace)

@@ -1,4 +1,4 @@
-"""Which nodes to raise first: those that cause the most noise per weight, as in the repair of a ruined result."""
+"""Which nodes to give more precision first: those that cause the most noise per weight."""
 
 from __future__ import annotations
 
@@ -7,45 +7,28 @@ import statistics
 from collections import defaultdict
 from collections.abc import Mapping
 
-import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto
+from onnx import ModelProto, NodeProto
 
-from ortquant_fixes.accuracy.sensitivity import Levels, Rounding
+from ortquant_fixes.accuracy.sensitivity import Rounding, most_sensitive_first, roundings
 from ortquant_fixes.accuracy.tracing import ScaleGroup, Trace, scale_groups, with_nested
 from ortquant_fixes.graph import dataflow, walk
-from ortquant_fixes.graph.qdq import Encoding, activation_encodings, heavy_nodes
+from ortquant_fixes.graph.qdq import heavy_nodes
 from ortquant_fixes.search.recipes import DENSE, Precision, Recipe
 from ortquant_fixes.search.steps import node_name
 
 
-def _levels(encoding: Encoding | None) -> Levels | None:
-    if encoding is None:
-        return None
-    limits, scale, zero = np.iinfo(encoding.zero_point.dtype), encoding.scale.item(), encoding.zero_point.item()
-    return Levels((limits.min - zero) * scale, (limits.max - zero) * scale, limits.max - limits.min)
-
-
-def roundings(recipe: Recipe, original: ModelProto, quantized: ModelProto) -> dict[str, Rounding]:
-    """How a static recipe rounds each layer with weights, by the layer's output."""
-    graph = quantized.graph
-    flat = GraphProto(node=walk.nodes(graph), initializer=walk.initializers(graph), output=graph.output)
-    encodings, nodes = activation_encodings(flat), list(walk.nodes(original.graph))
+def layer_roundings(recipe: Recipe, original: ModelProto, quantized: ModelProto) -> dict[str, Rounding]:
+    """Return how a static recipe rounds each layer with weights, by the layer's output."""
     stored = {tensor.name for tensor in walk.initializers(original.graph)}
-    clamped = {node.input[0]: node.output[0] for node in nodes if walk.is_op(node, "Relu", "Clip")}
-    in_float = {node.name for node in heavy_nodes(graph)[1] if node.name}
-
-    def rounding(layer: NodeProto) -> Rounding:
-        result = encodings.get(layer.output[0]) or encodings.get(clamped.get(layer.output[0], ""))
-        ends = _levels(encodings.get(layer.input[0])), _levels(result if layer.op_type == "Conv" else None)
-        return Rounding(*ends, 64 if recipe.reduce_range else 127, recipe.per_channel)
-
-    layers = (node for node in nodes if walk.is_op(node, *DENSE) and node.input[1] in stored)
-    return {node.output[0]: rounding(node) for node in layers if node.name not in in_float}
+    in_float = {node.name for node in heavy_nodes(quantized.graph)[1] if node.name}
+    layers = (node for node in walk.nodes(original.graph) if walk.is_op(node, *DENSE) and node.input[1] in stored)
+    of_weights = Rounding(64 if recipe.reduce_range else 127, recipe.per_channel)
+    return roundings(original, quantized, (node for node in layers if node.name not in in_float), of_weights)
 
 
-def harms_of_layers(model: ModelProto, noises: Mapping[str, float]) -> dict[ScaleGroup, float]:
-    producers = dataflow.producers(walk.nodes(model.graph))
-    return {ScaleGroup(set(), [producers[name]]): noise for name, noise in noises.items()}
+def harms_of_layers(model: ModelProto, by_weight: Mapping[str, float]) -> dict[ScaleGroup, float]:
+    readers = dataflow.readers(walk.nodes(model.graph))
+    return {ScaleGroup(set(), [read.node for read in readers[name]]): harm for name, harm in by_weight.items()}
 
 
 def harms_of_tensors(trace: Trace) -> dict[ScaleGroup, float]:
@@ -68,7 +51,7 @@ class Ranking:
         self._sizes = {t.name: math.prod(t.dims) for t in walk.initializers(model.graph) if len(t.dims) > 1}
         sizes = {group: sum(map(self._sizes.__getitem__, self._weights(group.nodes))) for group in harms}
         usual = statistics.median([size for size in sizes.values() if size] or [1])
-        self._groups = sorted(harms, key=lambda group: harms[group] / (sizes[group] or usual), reverse=True)
+        self._groups = most_sensitive_first(harms, lambda group: sizes[group] or usual)
         # A layer that alone ruins everything may have no finite harm.
         self.harms = [min(harms[group], 1e6) if harms[group] >= 0 else 1e6 for group in self._groups]
 

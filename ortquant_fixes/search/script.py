@@ -108,7 +108,6 @@ def _common_arguments(recipe: Recipe, model: ModelProto, excluded: list[str]) ->
 
 
 def _static_op_types(recipe: Recipe, model: ModelProto) -> list[str]:
-    """Even upstream's own choice is spelt out, as `quantize_static` does not repair the result of such a call."""
     usual = {*DENSE, "Relu", "Clip"} if recipe.layers_only else {*registry.QLinearOpsRegistry, *registry.QDQRegistry}
     return list(recipe.op_types or sorted(usual & {node.op_type for node in walk.nodes(model.graph)}) or DENSE)
 
@@ -188,7 +187,13 @@ def script(calls: Sequence[Call], source: str, output: str) -> str:
     between = (f"folder + '/{call.name.replace(' ', '-')}.onnx'" for call in calls[:-1])
     paths = [repr(source), *between, repr(output)]
     body = "\n".join(call.code(paths[place], paths[place + 1]) for place, call in enumerate(calls))
-    return "\n".join([*lines, "with tempfile.TemporaryDirectory() as folder:", *(f"    {n}" for n in body.split("\n"))])
+    return "\n".join(
+        [
+            *lines,
+            "with tempfile.TemporaryDirectory() as folder, steps.without_repair():",
+            *(f"    {n}" for n in body.split("\n")),
+        ]
+    )
 
 
 def standalone(text: str, folder: str, libraries: Sequence[str], model: str, data: str, indexes: Sequence[int]) -> str:

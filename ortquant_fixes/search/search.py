@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ortquant_fixes.accuracy.outputs import head_nodes, joined_parts
-from ortquant_fixes.accuracy.ruin import GOOD_DB, RUINED_DB, Clarity
+from ortquant_fixes.accuracy.ruin import GOOD, RUINED
 from ortquant_fixes.errors import listing
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.weights import Weights
@@ -146,15 +146,14 @@ class Search:
 
     def _first_sound(self, recipes: list[Recipe], trials: CandidateRunner) -> _Choice:
         """As with `quantize_static`, the first result stands unless it is ruined, and then a good one is sought."""
-        ruinous, good = (Clarity(db, "").noise for db in (RUINED_DB, GOOD_DB))
-        strategy, first = Strategy(trials, good, None), trials.attempt(recipes[0])
-        if first and first.is_quantized and first.loss <= ruinous:
+        strategy, first = Strategy(trials, GOOD, None), trials.attempt(recipes[0])
+        if first and first.is_quantized and first.loss <= RUINED:
             return _Choice(first.recipe, trials.built[first])
         if first and first.is_quantized:
             self.notes.append(f"The usual recipe ('{first.recipe.title}') ruined the model, so others were tried.")
         strategy.run(recipes)
         chosen = self._best(strategy, trials)
-        return _Choice(chosen.recipe, trials.built[chosen], is_ruined=chosen.loss > ruinous)
+        return _Choice(chosen.recipe, trials.built[chosen], is_ruined=chosen.loss > RUINED)
 
     def _confirmed(
         self, target: Target, strategy: Strategy, trials: CandidateRunner, held_out: Samples

@@ -11,6 +11,7 @@ from onnx import NodeProto
 from onnxruntime import quantization
 
 from ortquant_fixes.fixes.api import keeping_opset
+from ortquant_fixes.fixes.api import without_repair as without_repair
 from ortquant_fixes.graph import float_neighbours, walk
 from ortquant_fixes.graph.weights import scratch
 from ortquant_fixes.samples.inputs import Feed, Inputs

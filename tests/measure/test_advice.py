@@ -1,5 +1,7 @@
 """Each cure that `compare` names is followed, and must help."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -8,6 +10,7 @@ from support import needs_quantizer, upstream
 
 from ortquant_fixes import compare
 from ortquant_fixes.fixes import probing
+from ortquant_fixes.measure import hardware
 from ortquant_fixes.measure.timing import Speed
 
 pytestmark = needs_quantizer
@@ -94,7 +97,8 @@ def test_weights_that_would_saturate_elsewhere_are_not_met(is_static):
 
 @pytest.mark.parametrize("is_static", [True, False])
 def test_saturation_is_imitated_where_it_cannot_be_measured(is_static, monkeypatch):
-    monkeypatch.setattr("ortquant_fixes.measure.saturation._saturates_here", lambda _: False)
+    monkeypatch.setattr("ortquant_fixes.measure.saturation.saturates_here", lambda: False)
+    monkeypatch.setattr(hardware, "CPU", replace(hardware.CPU, imitates_arm=True))  # So that no processor saturates.
     weight = np.random.default_rng(0).standard_normal((16, 16), "f")
     save("y = MatMul(x, w)", w=np.sign(weight))
     assert len(result_of(is_static).comparison.saturated_elsewhere) == 1

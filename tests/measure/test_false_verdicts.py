@@ -44,7 +44,7 @@ def test_huge_values_do_not_hide_the_others(huge, target):
 @pytest.mark.parametrize("target", ["cosine=0.99", "sqnr=20"])
 def test_an_offset_or_one_large_token_does_not_hide_the_rest(target):
     text = "g (float[N, 8] x) => (float[N, 8] y) { h = MatMul(x, w)  y = Add(h, offset) }"
-    assert "large ones hide" in compared(text, rows(), target, offset=np.full(8, 900, "f")).verdict
+    assert "large values hide" in compared(text, rows(), target, offset=np.full(8, 900, "f")).verdict
     right, offset = normal(8, 8), np.full(8, 900, "f")
     assert compared(text, rows(), target, right, right * 1.01, offset=offset).ok
     tokens = [each[None] * np.float32([[300]] + [[1]] * 7) for each in rows(size=8)]

@@ -44,7 +44,7 @@ def against_itself(body, batch=1):
 def test_accuracy_is_that_on_the_emulator():
     result, how = against_itself(FORMS["pad"][1])
     assert result.outcome == "missed" and result.score < 10 and how == "Accuracy is measured on QNN's HTP emulator."
-    assert against_itself(FORMS["pad"][2])[0].ok
+    assert how in result.verdict and against_itself(FORMS["pad"][2])[0].ok
 
 
 def test_a_graph_that_needs_the_cpu_misses_though_no_rule_is_broken():

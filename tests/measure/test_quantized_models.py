@@ -211,4 +211,4 @@ def test_without_samples_only_a_profiles_rules_can_be_checked():
     facts = result.comparison
     assert result.ok is True and result.verdict.endswith("It breaks 1 of the rules for tensorrt.")
     assert (facts.absurd_scales, facts.quantized_nodes, facts.float_nodes) == ({"s": "0", "big": "1e+04"}, 0, 0)
-    assert facts.notes == ["Accuracy is measured on this machine's CPU, and speed on tensorrt is not judged."]
+    assert facts.notes == ["Accuracy is measured on this machine's CPU. Speed on tensorrt is not judged."]

@@ -1,7 +1,5 @@
 """The statistics, the trials, the choice between candidates and the check of the results."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -276,11 +274,10 @@ def test_outputs_are_leveled_where_it_is_needed_or_pays(plain, leveled, layers, 
 
 
 def matches(expected, actual):
-    path = Path("reference.npy")
-    path.unlink(missing_ok=True)
-    reference = Reference(path, 1e-3)
+    reference = Reference(1e-3)
     for output in expected:
         reference.add([np.ones(1), output])
+    assert reference._file.tell() < 35_000 * len(expected)  # Only excerpts are kept.
     return reference.matches([np.ones(1), output] for output in actual)
 
 
@@ -289,7 +286,6 @@ def test_results_may_differ_by_rounding_only(size):
     values = normal(size)
     assert matches([values, values], [values, values * 1.0009])
     assert not matches([values, values], [values, values * 1.0011])
-    assert Path("reference.npy").stat().st_size < 70_000
 
 
 @pytest.mark.parametrize(

@@ -24,9 +24,9 @@ ENDLESS = """g (float[N] x) => (float[N] y) <bool yes = {1}, int64 most = {90000
 FEED = {"x": np.float32([1, 2])}
 
 
-def runner(text=NEGATION, name="m.onnx", **options):
+def runner(text=NEGATION, name="m.onnx"):
     onnx.save(probing.model(text), name)
-    return Runner(Path(name), "the model", **options)
+    return Runner(Path(name), "the model")
 
 
 def negates(opened):
@@ -34,9 +34,9 @@ def negates(opened):
 
 
 def test_a_run_that_never_ends_fails_alone():
-    bystander, endless = runner(), runner(ENDLESS, "loop.onnx", limits=Limits(0.2, 2**30))
+    bystander, endless = runner(), runner(ENDLESS, "loop.onnx")
     with refuses("makes the model fail: it ran for too long"):
-        endless.run(FEED)
+        endless.run(FEED, limits=Limits(0.2, 2**30))
     assert negates(bystander)
 
 
@@ -44,7 +44,7 @@ def test_a_run_that_never_ends_fails_alone():
 def test_a_run_that_takes_too_much_memory_is_ended():
     text = "g (int64[1] n) => (float y) { a = ConstantOfShape(n)  b = Exp(a)  c = Sin(b)  y = ReduceSum(c) }"
     with refuses("took too much memory"):
-        runner(text.replace("float y", "float[1] y"), limits=Limits(60, 2**24)).run({"n": np.int64([2**28])})
+        runner(text.replace("float y", "float[1] y")).run({"n": np.int64([2**28])}, limits=Limits(60, 2**24))
 
 
 def test_a_crash_is_an_error_of_the_run(monkeypatch):
@@ -92,8 +92,8 @@ def test_a_frozen_program_runs_its_sessions_itself_but_never_those_with_limits(m
     monkeypatch.setattr(sys, "frozen", True, raising=False)
     monkeypatch.setattr(worker._of_thread, "worker", None, raising=False)
     assert negates(runner()) and worker._of_thread.worker is None
-    with refuses("No worker process"):
-        runner(limits=Limits(1, 1))
+    with refuses("needs a worker process"):
+        runner().run(FEED, limits=Limits(1, 1))
 
 
 @pytest.mark.parametrize(("threads", "tick", "seconds"), [(1, 1, 2), (2, 1, 5), (1, 0, 5)])

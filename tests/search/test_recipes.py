@@ -216,7 +216,7 @@ def test_the_program_chains_its_steps_through_files_that_it_removes():
     assert script.script([*script.float_calls(recipe, True), script.Call("", print, "last")], "a", "b").endswith(
         """
 feeds = list(iter(reader.get_next, None))
-with tempfile.TemporaryDirectory() as folder:
+with tempfile.TemporaryDirectory() as folder, steps.without_repair():
     shape_inference.quant_pre_process('a', folder + '/preprocessed.onnx')
     ortquant_fixes.equalize(folder + '/preprocessed.onnx', folder + '/equalized.onnx', feeds)
     last(folder + '/equalized.onnx', 'b')"""

@@ -15,10 +15,10 @@ from onnx import ModelProto, TypeProto, helper
 from ortquant_fixes.errors import OrtQuantError, explained, listing, one_line
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.calibration import Feed
-from ortquant_fixes.fixes.hosts.kept_samples import KEEPING
 from ortquant_fixes.graph.types import dims_of
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.samples.kept import KEEPING
 
 
 def _wrong_names(model: ModelProto, feed: Feed) -> str | None:

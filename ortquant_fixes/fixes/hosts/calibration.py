@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ortquant_fixes.fixes import seams
-from ortquant_fixes.fixes.hosts.kept_samples import KEEPING
 from ortquant_fixes.patching.fix import Host, Patch, Stage
 from ortquant_fixes.patching.selection import steps
 from ortquant_fixes.runtime import sessions
 from ortquant_fixes.runtime.running import explaining_load_errors
+from ortquant_fixes.samples.kept import KEEPING
 
 Feed = Mapping[str, Any]
 _LABEL = "the model for calibration"

@@ -10,6 +10,7 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,7 +21,6 @@ from onnx import ModelProto
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts import range_reuse
 from ortquant_fixes.fixes.hosts.context import bound
-from ortquant_fixes.fixes.hosts.kept_samples import KeptSamples
 from ortquant_fixes.fixes.hosts.opening import annotated, is_path, mark_as_reloaded, open_model, source_path
 from ortquant_fixes.fixes.hosts.request import Mode, NameList, Request, mode_of, static_op_types
 from ortquant_fixes.graph import walk, weights
@@ -32,20 +32,23 @@ from ortquant_fixes.patching.fix import Host, Patch, Stage
 from ortquant_fixes.patching.selection import bind, current, run_steps, steps
 from ortquant_fixes.runtime import worker
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.samples.kept import KeptSamples
 from ortquant_fixes.storage import saving
 from ortquant_fixes.storage.loading import label
 from ortquant_fixes.storage.transaction import require_writable
 
-_SUBGRAPH_PRODUCER = "onnx-quantizer"  # How upstream marks the model that it wraps around a subgraph.
+SUBGRAPH_PRODUCER = "onnx-quantizer"  # How upstream marks the model that it wraps around a subgraph.
 
 
 @dataclass(frozen=True)
 class Retry:
-    """What is to be different when a job's model is quantized again, from the same ranges."""
+    """What is to be different when a job's model is quantized again."""
 
     arguments: Mapping[str, Any] = field(default_factory=dict)  # Of the quantizer's constructor.
     # For each node that must stay float, by its first output, the reason. An empty one is not told.
     left_float: Mapping[str, str] = field(default_factory=dict)
+    is_run: bool = False  # Whether the result will be run on samples.
+    ranges: Any = None  # In place of the calibrated ones.
     finish: Callable[[ModelProto], None] | None = None  # Edits the quantized model.
 
 
@@ -67,6 +70,12 @@ class Job:
 
 
 RUNNING_JOB: ContextVar[Job | None] = ContextVar("ortquant_fixes.job", default=None)
+IS_CHECKED = ContextVar("ortquant_fixes.is_checked", default=True)
+
+
+def without_repair() -> AbstractContextManager[None]:
+    """Inside this block, quantized models are not checked for ruin, and so not repaired."""
+    return bound(IS_CHECKED, False)
 
 
 def job_of(calibrator: Any) -> Job | None:
@@ -134,7 +143,7 @@ def _quantize(proceed: Any, *args: Any, **kwargs: Any) -> Any:
         has_cache = arguments.get("calibration_cache_path") is not None
         ranges_only = not extra.get("CalibStridedMinMax") and not has_cache
         reader = arguments["calibration_data_reader"] if has_cache else None
-        samples = KeptSamples([value.name for value in model.graph.output], store)
+        samples = KeptSamples(model.graph, [value.name for value in model.graph.output])
         job = Job(store, source_path(source), model, request, light_path, ranges_only, samples, reader)
         with bound(RUNNING_JOB, job), weights.using(store if light_path else None):
             return proceed(*call.args, **call.kwargs)
@@ -156,7 +165,7 @@ def _construct_quantizer(proceed: Any, *args: Any, **kwargs: Any) -> None:
     model = arguments["model"]
     if arguments["extra_options"] is None:
         arguments["extra_options"] = {}
-    if not RUNNING_JOB.get() and model.producer_name != _SUBGRAPH_PRODUCER and not saving.has_unloaded_data(model):
+    if not RUNNING_JOB.get() and model.producer_name != SUBGRAPH_PRODUCER and not saving.has_unloaded_data(model):
         # Like upstream, we edit a model that its loader has marked, and a copy of any other.
         module = probing.upstream("quantization.base_quantizer")
         if not module.model_has_infer_metadata(model):
@@ -189,14 +198,14 @@ def _outside_the_job(proceed: Any, *args: Any, **kwargs: Any) -> Any:
 
 _SETTINGS = "weight_qType activation_qType tensors_range nodes_to_quantize nodes_to_exclude op_types_to_quantize"
 _QDQ, _OPERATORS = (f"model per_channel reduce_range {own}{_SETTINGS} extra_options" for own in ("", "mode static "))
+CONSTRUCTORS = seams.qdq("__init__", _QDQ), seams.operators("__init__", _OPERATORS)
 JOB = Host(
     "job",
     tuple(
         Patch(target, around, QUANTIZER_RELEASES)
         for target, around in (
             *((target, _quantize) for target in seams.ENTRY_POINTS),
-            (seams.qdq("__init__", _QDQ), _construct_quantizer),
-            (seams.operators("__init__", _OPERATORS), _construct_quantizer),
+            *((target, _construct_quantizer) for target in CONSTRUCTORS),
             (seams.CALIBRATOR_INIT, _construct_calibrator),
             (seams.CREATE_CALIBRATOR, _create_calibrator),
             (seams.MINMAX_COLLECT, _outside_the_job),

@@ -7,9 +7,11 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from onnx import ModelProto, NodeProto
@@ -18,6 +20,7 @@ from ortquant_fixes.errors import collecting, warn
 from ortquant_fixes.fixes import seams
 from ortquant_fixes.fixes.hosts.context import bound
 from ortquant_fixes.fixes.hosts.job import RUNNING_JOB, Job, Retry, rewritten
+from ortquant_fixes.fixes.hosts.opening import annotated
 from ortquant_fixes.fixes.hosts.plan import Plan, copy_of_ranges
 from ortquant_fixes.fixes.hosts.request import Request
 from ortquant_fixes.graph import walk, weights
@@ -93,23 +96,36 @@ def _quantize_model(proceed: Any, quantizer: Any, *args: Any, **kwargs: Any) -> 
     return result
 
 
-def rewritten_for(arguments: Mapping[str, Any], plan: Plan, job: Job) -> Job:
-    """The job with a model that suits other arguments of the quantizer. Scales per channel may need a later opset."""
+def rewritten_for(arguments: Mapping[str, Any], plan: Plan, model: ModelProto) -> ModelProto:
+    """Return a copy of the model that suits other arguments. Scales per channel, for one, may need a later opset."""
     request = replace(Request.of(plan.mode, vars(plan.quantizer) | dict(arguments)), is_whole_job=True)
-    with collecting(), weights.using(job.weights):
-        return replace(job, model=rewritten(copy_of(job.model), request))
+    with collecting():
+        return rewritten(annotated(model), request)
+
+
+def _is_outside_a_retry(_record: logging.LogRecord) -> bool:
+    return running_retry() is None
 
 
 def quantize_again(plan: Plan, job: Job, retry: Retry) -> Plan:
-    """Run another quantizer on the job's model. Its warnings are in the notes of its plan, and are not told."""
+    """Run another quantizer on the job's model. Its warnings are in the notes of its plan, and are not told.
+
+    Nor is what upstream logs meanwhile, as that is about arguments which the user never passed.
+    """
     given, model = vars(plan.quantizer) | dict(retry.arguments), copy_of(job.model)
     settings, lists = ([given[name] for name in names if name in given] for names in (_SETTINGS, _LISTS))
     if not job.light_path:
         job.weights.bring_all_in(model)
-    with collecting(), bound(RUNNING_JOB, replace(job, retry=retry)):
-        quantizer = type(plan.quantizer)(model, *settings, copy_of_ranges(plan.given_ranges), *lists)
-        other: Plan = quantizer._ortquant_plan
-        quantizer.quantize_model()
+    logging.root.addFilter(is_shown := partial(_is_outside_a_retry))  # Each thread adds a filter of its own.
+    store = job.weights if job.light_path else None
+    try:
+        with collecting(), bound(RUNNING_JOB, replace(job, retry=retry)), weights.using(store):
+            ranges = copy_of_ranges(plan.given_ranges if retry.ranges is None else retry.ranges)
+            quantizer = type(plan.quantizer)(model, *settings, ranges, *lists)
+            other: Plan = quantizer._ortquant_plan
+            quantizer.quantize_model()
+    finally:
+        logging.root.removeFilter(is_shown)
     return other
 
 

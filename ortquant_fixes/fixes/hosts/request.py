@@ -39,7 +39,7 @@ _MORE_FOLLOWERS = {
     Mode.QDQ: ("AveragePool", "TopK", "GatherElements"),
     Mode.OPERATORS: ("Pad", "ArgMax", "GlobalAveragePool"),
 }
-_FOR_OTHER_RUNTIMES = ("ActivationSymmetric", "DedicatedQDQPair", "AddQDQPairToWeight", "QDQKeepRemovableActivations")
+_FOR_OTHER_RUNTIMES = ("DedicatedQDQPair", "AddQDQPairToWeight", "QDQKeepRemovableActivations")
 
 
 def static_op_types() -> set[str]:
@@ -136,9 +136,12 @@ class Request:
     def is_for_another_runtime(self) -> bool:
         """Whether the call looks like one for TensorRT, QNN or the like, which the CPU's faults do not concern."""
         providers = {each if isinstance(each, str) else each[0] for each in self.providers} - {"CPUExecutionProvider"}
-        # Upstream's configs for such runtimes always have this key.
-        has_marks = "TensorQuantOverrides" in self.extra or any(map(self.extra.get, _FOR_OTHER_RUNTIMES))
-        return self.mode is Mode.QDQ and (has_marks or bool(providers))
+        # Of upstream's configs, only `get_qnn_qdq_config` sets both. `get_qdq_config` serves the CPU too.
+        is_qnn_config = self.extra.keys() >= {"TensorQuantOverrides", "DedicatedQDQPair"}
+        # TensorRT takes only symmetric activations and float biases. The CPU's kernels need an int32 bias.
+        is_for_tensorrt = self.extra.get("ActivationSymmetric") and not self.extra.get("QuantizeBias", True)
+        has_marks = is_qnn_config or is_for_tensorrt or any(map(self.extra.get, _FOR_OTHER_RUNTIMES))
+        return self.mode is Mode.QDQ and bool(has_marks or providers)
 
     @property
     def activation_steps(self) -> int | None:

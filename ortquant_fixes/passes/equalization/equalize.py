@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import reduce
 from statistics import median
@@ -59,8 +60,10 @@ def _name(group: Group) -> str:
     return group.activations[0].value.name
 
 
-def _is_eligible(group: Group) -> bool:
-    """The input of a Conv is scaled only by folding: between integer Convs, an added node would come too late."""
+def _is_eligible(group: Group, only: Container[str] | None) -> bool:
+    if only is not None and not any(layer.node.outputs[0].name in only for layer in group.layers):
+        return False
+    # The input of a Conv is scaled only by folding: between integer Convs, an added node would come too late.
     return not group.layers[0].is_conv or all(map(find_fold, group.activations))
 
 
@@ -105,14 +108,19 @@ def _choose_all(groups: list[Group], statistics: dict[int, list[Statistics]], fr
     return choices
 
 
-def equalized(model: ModelProto, samples: Samples, weights: Weights) -> tuple[ModelProto, Equalization]:
-    """`model` has its large weights in `weights`, the current store. It is not edited, and may be what comes back."""
+def equalized(
+    model: ModelProto, samples: Samples, weights: Weights, only: Container[str] | None = None
+) -> tuple[ModelProto, Equalization]:
+    """Return the equalized model and a report. `only` names, by their outputs, the layers whose inputs may change.
+
+    `model` has its large weights in `weights`, the current store. It is not edited, and may be what comes back.
+    """
     flow = Dataflow(model)
     groups = find_groups(flow)
-    watched = [index for index, group in enumerate(groups) if _is_eligible(group)]
+    watched = [index for index, group in enumerate(groups) if _is_eligible(group, only)]
     if not watched:
         return model, Equalization(0)
-    reference = Reference(weights.new_path(".npy"), tolerance_for(model))
+    reference = Reference(tolerance_for(model))
     statistics = {index: [Statistics() for _ in groups[index].places] for index in watched}
     _observe(Session(model, weights, watched), samples, statistics, reference)
     choices = _choose_all(groups, statistics, fragile_values(flow))

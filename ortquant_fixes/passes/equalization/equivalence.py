@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import tempfile
+import weakref
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -54,28 +55,31 @@ def _energy(values: Array) -> float:
 
 
 class Reference:
-    """Excerpts of the original's outputs, in a file so that memory does not grow with the samples."""
+    """Excerpts of the original's outputs, in a file so that memory does not grow with the samples.
 
-    def __init__(self, path: Path, tolerance: float) -> None:
-        self.path, self.tolerance = path, tolerance
+    The file has no name, so nothing of the user's data is left if the process is killed.
+    """
+
+    def __init__(self, tolerance: float) -> None:
+        self._file, self.tolerance = tempfile.TemporaryFile(), tolerance  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
         self._count = 0
         self._energies: dict[int, float] = {}
 
     def add(self, outputs: Sequence[Any]) -> None:
         self._count += 1
-        with open(self.path, "ab") as file:
-            for index, excerpt in enumerate(map(_excerpt, outputs)):
-                np.save(file, excerpt)
-                self._energies[index] = self._energies.get(index, 0) + _energy(excerpt)
+        for index, excerpt in enumerate(map(_excerpt, outputs)):
+            np.save(self._file, excerpt)
+            self._energies[index] = self._energies.get(index, 0) + _energy(excerpt)
 
     def matches(self, results: Iterable[Sequence[Any]]) -> bool:
         """`results` holds the outputs for the same samples, in the same order."""
-        with open(self.path, "rb") as file:
-            return all(
-                self._is_close(index, np.load(file), _excerpt(output))
-                for outputs in results
-                for index, output in enumerate(outputs)
-            )
+        self._file.seek(0)
+        return all(
+            self._is_close(index, np.load(self._file), _excerpt(output))
+            for outputs in results
+            for index, output in enumerate(outputs)
+        )
 
     def _is_close(self, index: int, expected: Array, actual: Array) -> bool:
         if expected.shape != actual.shape:

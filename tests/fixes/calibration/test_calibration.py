@@ -189,7 +189,7 @@ def test_memory_does_not_grow_with_the_samples(method):
             tracemalloc.stop()
 
     peak(2)  # The first call also fills caches.
-    assert peak(60) < 1.5 * peak(10)
+    assert peak(200) < 1.5 * peak(40)  # The check keeps 32.
 
 
 GOOD = {"x": np.ones((1, 4), "f")}

@@ -114,14 +114,14 @@ def test_a_failure_of_the_optimizer_or_of_onnxs_inference_is_one_warning(monkeyp
 
 
 def test_folded_weights_that_do_not_fit_one_file_are_written_beside_it(monkeypatch):
-    def only_external(staged, store, external, run_optimizer=optimizer.run_optimizer):
+    def only_external(staged, store, external, run_optimizer=optimizer._run_optimizer):
         if not external:
             raise RuntimeError("too large")
         return run_optimizer(staged, store, external)
 
     text = "g (float[2, 32] x) => (float[2, 32] y) { t = Transpose(w)  h = MatMul(x, t)  y = MatMul(h, v) }"
     source = probing.model(text, w=(32, 32), v=(32, 32))
-    monkeypatch.setattr(optimizer, "run_optimizer", only_external)
+    monkeypatch.setattr(optimizer, "_run_optimizer", only_external)
     with weights.scratch() as store:
         monkeypatch.setattr(optimizer, "MOST_FILE_BYTES", 4 * 8193)
         with pytest.raises(RuntimeError, match="too large"):

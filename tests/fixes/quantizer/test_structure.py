@@ -33,6 +33,7 @@ def quantized_count(model):
 
 
 @static_modes
+@pytest.mark.usefixtures("unchecked")
 def test_each_user_of_a_shared_bias_has_its_own_scale(quantize):
     text = (
         IMAGE + "<float big = {100}> { b0 = Conv(x, w, b)  b1 = Mul(b0, big)  c = Conv(b1, v, b)  y = Conv(c, w, b) }"

@@ -1,175 +1,215 @@
-"""The result of `quantize_static` is run on a few calibration samples, and a ruined one is made again until it is good.
+"""A quantized model is run beside its float model, and a ruined one is quantized again until it is good.
 
-A sound result is left as it is. accuracy/ruin.py draws the line, and repair.py has the ways to repair.
+Static quantization is checked on a few of its calibration samples, and dynamic quantization on made-up inputs. A sound
+result is left as it is. accuracy/ruin.py draws the line, and repair.py has the remedies.
 """
 
 from __future__ import annotations
 
-import math
+import logging
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
 
 import numpy as np
+from onnx import ModelProto
 
-from ortquant_fixes.accuracy.ruin import GOOD_DB, RUINED_DB, Clarity, Trial, Yardstick
-from ortquant_fixes.accuracy.sensitivity import layer_noises
+from ortquant_fixes.accuracy.check import GLANCE, THOROUGH, ChangedModel, Check
+from ortquant_fixes.accuracy.ruin import GOOD, RUINED, Damage
+from ortquant_fixes.accuracy.saturation import as_on_processor
 from ortquant_fixes.errors import OrtQuantError, one_line
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.calibration import feeds
-from ortquant_fixes.fixes.hosts.context import bound
-from ortquant_fixes.fixes.hosts.job import JOB, RUNNING_JOB, Job, job_of
-from ortquant_fixes.fixes.hosts.kept_samples import KEEPING
+from ortquant_fixes.fixes.hosts.clients import CHECK_INPUTS, job_for
+from ortquant_fixes.fixes.hosts.job import IS_CHECKED, JOB, Job
 from ortquant_fixes.fixes.hosts.plan import Plan
-from ortquant_fixes.fixes.hosts.planner import CHECK, quantize_again
-from ortquant_fixes.fixes.quantizer.checks.repair import Candidate, Repairs
-from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
+from ortquant_fixes.fixes.hosts.planner import CHECK, running_retry
+from ortquant_fixes.fixes.hosts.request import Mode
+from ortquant_fixes.fixes.quantizer.checks.repair import USABLE, Repair, better_arguments, may_leave_nodes_float
+from ortquant_fixes.graph import walk, weights
+from ortquant_fixes.graph.order import sort_nodes
+from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime import sessions
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.runtime.server import Limits, Settings
+from ortquant_fixes.runtime.worker import WorkerError
 
-_FIRST_LOOK, _FULL_LOOK = 3, 8  # Samples. The first look settles it for a result that is well clear of the line.
-_CLEAR_DB = 2.0
 _MOST_READ = 32
-_ENOUGH_VALUES = 1024  # With fewer in an output over those samples, more samples are taken.
-_MOST_BUDGETS, _MARGIN = 4, 0.85
+_LARGEST_RUN = 2**32  # Bytes of a float model that is run although the user gave no samples.
+_SECONDS_PER_RUN, _BYTES_PER_SECOND = 10, 2e7  # Of CPU time. A run may take a second more for each 20 MB of weights.
+_SECONDS_PER_LOOP = 300  # On real samples, only a Loop can run on without end once it is quantized.
+_SLOWER, _TIMED_RUNS, _TIMING_SECONDS = 0.8, 9, 0.2
+_LEAST_DELAY = 2e-5  # Seconds. Less cannot be told from the cost of a call.
+_LOG = logging.getLogger("ortquant_fixes")
+_CANNOT_CHECK = (OrtQuantError, WorkerError, OSError, MemoryError)
 
 
-class _Outcome(NamedTuple):
-    clarity: Clarity
-    plan: Plan
-    changes: list[str]
+class _Checker:
+    """Measures the results of one job."""
 
-
-class _Judge:
     def __init__(self, job: Job) -> None:
-        self.yardstick = Yardstick(job.model, job.weights, job.samples.spread())
+        self.job, self.is_dynamic = job, job.request.mode is Mode.DYNAMIC
+        # A dynamic result is judged as an x86 processor without VNNI would run it, whichever this one is.
+        self.saturates = True
+        self.line = USABLE if self.is_dynamic else RUINED
+        size = weights.total_bytes(job.model)
         # Another runtime computes what the file says, whatever this processor's fused kernels make of it.
-        self.level = sessions.NONE if job.request.is_for_another_runtime else sessions.ALL
-        needed = math.ceil(_ENOUGH_VALUES / self.yardstick.fewest_values())
-        self.first_look, self.full_look = max(_FIRST_LOOK, needed), max(_FULL_LOOK, needed)
+        level = sessions.NONE if job.request.is_for_another_runtime else sessions.ALL
+        self.check = Check(job.model, job.weights, job.samples.samples, level, self._limits(size))
+        if self.is_dynamic and self.check.is_possible and size <= _LARGEST_RUN:
+            self.check.make_up_samples(job.model.graph)
 
-    def clarity(self, plan: Plan, is_first: bool = False) -> Clarity:
-        runner, plan.runner = plan.runner if self.level == sessions.ALL else None, None
-        try:
-            trial = Trial(self.yardstick, plan.model, self.level, runner)
-            noises = trial.noises(0, self.first_look)
-            if not is_first or self.yardstick.clarity(noises).db < RUINED_DB + _CLEAR_DB:
-                noises += trial.noises(self.first_look, self.full_look)
-        except OrtQuantError as error:
-            return Clarity(-math.inf, str(error).removesuffix(" Check the data."))
-        if is_first and self.yardstick.clarity(noises).db < RUINED_DB:
-            self.yardstick.ignore_random_outputs()
-        return self.yardstick.clarity(noises)
+    def _limits(self, size: int) -> Limits | None:
+        if self.is_dynamic:
+            return Limits(_SECONDS_PER_RUN + size / _BYTES_PER_SECOND, 2**31 + 2 * size)
+        has_loop = any(walk.is_op(node, "Loop") for node in walk.nodes(self.job.model.graph))
+        return Limits(_SECONDS_PER_LOOP, 2**62) if has_loop and not sessions.registered_libraries() else None
 
+    def measure(self, plan: Plan, glances: bool = False) -> Damage:
+        """Return a result's damage. With `glances`, the first few samples settle it for a good result."""
+        runner, plan.runner = plan.runner if self.check.level == sessions.ALL else None, None
+        model = as_on_processor(plan.model, self.job.weights, self.saturates) if self.is_dynamic else plan.model
+        changed = ChangedModel(self.check, model, runner if model is plan.model else None)
+        if glances and (damage := changed.damage(GLANCE)).score <= GOOD:
+            return damage
+        return changed.damage(THOROUGH)
 
-def _keep_samples(proceed: Any, calibrator: Any, *args: Any, **kwargs: Any) -> Any:
-    job = job_of(calibrator)
-    with bound(KEEPING, job.samples if job else None):
-        return proceed(calibrator, *args, **kwargs)
+    def first_damage(self, plan: Plan) -> Damage:
+        """Return the damage of upstream's result. Saturation is left out if the caller has asked for all 8 bits."""
+        damage = self.measure(plan, glances=True)
+        if damage.score > self.line and self.is_dynamic and "reduce_range" in self.job.request.passed:
+            self.saturates = False
+            return self.measure(plan, glances=True)
+        return damage
+
+    def note_saturation(self, plan: Plan) -> None:
+        """Warn if a result that keeps all 8 bits is ruined where they saturate."""
+        if not self.saturates:
+            self.saturates = True
+            if (damage := self.measure(plan, glances=True)).is_ruined:
+                cause = f"With reduce_range=False the weights saturate on x86 processors without VNNI ({damage})"
+                plan.note(cause, "for those, pass reduce_range=True")
+
+    def speed(self, model: ModelProto) -> float:
+        """Return the float model's time over this one's, on one thread. It decides nothing, and is only told."""
+        store, feed, seconds = self.job.weights, self.check.samples[0].feed, []
+        for each in (self.job.model, model):
+            session, runs = sessions.Session(store.stage(store.set_aside(each)), Settings(sessions.ALL)), list[float]()
+            while len(runs) < 2 or (len(runs) < _TIMED_RUNS and sum(runs) < _TIMING_SECONDS):
+                runs.append(session.seconds(feed))
+            seconds.append(min(runs))
+            del session
+        return seconds[0] / seconds[1] if seconds[1] > seconds[0] + _LEAST_DELAY else 1
 
 
 def _read_samples_past_the_cache(job: Job) -> None:
-    """Otherwise a rerun would write the ruined model that the first run had repaired."""
+    """Read some samples although the ranges came from a cache, or a rerun would write the ruined model."""
     with suppress(Exception):  # With a cache, upstream does not need the reader to work.
         for feed in islice(feeds(job.unread_reader), _MOST_READ):
             job.samples.offer(feed)
 
 
-def _find_ruin(plan: Plan) -> tuple[Job, _Judge, Clarity] | None:
-    job = RUNNING_JOB.get()
-    if job is None or job.retry or plan.load_error:
-        return None
-    if job.unread_reader is not None and not job.samples.spread():
+def _note_useless_samples(plan: Plan, job: Job) -> None:
+    if job.samples.offered and job.samples.are_blank:
+        cause = "Each calibration sample holds only zeros, or another single value"
+    elif job.samples.offered > 1 and job.samples.are_copies:
+        cause = f"All {job.samples.offered} calibration samples are copies of one"
+    else:
+        return
+    plan.note(f"{cause}, so the ranges may not fit real inputs", "give real samples that differ")
+
+
+@contextmanager
+def _never_failing(plan: Plan) -> Iterator[None]:
+    """End the block on an error, and not the user's call. Only an error that nobody foresaw is told."""
+    try:
+        yield
+    except _CANNOT_CHECK as error:
+        _LOG.debug("The result could not be checked or repaired further: %s", one_line(error))
+    except Exception as error:
+        _LOG.debug("The check failed.", exc_info=True)
+        plan.note("The check of the result failed, which is a fault to report", f"{error!r:.200}")
+
+
+def _checker_for(plan: Plan, job: Job) -> _Checker | None:
+    """Return None where no check can be made."""
+    if job.unread_reader is not None and not job.samples.samples:
         _read_samples_past_the_cache(job)
-    if not job.samples.spread():
+    _note_useless_samples(plan, job)
+    if not job.samples.samples and plan.mode is not Mode.DYNAMIC:
         return None
-    try:
-        judge = _Judge(job)
-        clarity = judge.clarity(plan, is_first=True)
-    except OrtQuantError:  # The float model needs another execution provider.
-        return None
-    return (job, judge, clarity) if clarity.db < RUINED_DB else None
+    checker = _Checker(job)
+    return checker if checker.check.is_possible and checker.check.look(GLANCE) else None
 
 
-def _outcome(repairs: Repairs, judge: _Judge, candidate: Candidate) -> _Outcome:
-    try:
-        other = quantize_again(repairs.plan, repairs.job, candidate.retry)
-    except (ValueError, AssertionError) as error:  # How upstream refuses a model for some arguments.
-        return _Outcome(Clarity(-math.inf, one_line(error)), repairs.plan, [])
-    return _Outcome(judge.clarity(other), other, candidate.changes)
-
-
-def _outcomes(repairs: Repairs, judge: _Judge) -> Iterator[_Outcome]:
-    """Ever more careful results. Each still has a quantized layer, if the model has any."""
-    outcome = partial(_outcome, repairs, judge)
-    if repairs.arguments:
-        yield outcome(repairs.better_scales())
-    if not repairs.may_leave_nodes_float:
-        return
-    yield (last := outcome(repairs.only_layers()))
-    if len(repairs.layers) < 2:
-        return
-    try:
-        noises = layer_noises(repairs.job.model, repairs.roundings(), judge.yardstick, judge.full_look)
-    except OrtQuantError:  # One layer's rounding alone makes the model fail, or the CPU lacks a kernel for it.
-        return
-    allowed, left_out = Clarity(GOOD_DB, "").noise, list[str]()
-    for _ in range(_MOST_BUDGETS):
-        # The noises add up only roughly, so the budget is set by how the last result compared with their sum.
-        predicted = sum(noise for key, noise in noises.items() if key not in left_out)
-        budget = _MARGIN * min(allowed, predicted * min(allowed / last.clarity.noise, 1) if left_out else predicted)
-        if (more := repairs.most_harmful(noises, budget)[: len(noises) - 1]) == left_out:
-            return
-        yield (last := outcome(repairs.only_layers(left_out := more)))
-
-
-def _describe(clarity: Clarity) -> str:
-    if clarity.db == -math.inf:
-        return f"The result was ruined ({clarity.where})"
-    figure = (
-        f"{min(clarity.db, RUINED_DB - 0.1):.1f} dB"
-        if clarity.db > -100
-        else "values that are not finite, or another shape"
+def _describe(damage: Damage, checker: _Checker) -> str:
+    state = "ruined" if damage.is_ruined else "close to ruin"
+    return (
+        f"On {'made-up inputs' if checker.is_dynamic else 'the calibration samples'} the result was {state} ({damage})"
     )
-    return f"The result was ruined ({figure} in {clarity.where}; it takes {RUINED_DB:.0f} dB to be of use)"
 
 
-def _repair(plan: Plan) -> None:
-    if (ruin := _find_ruin(plan)) is None:
-        return
-    job, judge, clarity = ruin
-    repairs, best = Repairs(plan, job), _Outcome(clarity, plan, [])
-    for outcome in _outcomes(repairs, judge):
-        best = max(best, outcome, key=lambda each: each.clarity.db)
-        if best.clarity.db >= GOOD_DB:
-            break
-    is_ruled_out = repairs.withheld or not repairs.may_leave_nodes_float
-    if best.clarity.db < RUINED_DB and not is_ruled_out:
-        best = _outcome(repairs, judge, repairs.only_layers(list(repairs.layers)))
-        best = best._replace(changes=["every layer left in float, as none bears quantization"])
-    if best.clarity.db < RUINED_DB:
-        _report(plan, clarity, repairs, "as your arguments rule out a repair" if is_ruled_out else "as no repair helps")
-        return
-    plan.adopt(best.plan)
+def _report(plan: Plan, damage: Damage, checker: _Checker, why: str) -> None:
+    if damage.is_ruined:
+        _, changes, withheld = better_arguments(checker.job.request)
+        cures = [*withheld, *changes, "excluding the most sensitive layers"]
+        advice = f"try {', '.join(cures)}. `ortquant-fixes compare` names those, and `ortquant-fixes quantize` searches"
+        plan.note(f"{_describe(damage, checker)}, and is written as it is, {why}", advice)
+
+
+def _costs(result: ModelProto, checker: _Checker, opset: int | None) -> Iterator[str]:
+    """Yield sentences on what a repaired result costs. `opset` is that of the ruined one."""
+    sizes = [weights.total_bytes(each) for each in (result, checker.job.model)]
+    yield f"It has {sizes[0] / sizes[1]:.0%} of the float model's size"
+    if walk.default_opset(result) != opset:
+        yield f"Its opset was raised from {opset} to {walk.default_opset(result)}, for the scales per channel"
+    with suppress(*_CANNOT_CHECK):
+        if checker.check.level == sessions.ALL and (speed := checker.speed(result)) < _SLOWER:
+            yield f"It is slower than float here, at {speed:.1f} times the speed"
+
+
+def _adopt(plan: Plan, repair: Repair, damage: Damage, checker: _Checker) -> None:
+    result = repair.best
+    costs = list(_costs(result.plan.model, checker, walk.default_opset(plan.model)))
+    if not checker.job.light_path:
+        checker.job.weights.bring_all_in(result.plan.model)
+    sort_nodes(result.plan.graph)
+    if result.damage.is_ruined:
+        costs.insert(0, "Int8 weights alone leave about as much, so these inputs likely overstate the error")
+    plan.adopt(result.plan)
+    _note_useless_samples(plan, checker.job)
     plan.note(
-        f"{_describe(clarity)}, and is repaired to {min(best.clarity.db, 99):.1f} dB",
-        f"{', '.join(best.changes)}. ORTQUANT_FIXES_SKIP={FIX.name} turns this off",
+        f"{_describe(damage, checker)}, and is repaired to {result.damage.figure} on them",
+        ". ".join(
+            [", ".join(repair.describe(result.recipe)), *costs, f"ORTQUANT_FIXES_SKIP={FIX.name} turns this off"]
+        ),
     )
 
 
-def _report(plan: Plan, clarity: Clarity, repairs: Repairs, why: str) -> None:
-    cures = [*repairs.withheld, *repairs.changes, "only Conv, Gemm and MatMul, with the most harmful ones excluded"]
-    plan.note(
-        f"{_describe(clarity)}, and is written as it is, {why}",
-        f"try {', '.join(cures)}. `ortquant-fixes compare` names those, and `ortquant-fixes quantize` searches",
-    )
+def _repair(plan: Plan, damage: Damage, checker: _Checker) -> None:
+    repair, samples = Repair(plan, damage, checker.job, checker.check, checker.measure), checker.job.samples
+    with _never_failing(plan):  # The best result so far still counts.
+        repair.run(samples_are_blank=bool(samples.offered) and samples.are_blank)
+    if repair.has_succeeded:
+        _adopt(plan, repair, damage, checker)
+    elif not may_leave_nodes_float(checker.job.request):
+        _report(plan, damage, checker, "as your arguments rule out a repair")
+    # Made-up inputs on which no int8 model does much better say nothing about this one.
+    elif not checker.is_dynamic or damage.score > repair.bound(RUINED):
+        _report(plan, damage, checker, "as no repair was found")
 
 
-def _only_report(plan: Plan) -> None:
-    if ruin := _find_ruin(plan):
-        _report(plan, ruin[2], Repairs(plan, ruin[0]), "as other code has a part in it")
+def _check(may_repair: bool, plan: Plan) -> None:
+    if running_retry() or plan.load_error or not IS_CHECKED.get():
+        return
+    with _never_failing(plan), job_for(plan) as job, weights.using(job.weights if job else None):
+        if job and (checker := _checker_for(plan, job)):
+            if (damage := checker.first_damage(plan)).score > checker.line and may_repair:
+                _repair(plan, damage, checker)
+            else:
+                _report(plan, damage, checker, "because a subclass or a patch controls the quantizer")
+            checker.note_saturation(plan)
 
 
 def _probe() -> bool:
@@ -181,15 +221,14 @@ def _probe() -> bool:
     return probing.differs(source, probing.static(source), optimize=True)
 
 
-_SAMPLES = JOB, Patch(seams.MINMAX_COLLECT, _keep_samples), Patch(seams.HISTOGRAM_COLLECT, _keep_samples)
 FIX = Fix(
     name="ruined-results",
     kind=Kind.CORRECTNESS,
     fault="With its default arguments, static quantization ruins many a model without a word.",
     releases=QUANTIZER_RELEASES,
     probe=_probe,
-    cure=(*_SAMPLES, Step(CHECK, _repair)),
+    cure=(JOB, CHECK_INPUTS, Step(CHECK, partial(_check, True))),
     yields_to=(seams.QUANTIZER, seams.RANGE_GIVERS),
-    fallback=(*_SAMPLES, Step(CHECK, _only_report)),
+    fallback=(JOB, CHECK_INPUTS, Step(CHECK, partial(_check, False))),
     needs=("default-session", "bad-samples"),
 )

@@ -13,7 +13,7 @@ from typing import Any
 
 from onnx import ModelProto, TensorProto
 
-from ortquant_fixes.accuracy.ruin import open_runner
+from ortquant_fixes.accuracy.check import open_runner
 from ortquant_fixes.errors import OrtQuantError, one_line
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.job import JOB, RUNNING_JOB, Job, Retry
@@ -70,8 +70,8 @@ def _has_eight_bits(plan: Plan) -> bool:
 
 
 def _first_error(plan: Plan, job: Job) -> str | None:
-    """With samples the result will be run next, so it gets a full session, which is kept."""
-    if job.samples.spread():
+    """Open the result. If it will be run next, it gets a full session, which is kept."""
+    if job.samples.samples or (job.retry and job.retry.is_run):
         with suppress(OrtQuantError):
             plan.runner = open_runner(plan.model, job.weights, "the result", sessions.ALL)
             return None
@@ -80,7 +80,10 @@ def _first_error(plan: Plan, job: Job) -> str | None:
 
 def _lasting_error(plan: Plan, job: Job) -> str | None:
     """Why the result does not load, though the float model does. If a repair helps, it is made instead."""
-    error = plan.load_error = _first_error(plan, job)
+    try:
+        error = plan.load_error = _first_error(plan, job)
+    except OSError:  # There is no room for a scratch copy, which must not cost the user the model.
+        return None
     if error is None or _load_error(job.model, job):
         return None
     if "NOT_IMPLEMENTED" in error and not _has_eight_bits(plan) and _load_error(plan.model, job, sessions.NONE):
