@@ -81,8 +81,8 @@ def test_the_lowest_layers_stand_alone(layer, unknown):
     assert used.isdisjoint(unknown)
 
 
-def test_each_fix_has_a_module_of_its_name_and_speed_fixes_stand_apart():
+def test_each_fix_is_a_constant_of_its_name_and_speed_fixes_stand_apart():
     for fix in CATALOGUE:
-        _, _, folder, *_, name = fix.probe.__module__.split(".")
-        assert sys.modules[fix.probe.__module__].FIX is fix and name == fix.name.replace("-", "_")
+        module, folder = sys.modules[fix.probe.__module__], fix.probe.__module__.split(".")[2]
+        assert (getattr(module, "FIX", None) or getattr(module, fix.name.upper().replace("-", "_"))) is fix
         assert (folder == "speed") == (fix.kind is Kind.SPEED)

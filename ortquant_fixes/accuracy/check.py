@@ -11,19 +11,19 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, ModelProto, ValueInfoProto
 
+from ortquant_fixes.accuracy.decisions import comparable_tensors, pin
 from ortquant_fixes.accuracy.error import Pair
 from ortquant_fixes.accuracy.pairing import as_array
 from ortquant_fixes.accuracy.reference import Reference
 from ortquant_fixes.accuracy.ruin import GOOD, Damage, Judge, SampleError, damage_of
 from ortquant_fixes.graph import dataflow, walk
-from ortquant_fixes.graph.decisions import comparable_tensors, pin
 from ortquant_fixes.graph.edit import copy_of, remove_where
 from ortquant_fixes.graph.exposing import expose
 from ortquant_fixes.graph.qdq import Encoding, activation_encodings
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.runtime import sessions
-from ortquant_fixes.runtime.running import Feed, RunError, Runner
 from ortquant_fixes.runtime.server import Limits
+from ortquant_fixes.runtime.sessions import Feed, RunError, Runner
 from ortquant_fixes.runtime.worker import WorkerError
 from ortquant_fixes.samples.kept import CheckSample
 from ortquant_fixes.samples.synthetic import made_up_samples

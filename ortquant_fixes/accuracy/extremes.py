@@ -19,7 +19,7 @@ from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.runtime import sessions
 from ortquant_fixes.runtime.progress import progress
-from ortquant_fixes.runtime.running import Feed
+from ortquant_fixes.runtime.sessions import Feed
 
 # A sample that reaches this many times as far as a usual one takes two of the eight bits from all the others.
 _STRETCH = 4

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from onnx import GraphProto
 
 from ortquant_fixes.accuracy import outputs
-from ortquant_fixes.accuracy.class_axes import Channels, class_axis, output_channels
 from ortquant_fixes.accuracy.error import Pair
+from ortquant_fixes.accuracy.outputs import Channels, class_axis, output_channels
 from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.graph.types import dims_of
-from ortquant_fixes.runtime.running import Feed
+from ortquant_fixes.runtime.sessions import Feed
 
 _IGNORED = -1
 

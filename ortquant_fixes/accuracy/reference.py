@@ -16,8 +16,8 @@ from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.exposing import expose
 from ortquant_fixes.graph.opsets import fit_ir_version
 from ortquant_fixes.graph.weights import Weights
-from ortquant_fixes.runtime.running import Feed, Runner
 from ortquant_fixes.runtime.server import Limits, Settings
+from ortquant_fixes.runtime.sessions import Feed, Runner
 
 _OPSET_OF_PART_MAPS = 9
 Outputs = Mapping[str, Any]

@@ -16,12 +16,11 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto,
 from ortquant_fixes.accuracy.check import THOROUGH, ChangedModel, Check
 from ortquant_fixes.graph import walk, weights
 from ortquant_fixes.graph.edit import copy_of, replace_nodes
-from ortquant_fixes.graph.float_neighbours import FLOAT_RESULTS
 from ortquant_fixes.graph.int8_weights import rounded_weight
 from ortquant_fixes.graph.layers import channel_axis
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.opsets import fit_ir_version, upgraded
-from ortquant_fixes.graph.qdq import Encoding, Pairs, activation_encodings
+from ortquant_fixes.graph.qdq import FLOAT_RESULTS, Encoding, Pairs, activation_encodings
 from ortquant_fixes.runtime import sessions
 from ortquant_fixes.runtime.progress import progress
 

@@ -23,16 +23,17 @@ from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 from ortquant_fixes.accuracy.error import MOST_DECIBELS, Pair, decibels
 from ortquant_fixes.accuracy.reference import Reference
 from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.branches import inline_branches
 from ortquant_fixes.graph.dataflow import OVERRIDABLE_IR_VERSION
 from ortquant_fixes.graph.edit import copy_of, set_nodes
 from ortquant_fixes.graph.exposing import expose
-from ortquant_fixes.graph.inlining import inline_branches
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.qdq import HEAVY, activation_encodings
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.runtime import sessions
 from ortquant_fixes.runtime.progress import progress
-from ortquant_fixes.runtime.running import Feed, Runner, settings
+from ortquant_fixes.runtime.server import Settings
+from ortquant_fixes.runtime.sessions import Feed, Runner
 
 _TRACED_FEEDS, FEEDS_TO_CHOOSE_FROM = 4, 8
 # These hand their input's scale on, or are merged into their producer: a tensor's fate is shared across them.
@@ -65,7 +66,7 @@ def _exposing(model: ModelProto, names: Iterable[str], weights: Weights, label: 
     expose(model.graph, names)
     for node in model.graph.node:  # Those of inlined branches may clash.
         node.name = ""
-    return Runner(weights.stage(model), label, settings(sessions.NONE))
+    return Runner(weights.stage(model), label, Settings(sessions.NONE))
 
 
 def _usual_branches(model: ModelProto, feeds: Sequence[Feed], weights: Weights) -> tuple[dict[str, bool], list[Feed]]:

@@ -82,7 +82,7 @@ def _preprocess_and_equalize(source: str, output: Path, data: str, options: dict
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ortquant_fixes.graph.summary import summarize
+    from ortquant_fixes.graph.snapshot import summarize
     from ortquant_fixes.storage.overwrites import refuse_overwrites
 
     paths = list(arguments.paths)

@@ -2,8 +2,7 @@
 
 from ortquant_fixes.fixes.catalogue import INSTALLER
 from ortquant_fixes.fixes.hosts.job import without_repair
-from ortquant_fixes.fixes.hosts.kept_opset import keeping_opset
-from ortquant_fixes.fixes.hosts.range_reuse import NUM_BINS_OPTION, RangeStore, reusing
+from ortquant_fixes.fixes.hosts.search_hooks import NUM_BINS_OPTION, RangeStore, keeping_opset, reusing
 
 __all__ = ["NUM_BINS_OPTION", "RangeStore", "install", "keeping_opset", "reusing", "status", "without_repair"]
 

@@ -1,14 +1,14 @@
-"""Move the constants of If branches, and what is computed from them alone, to the main graph."""
+"""Rewrite If nodes: move their constants to the main graph, or replace them by the branch that they take."""
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 
-from onnx import GraphProto, TensorProto, helper
+from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.constants import constant_names
-from ortquant_fixes.graph.edit import copy_of, remove_named, remove_where
+from ortquant_fixes.graph.edit import copy_of, remove_named, remove_where, set_nodes
 from ortquant_fixes.graph.names import Names, rename_by_scope
 from ortquant_fixes.graph.order import sort_nodes
 from ortquant_fixes.graph.weights import byte_size
@@ -78,3 +78,26 @@ def hoist_large_initializers(graph: GraphProto) -> bool:
         remove_named(branch.initializer, moved)
         remove_named(branch.value_info, moved)
     return True
+
+
+def inline_branches(graph: GraphProto, conditions: Mapping[str, bool]) -> None:
+    """Inline the main graph's If nodes whose condition is in `conditions`.
+
+    An If stays as it is when its branch defines a name that the main graph has already.
+    """
+    taken, nodes = walk.defined_names(graph), list[NodeProto]()
+    for node in graph.node:
+        if not walk.is_op(node, "If") or node.input[0] not in conditions:
+            nodes.append(node)
+            continue
+        branch = walk.attribute(node, "then_branch" if conditions[node.input[0]] else "else_branch")
+        own = walk.defined_names(branch)
+        links = [(value.name, name) for value, name in zip(branch.output, node.output, strict=True)]
+        if (own & taken) - {inner for inner, outer in links if inner == outer}:
+            nodes.append(node)
+            continue
+        taken |= own
+        graph.initializer.extend(branch.initializer)
+        nodes += branch.node
+        nodes += [helper.make_node("Identity", [inner], [outer]) for inner, outer in links if inner != outer]
+    set_nodes(graph, nodes)

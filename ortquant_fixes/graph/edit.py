@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from itertools import groupby
 from typing import Any, TypeVar
 
@@ -10,6 +10,7 @@ from google.protobuf.message import Message
 from onnx import GraphProto, NodeProto, helper
 
 from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.names import Names
 
 M = TypeVar("M", bound=Message)
 NodeTest = Callable[[NodeProto], bool]
@@ -59,3 +60,31 @@ def replace_nodes(graph: GraphProto, is_chosen: NodeTest, replacement: Replaceme
 def set_attribute(node: NodeProto, name: str, value: Any) -> None:
     remove_where(node.attribute, lambda attribute: attribute.name == name)
     node.attribute.append(helper.make_attribute(name, value))
+
+
+def remove_repeats(field: Any, key: Callable[[Any], Hashable | None]) -> list[Any]:
+    """Keep the first item with each key, and all those whose key is None. Return the keys of the removed ones."""
+    seen, repeated = set(), []
+
+    def is_repeat(item: Any) -> bool:
+        found = key(item)
+        if found is not None and found in seen:
+            repeated.append(found)
+            return True
+        seen.add(found)
+        return False
+
+    remove_where(field, is_repeat)
+    return repeated
+
+
+def as_max_and_min(node: NodeProto, bounds: Sequence[str], names: Names) -> list[NodeProto]:
+    """The nodes that take the place of `node`. `bounds` name the lower and the upper one; either may be absent."""
+    nodes, source = [], node.input[0]
+    for op_type, bound in zip(("Max", "Min"), bounds, strict=False):
+        if bound:
+            nodes.append(helper.make_node(op_type, [source, bound], [names.fresh(f"{node.output[0]}_{op_type}")]))
+            source = nodes[-1].output[0]
+    nodes = nodes or [helper.make_node("Identity", [source], [""])]
+    nodes[-1].name, nodes[-1].output[0] = node.name, node.output[0]
+    return nodes

@@ -1,17 +1,19 @@
-"""Which stored weight a layer reads, along which axis its output channels lie, and how to drop a replaced weight."""
+"""A layer's stored weight: which it is, where its output channels lie, its size, and how to drop it."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from onnx import GraphProto, NodeProto, TensorProto
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.dataflow import Node, Value
 from ortquant_fixes.graph.edit import remove_named, remove_where
 from ortquant_fixes.graph.types import FLOAT_TYPES
+from ortquant_fixes.graph.weights import LARGE_BYTES, byte_size, is_external, outline
 
 _VIEWS = ("Identity", "Transpose", "Cast")
 _WEIGHT_SLOTS = {"Conv": 1, "ConvTranspose": 1, "Gemm": 1, "MatMul": 1, "Gather": 0}
@@ -90,3 +92,34 @@ def drop_unread(graph: GraphProto, names: Iterable[str]) -> None:
             remove_where(scope.node, lambda node: not gone.isdisjoint(node.output))  # noqa: B023
             for field in (scope.initializer, scope.input, scope.value_info):
                 remove_named(field, gone)
+
+
+def stored_tensors(graph: GraphProto) -> Iterator[tuple[str, TensorProto]]:
+    """Yield the initializers and the values of Constant nodes in all scopes, with the names that nodes read."""
+    yield from ((tensor.name, tensor) for tensor in walk.initializers(graph))
+    for node in walk.nodes(graph):
+        if walk.is_op(node, "Constant") and node.attribute[0].name == "value":
+            yield node.output[0], node.attribute[0].t
+
+
+def stored_sizes(graph: GraphProto) -> Counter[str]:
+    """Return the bytes of each stored tensor."""
+    sizes = Counter[str]()
+    for name, tensor in stored_tensors(graph):  # Sibling branches may each have a tensor of one name.
+        sizes[name] += byte_size(tensor)
+    return sizes
+
+
+def weight_sizes(graph: GraphProto, types: Container[int] = FLOAT_TYPES) -> Counter[str]:
+    """Return the bytes of each float weight. Vectors, such as biases, are left out: they stay float or grow anyway."""
+    sizes = Counter[str]()
+    for name, tensor in stored_tensors(graph):
+        if tensor.data_type in types and len(tensor.dims) > 1 and byte_size(tensor) >= LARGE_BYTES:
+            sizes[name] += byte_size(tensor)
+    return sizes
+
+
+def file_size(model: ModelProto) -> int:
+    """Return the bytes that a model takes when it is saved, with its external data, without reading that data."""
+    light = outline(model, "data")
+    return int(light.ByteSize()) + sum(byte_size(tensor) for tensor, _ in walk.tensors(light) if is_external(tensor))

@@ -1,14 +1,17 @@
-"""Tell which parts of a model an edit has changed, for the debug log."""
+"""Describe a model, and what an edit has changed in it, for messages and the debug log."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
+import onnx
 from onnx import ModelProto
 
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.order import is_sorted
+from ortquant_fixes.graph.types import is_ranked
 
 Snapshot = set[tuple[str, object]]  # How messages name each part, with its state.
 
@@ -39,3 +42,17 @@ def observe_model(model: ModelProto, *_: Any) -> Callable[[Any], list[str]]:
     """For a step that edits this model, or returns another."""
     before = snapshot(model)
     return lambda result: differences(before, snapshot(result if isinstance(result, ModelProto) else model))
+
+
+def summarize(path: Path) -> str:
+    model = onnx.load(path, load_external_data=False)
+    ranked = {name for name, value in walk.value_infos(model.graph).items() if is_ranked(value.type)}
+    made = {name for node in model.graph.node for name in node.output if name}
+    shapes = f"shapes for {len(made & ranked)} of {len(made)} tensors"
+    return f"{len(model.graph.node)} nodes, opset {walk.default_opset(model)}, {shapes}"
+
+
+def is_preprocessed(model: onnx.ModelProto) -> bool:
+    """Return whether `quant_pre_process` or a quantizer wrote the model, so that preprocessing has no more to give."""
+    is_marked = any(entry.key == "onnx.quant.pre_process" for entry in model.metadata_props)
+    return is_marked or model.producer_name == "onnx.quantize"

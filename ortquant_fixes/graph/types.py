@@ -1,7 +1,10 @@
-"""Read a tensor's annotation."""
+"""Read a tensor's annotation, and tell which ranges of values can become a quantization scale."""
 
 from __future__ import annotations
 
+from typing import Any
+
+import numpy as np
 from onnx import TensorProto, TypeProto
 
 Dim = int | str | None
@@ -22,3 +25,14 @@ def is_typed(kind: TypeProto) -> bool:
 def is_ranked(kind: TypeProto) -> bool:
     """Whether the type and the rank are known. Sequences, maps and optionals have no rank, so their type is enough."""
     return is_typed(kind) and (kind.tensor_type.HasField("shape") or not kind.HasField("tensor_type"))
+
+
+# Masks use a type's lowest value, or a fraction of it. No real activation comes near these.
+_FLOAT32_LIMIT, _FLOAT16_LIMIT = 1e30, 6e4
+
+
+def is_scalable(low: Any, high: Any) -> bool:
+    """False for NaN, for infinities and for values near the limit of their type."""
+    low, high = np.asarray(low), np.asarray(high)
+    limit = _FLOAT16_LIMIT if low.dtype == np.float16 else _FLOAT32_LIMIT
+    return all(abs(value) < limit for value in (*low.ravel().tolist(), *high.ravel().tolist()))

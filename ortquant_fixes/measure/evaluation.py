@@ -22,7 +22,8 @@ from ortquant_fixes.measure.tally import Tally
 from ortquant_fixes.measure.targets import Target
 from ortquant_fixes.measure.timing import Loaded
 from ortquant_fixes.runtime.progress import progress
-from ortquant_fixes.runtime.running import Runner, settings
+from ortquant_fixes.runtime.server import Settings
+from ortquant_fixes.runtime.sessions import ALL, Runner
 from ortquant_fixes.samples.inputs import Sample
 from ortquant_fixes.samples.sources import Samples
 
@@ -61,10 +62,10 @@ class Evaluator:
         self, original: Loaded, weights: Weights, target: Target | None, outputs: Sequence[str] | None, threads: int
     ) -> None:
         self.target, self.threads = target, threads
-        self.reference = Reference(original.model, weights, outputs, original.label, settings(threads=threads))
+        self.reference = Reference(original.model, weights, outputs, original.label, Settings(ALL, threads))
         self.pairing, self.original = self.reference.pairing, self.reference.runner
         if self.reference.maps:  # Their nodes must not be timed.
-            self.original = Runner(original.path, original.label, settings(threads=threads))
+            self.original = Runner(original.path, original.label, Settings(ALL, threads))
         self.reference.ignores_shifts = bool(target and target.metric.judges_answers)
         if outputs and target and (target.metric.judges_answers or target.metric.reading):
             self.pairing.embeddings.clear()  # The user knows better than our guess.

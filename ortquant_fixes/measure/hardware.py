@@ -18,7 +18,8 @@ from ortquant_fixes.graph.weights import current_or_scratch
 from ortquant_fixes.measure import htp_emulator, rules
 from ortquant_fixes.measure.timing import Loaded
 from ortquant_fixes.runtime import sessions
-from ortquant_fixes.runtime.running import Runner, settings
+from ortquant_fixes.runtime.server import Settings
+from ortquant_fixes.runtime.sessions import Runner
 from ortquant_fixes.storage.loading import load
 
 _IS_ARM = platform.machine().lower() in ("arm64", "aarch64")
@@ -59,10 +60,10 @@ class Hardware:
 
     def open(self, path: Path, label: str, threads: int) -> Runner:
         if not self.imitates_arm:
-            return Runner(path, label, settings(self.level, threads))
+            return Runner(path, label, Settings(self.level, threads))
         with current_or_scratch() as weights:
             _unshare_weights(model := Loaded.of(path, weights).model)
-            return Runner(weights.stage(model), label, settings(self.level, threads, _WITHOUT_SATURATION))
+            return Runner(weights.stage(model), label, Settings(self.level, threads, _WITHOUT_SATURATION))
 
     def check(self, model: ModelProto, binding: bool) -> list[str]:
         """Each rule of that sort that the model breaks, and where."""

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from ortquant_fixes.errors import OrtQuantError, one_line
 from ortquant_fixes.runtime import sessions
-from ortquant_fixes.runtime.running import Runner
 from ortquant_fixes.runtime.server import Plugin, Settings
+from ortquant_fixes.runtime.sessions import Runner
 
 DOES_NOT_OPEN = "The model does not open on the HTP emulator"
 _ARCHITECTURE = "73"  # That of the Snapdragon 8 Gen 2 and X Elite.

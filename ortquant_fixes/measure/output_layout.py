@@ -17,7 +17,7 @@ from ortquant_fixes.measure.metrics import METRICS, Metric
 from ortquant_fixes.measure.targets import Target
 from ortquant_fixes.measure.tasks.detections import Detections
 from ortquant_fixes.measure.tasks.reading import Evidence, Reading, Settings, are_probabilities
-from ortquant_fixes.runtime.running import Feed
+from ortquant_fixes.runtime.sessions import Feed
 
 STUDIED_SAMPLES, _MOST_BYTES = 16, 2**26
 

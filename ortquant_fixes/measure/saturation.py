@@ -24,7 +24,7 @@ from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.measure.rules import integer_weights
 from ortquant_fixes.measure.targets import Target
 from ortquant_fixes.runtime import sessions
-from ortquant_fixes.runtime.running import Feed
+from ortquant_fixes.runtime.sessions import Feed
 
 _LARGEST_SAFE_WEIGHT = 64  # Twice 255 times this fits an int16.
 _HARMFUL_DB = 20  # Whatever the target. Later layers dilute one layer's noise, so milder harm seldom shows.

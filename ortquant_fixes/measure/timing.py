@@ -13,7 +13,7 @@ from onnx import ModelProto
 
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.weights import Weights, byte_size, is_external
-from ortquant_fixes.runtime.running import Runner
+from ortquant_fixes.runtime.sessions import Runner
 from ortquant_fixes.samples.sources import Samples
 from ortquant_fixes.storage.loading import label, load
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto
 
+from ortquant_fixes.accuracy.decisions import RANDOM
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.dataflow import Array, Dataflow
-from ortquant_fixes.graph.decisions import RANDOM
 from ortquant_fixes.graph.edit import copy_of, set_attribute
 from ortquant_fixes.graph.exposing import expose, lift
 from ortquant_fixes.graph.names import Names
@@ -18,7 +18,7 @@ from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.passes.layers import computing_type, find_groups
 from ortquant_fixes.runtime import sessions
 from ortquant_fixes.runtime.progress import progress
-from ortquant_fixes.runtime.running import Runner
+from ortquant_fixes.runtime.sessions import Runner
 from ortquant_fixes.samples.inputs import Sample
 from ortquant_fixes.samples.sources import Samples
 

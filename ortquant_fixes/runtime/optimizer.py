@@ -26,7 +26,9 @@ def _saving_to(target: Path, level: int, external: bool) -> Settings:
 
 def _run_optimizer(staged: Path, weights: Weights, external: bool) -> ModelProto:
     """Run it in this process, as upstream does: it writes an import for each domain that the program has registered."""
-    sessions.open_session(staged, _saving_to(target := weights.new_path(), sessions.BASIC, external))
+    options = _saving_to(target := weights.new_path(), sessions.BASIC, external).session_options()
+    sessions.load_libraries(options)
+    sessions.open_in_process(staged, options)
     return onnx.load(target, load_external_data=False)
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -14,7 +15,7 @@ import numpy as np
 import onnxruntime
 from onnx import ModelProto, NodeProto
 
-from ortquant_fixes.errors import MissingFileError, OrtQuantError, one_line
+from ortquant_fixes.errors import MissingFileError, OrtQuantError, explained, one_line
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.functions import called_nodes
 from ortquant_fixes.runtime import server, worker
@@ -46,19 +47,11 @@ def registered_libraries() -> list[str]:
     return list(_libraries)
 
 
-def bare_options(level: int = NONE) -> Any:
-    return Settings(level, 0).session_options()
-
-
-def options(level: int = NONE) -> Any:
-    return Settings(level, 0, libraries=registered_libraries()).session_options()
-
-
-def open_session(model: Any, settings: Any, providers: Sequence[Any] | None = ("CPUExecutionProvider",)) -> Any:
-    if isinstance(settings, Settings):
-        settings = replace(settings, libraries=registered_libraries()).session_options()
-    source = model if isinstance(model, bytes) else os.fspath(model)
-    return onnxruntime.InferenceSession(source, sess_options=settings, providers=providers and list(providers))
+def open_in_process(
+    model: Path | str, options: Any, providers: Sequence[Any] | None = ("CPUExecutionProvider",)
+) -> Any:
+    """Return an ordinary InferenceSession, for work that upstream does in the caller's process too."""
+    return onnxruntime.InferenceSession(os.fspath(model), options, providers=providers and list(providers))
 
 
 def load_libraries(options: Any) -> bool:
@@ -153,3 +146,54 @@ def library_advice(node: NodeProto) -> str:
         f"onnxruntime does not know the operator {node.op_type!r} of domain {node.domain!r} ({walk.describe(node)}). "
         "Name its library with --custom-ops-library PATH or ortquant_fixes.register_custom_ops_library(path)."
     )
+
+
+@contextmanager
+def explaining_load_errors(label: str, model: ModelProto | None = None) -> Iterator[None]:
+    """Reword an error from opening a session. With the `model`, it can name a node whose operator is unknown."""
+    try:
+        yield
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:  # onnxruntime's errors share no base class.
+        if node := model and unregistered_node(model, error):
+            reason = library_advice(node)
+        else:
+            advice = " Name its library with --custom-ops-library." if UNKNOWN_OPERATOR in str(error) else ""
+            reason = one_line(error) + advice
+        raise explained(error, f"onnxruntime cannot load {label}: {reason}") from error
+
+
+class RunError(OrtQuantError):
+    """A model failed on a sample."""
+
+    label: str  # The model's.
+
+
+class Runner:
+    """A session whose errors name the model by `label`. By default it is optimized, and has one thread."""
+
+    def __init__(
+        self,
+        path: Path,
+        label: str,
+        settings: Settings | None = None,
+        model: ModelProto | None = None,
+    ) -> None:
+        self.label = label
+        with explaining_load_errors(label, model):
+            self.session = Session(path, settings or Settings(ALL))
+        self.names = [output.name for output in self.session.outputs]
+
+    def run(
+        self, feed: Feed, names: Sequence[str] | None = None, source: str = "A sample", limits: Limits | None = None
+    ) -> dict[str, Any]:
+        """Return the outputs in `names`, or all of them. `source` names the feed in messages."""
+        names = self.names if names is None else list(names)
+        try:
+            values = self.session.run(names, feed, limits)
+        except Exception as error:
+            failure = RunError(f"{source} makes {self.label} fail: {one_line(error)} Check the data.")
+            failure.label = self.label
+            raise failure from error
+        return dict(zip(names, values, strict=False))  # Without names, onnxruntime gives all.

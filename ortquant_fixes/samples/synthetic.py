@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import GraphProto, TensorProto, helper
 
-from ortquant_fixes.graph import reach, walk
+from ortquant_fixes.graph import dataflow, walk
 from ortquant_fixes.graph.qdq import Pairs
 from ortquant_fixes.graph.types import Dim, dims_of
 from ortquant_fixes.samples.kept import CheckSample
@@ -28,7 +28,7 @@ _MOST_OF_A_KIND, _MOST_BYTES = 8, 2**25  # The bytes are those of one kind. A si
 _LONG_AXIS = 256  # A fixed axis this long is likely time, and may end in padding.
 _FEW_SETTINGS = 4  # A float vector this short holds settings, such as a temperature.
 _SAMPLE_RATE = 16000
-_TO_INDEXES = {*reach.MOVERS, "Add", "Sub", "Clip", "Min", "Max", "Where", "Concat", "Pad", "Abs"}
+_TO_INDEXES = {*dataflow.MOVERS, "Add", "Sub", "Clip", "Min", "Max", "Where", "Concat", "Pad", "Abs"}
 Outputs = dict[str, Any]
 
 
@@ -82,7 +82,7 @@ def _inputs(graph: GraphProto) -> list[_Input] | None:
     tables = [(node.input[1], stored[node.input[0]].dims[walk.attribute(node, "axis", 0)]) for node in lookups]
     fused = (node for node in nodes if node.op_type == "EmbedLayerNormalization" and node.input[2] in stored)
     tables += [(node.input[0], stored[node.input[2]].dims[0]) for node in fused]
-    sources = [(reach.upstream(nodes, [indexes], _TO_INDEXES), rows) for indexes, rows in dict.fromkeys(tables)]
+    sources = [(dataflow.upstream(nodes, [indexes], _TO_INDEXES), rows) for indexes, rows in dict.fromkeys(tables)]
     for value in (each for each in graph.input if each.name not in stored and not each.type.HasField("optional_type")):
         if value.type.tensor_type.elem_type in (TensorProto.UNDEFINED, TensorProto.STRING, TensorProto.BFLOAT16):
             return None

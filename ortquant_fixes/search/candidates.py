@@ -24,7 +24,7 @@ from ortquant_fixes.graph.qdq import heavy_nodes
 from ortquant_fixes.measure.comparison import TIMING_SECONDS, TRACING_SECONDS
 from ortquant_fixes.measure.evaluation import Evaluator
 from ortquant_fixes.measure.timing import Loaded, Speed, model_bytes, time_against
-from ortquant_fixes.runtime.running import RunError, Runner
+from ortquant_fixes.runtime.sessions import RunError, Runner
 from ortquant_fixes.samples.kept import CheckSample
 from ortquant_fixes.samples.sources import OutOfTime, Samples
 from ortquant_fixes.samples.split import Split

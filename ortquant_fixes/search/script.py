@@ -16,8 +16,7 @@ from onnxruntime.quantization import CalibrationMethod, QuantFormat, QuantType, 
 
 from ortquant_fixes.fixes.api import NUM_BINS_OPTION
 from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.float_neighbours import FLOAT_RESULTS
-from ortquant_fixes.graph.qdq import HEAVY
+from ortquant_fixes.graph.qdq import FLOAT_RESULTS, HEAVY
 from ortquant_fixes.passes.bias_correction import correct_bias
 from ortquant_fixes.passes.blocks.quantization import quantize_blocks
 from ortquant_fixes.passes.equalization.equalize import equalize

@@ -12,7 +12,7 @@ from onnxruntime import quantization
 
 from ortquant_fixes.fixes.api import keeping_opset
 from ortquant_fixes.fixes.api import without_repair as without_repair
-from ortquant_fixes.graph import float_neighbours, walk
+from ortquant_fixes.graph import qdq, walk
 from ortquant_fixes.graph.weights import scratch
 from ortquant_fixes.samples.inputs import Feed, Inputs
 from ortquant_fixes.samples.sources import read_samples
@@ -50,8 +50,8 @@ def spare_float_nodes(source: str, output: str, *, layers_only: bool = False, ex
     """Keep the quantized nodes of a QDQ model from costing the others their precision."""
     with editing(source, output, external_data) as graph:
         if layers_only:
-            float_neighbours.read_before_rounding(graph)
-        float_neighbours.keep_weights_float(graph)
+            qdq.read_before_rounding(graph)
+        qdq.keep_weights_float(graph)
 
 
 def store_in_int8(source: str, output: str, *, exclude: Collection[str] = (), external_data: bool = False) -> None:

@@ -17,7 +17,6 @@ from ortquant_fixes.errors import OrtQuantError, warn
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.weights import Weights, byte_size, is_external, is_large, outline, point_at
 from ortquant_fixes.storage.data_files import FileNames, is_plain_name, own_files
-from ortquant_fixes.storage.signals import uninterrupted
 from ortquant_fixes.storage.streaming import InlineModel
 from ortquant_fixes.storage.transaction import (
     Transaction,
@@ -25,6 +24,7 @@ from ortquant_fixes.storage.transaction import (
     is_device,
     require_writable,
     transaction,
+    uninterrupted,
 )
 
 MOST_FILE_BYTES = 2**31 - 2**20

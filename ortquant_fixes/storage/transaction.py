@@ -6,15 +6,16 @@ import errno
 import os
 import secrets
 import shutil
+import signal
 import sys
 import tempfile
+import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ortquant_fixes.errors import MissingFileError, OrtQuantError
-from ortquant_fixes.storage.signals import uninterrupted
 
 if sys.platform != "win32":
     import fcntl
@@ -186,3 +187,20 @@ def whole_file(path: Path) -> Iterator[Path]:
         if path.exists():
             files.flush()
         files.commit(draft, path)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """A signal that arrives in the block takes effect after it. Only the main thread can arrange that."""
+    arrived: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    try:
+        with ExitStack() as handlers:
+            for number in numbers:
+                if (handler := signal.getsignal(number)) is not None:  # None is one that was set outside Python.
+                    handlers.callback(signal.signal, number, handler)
+                    signal.signal(number, lambda number, _frame: arrived.append(number))
+            yield
+    finally:
+        for each in dict.fromkeys(arrived):
+            signal.raise_signal(each)

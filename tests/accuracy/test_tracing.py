@@ -20,7 +20,7 @@ from ortquant_fixes.measure import comparison, evaluation
 from ortquant_fixes.measure.results import Comparison
 from ortquant_fixes.measure.targets import parse_target
 from ortquant_fixes.measure.timing import Loaded, Speed
-from ortquant_fixes.runtime.running import Runner
+from ortquant_fixes.runtime.sessions import Runner
 from ortquant_fixes.samples.inputs import Inputs
 from ortquant_fixes.samples.sources import read_samples
 

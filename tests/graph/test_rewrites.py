@@ -9,9 +9,9 @@ from onnx import TensorProto, helper, numpy_helper
 from support import op_types, refuses, run
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.graph import branches, constants, functions, inlining, order, summary, types, walk
+from ortquant_fixes.graph import branches, constants, functions, order, snapshot, types, walk
 from ortquant_fixes.graph.edit import copy_of, remove_where, set_attribute
-from ortquant_fixes.graph.ranges import is_scalable
+from ortquant_fixes.graph.types import is_scalable
 from ortquant_fixes.storage import limits
 
 X = np.float32([1, -2])
@@ -57,17 +57,17 @@ def test_the_constants_of_a_loop_stay_unless_a_branch_in_it_has_them():
 @pytest.mark.parametrize(("condition", "expected"), [(True, ["Add", "Mul", "Identity"]), (False, ["Neg", "Identity"])])
 def test_the_taken_branch_is_inlined(condition, expected):
     model, feed = branching(), {"x": X, "c": np.array(condition)}
-    inlining.inline_branches(model.graph, {"c": condition})
+    branches.inline_branches(model.graph, {"c": condition})
     assert op_types(model) == expected and np.array_equal(run(model, feed), run(branching(), feed))
 
 
 def test_a_branch_stays_when_its_condition_is_unknown_or_a_name_would_clash():
     model = branching()
-    inlining.inline_branches(model.graph, {"other": True})
+    branches.inline_branches(model.graph, {"other": True})
     assert model == branching()
     model.graph.node.append(model.graph.node[0])
     model.graph.node[1].output[0] = "second"
-    inlining.inline_branches(model.graph, {"c": False})
+    branches.inline_branches(model.graph, {"c": False})
     assert [node.op_type for node in model.graph.node] == ["Neg", "Identity", "If"]
 
 
@@ -75,7 +75,7 @@ def test_a_branch_may_give_its_output_under_the_outer_name():
     model = branching()
     branch = walk.attribute(model.graph.node[0], "else_branch")
     branch.node[0].output[0] = branch.output[0].name = "y"
-    inlining.inline_branches(model.graph, {"c": False})
+    branches.inline_branches(model.graph, {"c": False})
     assert op_types(model) == ["Neg"]
 
 
@@ -224,4 +224,4 @@ def test_the_summary_counts_shapes_without_reading_weights():
     model = probing.model("g (float[300] x) => (float[300] y) { t = Add(x, w)  y = Neg(t) }", w=(300,))
     onnx.save(model, "m.onnx", save_as_external_data=True, location="data")
     Path("data").unlink()
-    assert summary.summarize(Path("m.onnx")) == "2 nodes, opset 17, shapes for 1 of 2 tensors"
+    assert snapshot.summarize(Path("m.onnx")) == "2 nodes, opset 17, shapes for 1 of 2 tensors"

@@ -14,7 +14,8 @@ from ortquant_fixes import compare, quantize_to_target
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.measure import hardware, htp_emulator
 from ortquant_fixes.runtime import sessions
-from ortquant_fixes.runtime.running import Runner, settings
+from ortquant_fixes.runtime.server import Settings
+from ortquant_fixes.runtime.sessions import Runner
 
 pytestmark = pytest.mark.skipif(htp_emulator.plugin() is None, reason="needs onnxruntime-qnn on x86-64 Linux")
 FEEDS = [{"x": FEED["x"] * (1 - index / 100)} for index in range(12)]
@@ -25,7 +26,7 @@ def runs_rightly(body):
     runner, fault = htp_emulator.place(path, "it")
     if fault:
         return False
-    expected, actual = (each.run(FEED)["y"] for each in (Runner(path, "it", settings(sessions.NONE)), runner))
+    expected, actual = (each.run(FEED)["y"] for each in (Runner(path, "it", Settings(sessions.NONE)), runner))
     return np.abs(expected - actual).max() < 0.15  # One step of the output.
 
 

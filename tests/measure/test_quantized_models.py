@@ -14,7 +14,7 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.graph import qdq
 from ortquant_fixes.measure import hardware, timing
 from ortquant_fixes.runtime import sessions
-from ortquant_fixes.runtime.running import Runner
+from ortquant_fixes.runtime.sessions import Runner
 
 CONSTANTS = {
     "s": np.array(0.5, "f"),

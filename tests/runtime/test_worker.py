@@ -14,8 +14,8 @@ from support import posix, python, refuses
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.runtime import server, sessions, worker
-from ortquant_fixes.runtime.running import Runner
 from ortquant_fixes.runtime.server import Limits, Settings
+from ortquant_fixes.runtime.sessions import Runner
 
 NEGATION = "g (float[N] x) => (float[N] y) { y = Neg(x) }"
 ENDLESS = """g (float[N] x) => (float[N] y) <bool yes = {1}, int64 most = {9000000000000}> {
@@ -80,7 +80,7 @@ def test_threads_do_not_mix_their_answers():
 def test_a_forked_process_gets_a_worker_of_its_own():
     runner()
     program = """import os, pathlib, numpy
-from ortquant_fixes.runtime.running import Runner
+from ortquant_fixes.runtime.sessions import Runner
 opened = Runner(pathlib.Path("m.onnx"), "it")
 if pid := os.fork():
     assert os.waitpid(pid, 0)[1] == 0 and opened.session._worker.is_alive

@@ -15,7 +15,7 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.graph import walk
 from ortquant_fixes.measure.hardware import Hardware
 from ortquant_fixes.measure.timing import Speed
-from ortquant_fixes.runtime.running import Runner
+from ortquant_fixes.runtime.sessions import Runner
 from ortquant_fixes.search.profiles import DYNAMIC, PROFILES, WEIGHTS
 from ortquant_fixes.search.recipes import COMPENSATE, CORRECT_BIAS, EQUALIZE, STORE, Precision, Recipe
 

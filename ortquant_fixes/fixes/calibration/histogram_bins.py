@@ -12,7 +12,7 @@ import numpy as np
 
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.job import JOB, RUNNING_JOB
-from ortquant_fixes.fixes.hosts.range_reuse import NUM_BINS_OPTION
+from ortquant_fixes.fixes.hosts.search_hooks import NUM_BINS_OPTION
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 

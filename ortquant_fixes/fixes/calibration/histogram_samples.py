@@ -19,7 +19,7 @@ from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.calibration import Feed, feeds, run
 from ortquant_fixes.fixes.hosts.first_pass import FIRST_PASS, TensorSummary
-from ortquant_fixes.graph.ranges import is_scalable
+from ortquant_fixes.graph.types import is_scalable
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
 from ortquant_fixes.patching.selection import steps
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES

@@ -24,7 +24,7 @@ def _probe() -> bool:
     with probing.saved(source := probing.model(text)) as (path, augmented):
         calibrator = probing.upstream().create_calibrator(path, augmented_model_path=augmented)
         # Not the calibrator's own graph: the order of its nodes follows Python's hashes.
-        session = sessions.open_session(path, calibrator.infer_session.get_session_options())
+        session = sessions.open_in_process(path, calibrator.infer_session.get_session_options())
     first, second = (session.run(None, probing.samples(source)[0])[0] for _ in range(2))
     return bool((first != second).any())
 

@@ -8,7 +8,7 @@ from onnx import ModelProto
 from ortquant_fixes.errors import listing
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.pipeline import AFTER, Run
-from ortquant_fixes.graph.weight_sizes import file_size, stored_sizes
+from ortquant_fixes.graph.layers import file_size, stored_sizes
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 
 _MOST_GROWTH = 0.5

@@ -12,10 +12,12 @@ from ortquant_fixes.fixes import seams
 from ortquant_fixes.patching.fix import Host, Patch, Stage
 from ortquant_fixes.patching.selection import steps
 from ortquant_fixes.runtime import sessions
-from ortquant_fixes.runtime.running import explaining_load_errors
+from ortquant_fixes.runtime.server import Settings
+from ortquant_fixes.runtime.sessions import explaining_load_errors
 from ortquant_fixes.samples.kept import KEEPING
 
 Feed = Mapping[str, Any]
+_UPSTREAMS = Settings(sessions.NONE, threads=0)
 _LABEL = "the model for calibration"
 
 
@@ -65,7 +67,7 @@ def reduced_extremes(session: Any, names: Sequence[str], feed: Feed) -> Extremes
 
 def _options() -> Any | None:
     """The session options that the active fixes ask for, or None if upstream's own will do."""
-    settings = sessions.bare_options()
+    settings = _UPSTREAMS.session_options()
     changes = [adjust(settings) for adjust in steps(SESSION_OPTIONS)]
     return settings if any(changes) else None
 
@@ -73,7 +75,9 @@ def _options() -> Any | None:
 def open_session(calibrator: Any, path: Any) -> Any:
     """A calibration session for the model at `path`, on the calibrator's execution providers."""
     with explaining_load_errors(_LABEL, calibrator.model):
-        return sessions.open_session(path, _options() or sessions.bare_options(), calibrator.execution_providers)
+        return sessions.open_in_process(
+            path, _options() or _UPSTREAMS.session_options(), calibrator.execution_providers
+        )
 
 
 def _create_session(proceed: Any, calibrator: Any) -> None:

@@ -9,8 +9,7 @@ from onnx import NodeProto
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import FINISH
 from ortquant_fixes.fixes.hosts.request import Mode
-from ortquant_fixes.fixes.hosts.roles import Form, roles
-from ortquant_fixes.fixes.hosts.shared_weights import shared_initializers
+from ortquant_fixes.fixes.hosts.roles import Form, roles, shared_initializers
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.qdq import Pairs

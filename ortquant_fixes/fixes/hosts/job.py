@@ -19,7 +19,7 @@ from typing import Any
 from onnx import ModelProto
 
 from ortquant_fixes.fixes import probing, seams
-from ortquant_fixes.fixes.hosts import range_reuse
+from ortquant_fixes.fixes.hosts import search_hooks
 from ortquant_fixes.fixes.hosts.context import bound
 from ortquant_fixes.fixes.hosts.opening import annotated, is_path, mark_as_reloaded, open_model, source_path
 from ortquant_fixes.fixes.hosts.request import Mode, NameList, Request, mode_of, static_op_types
@@ -187,7 +187,7 @@ def _construct_calibrator(proceed: Any, calibrator: Any, *args: Any, **kwargs: A
 
 def _create_calibrator(proceed: Any, *args: Any, **kwargs: Any) -> Any:
     job = RUNNING_JOB.get()
-    return range_reuse.create_calibrator(proceed, job.model, *args, **kwargs) if job else proceed(*args, **kwargs)
+    return search_hooks.create_calibrator(proceed, job.model, *args, **kwargs) if job else proceed(*args, **kwargs)
 
 
 def _outside_the_job(proceed: Any, *args: Any, **kwargs: Any) -> Any:

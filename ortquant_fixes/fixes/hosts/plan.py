@@ -22,7 +22,7 @@ from ortquant_fixes.graph.qdq import keep_unfused
 from ortquant_fixes.graph.snapshot import Snapshot, snapshot
 from ortquant_fixes.graph.types import FLOAT_TYPES, Dim, dims_of
 from ortquant_fixes.patching.selection import current
-from ortquant_fixes.runtime.running import Runner
+from ortquant_fixes.runtime.sessions import Runner
 
 
 def retyped(entry: Any, dtype: Any) -> Any:

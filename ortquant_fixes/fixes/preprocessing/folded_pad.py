@@ -13,7 +13,7 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.job import REWRITE
 from ortquant_fixes.fixes.hosts.pipeline import BEFORE, Run
 from ortquant_fixes.fixes.hosts.request import Request
-from ortquant_fixes.graph import reach, walk, weights
+from ortquant_fixes.graph import dataflow, walk, weights
 from ortquant_fixes.graph.qdq import Pairs, keep_unfused
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime.release import release_is
@@ -26,7 +26,7 @@ def _never_negative(nodes: list[NodeProto], constants: dict[str, TensorProto]) -
 
     sources = (n for n in nodes if walk.is_op(n, "Relu", "Sigmoid", "Abs") or (walk.is_op(n, "Clip") and has_floor(n)))
     kept = {"Identity", "Cast", "Transpose", "MaxPool", "AveragePool"}
-    return reach.downstream(nodes, (node.output[0] for node in sources), kept)
+    return dataflow.downstream(nodes, (node.output[0] for node in sources), kept)
 
 
 def _keep_apart(model: ModelProto, _request: Request | None = None) -> bool:
@@ -45,7 +45,7 @@ def _keep_apart(model: ModelProto, _request: Request | None = None) -> bool:
     harmless = _never_negative(nodes, constants)
 
     def padded(sources: Iterable[NodeProto]) -> set[str]:
-        return reach.downstream(nodes, (pad.output[0] for pad in sources), {"Cast", "Identity"})
+        return dataflow.downstream(nodes, (pad.output[0] for pad in sources), {"Cast", "Identity"})
 
     at_risk = {"MaxPool": padded(pad for pad in pads if pad.input[0] not in harmless)}
     if release_is("<1.21"):  # These do not tell an AveragePool to count the padding.

@@ -14,7 +14,7 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.job import REWRITE
 from ortquant_fixes.fixes.hosts.pipeline import BEFORE, Run
 from ortquant_fixes.fixes.hosts.request import Request
-from ortquant_fixes.graph import reach, walk
+from ortquant_fixes.graph import dataflow, walk
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.qdq import Pairs
 from ortquant_fixes.patching.fix import Fix, Kind, Step
@@ -27,7 +27,7 @@ def _add_zero_points(model: ModelProto, _request: Request | None = None) -> bool
     nodes = list(walk.nodes(model.graph))
     bare = [node for node in nodes if node.op_type == "DequantizeLinear" and not walk.operand(node, 2)]
     crossing = (node.input[0] for node in nodes if bare and node.op_type in _CROSSED)
-    moved = reach.upstream(nodes, crossing, {"Identity", "Dropout"})
+    moved = dataflow.upstream(nodes, crossing, {"Identity", "Dropout"})
     if not (bare := [node for node in bare if node.output[0] in moved]):
         return False
     inferred, names = shape_inference.infer_shapes(model).graph, Names.of_values(model.graph)

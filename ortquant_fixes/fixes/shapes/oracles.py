@@ -10,7 +10,7 @@ from onnx import ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, 
 from ortquant_fixes.fixes.hosts.shape_view import View
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of
-from ortquant_fixes.runtime import running, sessions
+from ortquant_fixes.runtime import sessions
 
 
 def lone_model(view: View, node: NodeProto) -> ModelProto:
@@ -45,9 +45,10 @@ def by_onnx(view: View, node: NodeProto) -> dict[str, TypeProto]:
 
 def by_session(view: View, node: NodeProto) -> dict[str, TypeProto]:
     """Knows onnxruntime's own operators and those of registered libraries."""
-    settings = running.settings(sessions.NONE)
     try:
-        outputs = sessions.open_session(lone_model(view, node).SerializeToString(), settings).get_outputs()
+        outputs = sessions.Session(
+            lone_model(view, node).SerializeToString(), sessions.for_loading(sessions.NONE)
+        ).outputs
     except Exception:  # It does not know the operator either.
         return {}
     kinds = {}

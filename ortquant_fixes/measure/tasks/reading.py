@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ortquant_fixes.accuracy.pairing import Pairing
 from ortquant_fixes.errors import OrtQuantError, listing
-from ortquant_fixes.runtime.running import Feed
+from ortquant_fixes.runtime.sessions import Feed
 
 Array = NDArray[Any]
 Arrays = Mapping[str, Array]

@@ -59,7 +59,7 @@ def test_the_matmul_after_it_is_quantized(prepare):
     assert op_types(result).count("DequantizeLinear") == 3
     feed = probing.samples(result)[0]
     wanted, got = (
-        sessions.open_session(model.SerializeToString(), sessions.options(sessions.ALL)).run(None, feed)[0]
+        sessions.Session(model.SerializeToString(), sessions.for_few_runs(sessions.ALL)).run([], feed)[0]
         for model in (probing.preprocessed(wrapped()), result)
     )
     assert np.linalg.norm(got - wanted) <= 0.1 * np.linalg.norm(wanted)

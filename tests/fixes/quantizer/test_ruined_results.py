@@ -21,7 +21,7 @@ import ortquant_fixes
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.quantizer.checks import repair
 from ortquant_fixes.runtime.release import release_is
-from ortquant_fixes.runtime.running import RunError, Runner
+from ortquant_fixes.runtime.sessions import RunError, Runner
 
 pytestmark = needs_quantizer
 SIZES = np.float32([3000] + [1] * 15)

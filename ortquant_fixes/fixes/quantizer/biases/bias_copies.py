@@ -20,8 +20,7 @@ from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.fixes.hosts.request import Mode
-from ortquant_fixes.fixes.hosts.roles import Form
-from ortquant_fixes.fixes.hosts.shared_weights import Use, Uses, shared_initializers
+from ortquant_fixes.fixes.hosts.roles import Form, Use, Uses, shared_initializers
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
 from ortquant_fixes.patching.runner import log_change

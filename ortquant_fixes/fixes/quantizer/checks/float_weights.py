@@ -12,9 +12,9 @@ from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import CHECK, PLAN
 from ortquant_fixes.fixes.hosts.request import Mode, dynamic_op_types, static_op_types
 from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.summary import is_preprocessed
+from ortquant_fixes.graph.layers import file_size, stored_tensors, weight_sizes
+from ortquant_fixes.graph.snapshot import is_preprocessed
 from ortquant_fixes.graph.types import FLOAT_TYPES
-from ortquant_fixes.graph.weight_sizes import file_size, stored_tensors, weight_sizes
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 

@@ -27,12 +27,11 @@ from ortquant_fixes.fixes.hosts.job import Job, Retry
 from ortquant_fixes.fixes.hosts.plan import Plan, copy_of_ranges
 from ortquant_fixes.fixes.hosts.planner import quantize_again, rewritten_for
 from ortquant_fixes.fixes.hosts.request import Mode, Request
-from ortquant_fixes.graph import dataflow, float_neighbours, walk, weights
+from ortquant_fixes.graph import dataflow, qdq, walk, weights
 from ortquant_fixes.graph.edit import copy_of
-from ortquant_fixes.graph.float_neighbours import FLOAT_RESULTS
 from ortquant_fixes.graph.layers import weight_of
 from ortquant_fixes.graph.names import separate_scopes
-from ortquant_fixes.graph.qdq import EIGHT_BITS, Pairs
+from ortquant_fixes.graph.qdq import EIGHT_BITS, FLOAT_RESULTS, Pairs
 from ortquant_fixes.graph.types import FLOAT_TYPES
 from ortquant_fixes.passes.equalization.equalize import equalized
 from ortquant_fixes.passes.row_scales import scale_rows
@@ -222,9 +221,9 @@ class Repair:
 
     def _finish(self, recipe: Recipe, model: ModelProto) -> None:
         if recipe.only_layers and self.first.mode is Mode.QDQ:
-            float_neighbours.read_before_rounding(model.graph)
+            qdq.read_before_rounding(model.graph)
             if self.is_for_cpu:
-                float_neighbours.keep_weights_float(model.graph)
+                qdq.keep_weights_float(model.graph)
         if not self.is_for_cpu:
             _share_zero_points(model)
 

@@ -7,8 +7,8 @@ from onnx import ModelProto, TensorProto
 from ortquant_fixes.errors import OrtQuantError, warn
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.job import REWRITE
-from ortquant_fixes.fixes.hosts.kept_opset import KEPT_OPSET
 from ortquant_fixes.fixes.hosts.request import Mode, Request
+from ortquant_fixes.fixes.hosts.search_hooks import KEPT_OPSET
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.opsets import upgraded

@@ -18,21 +18,21 @@ from ortquant_fixes.fixes.hosts.sample_facts import (
     WATCH_SHORTCUTS,
     empty_tensors,
 )
-from ortquant_fixes.graph import reach, walk
+from ortquant_fixes.graph import dataflow, walk
 from ortquant_fixes.graph.qdq import EIGHT_BITS
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES, release_is
 
 _SELECTING = ("NonZero", "Compress", "NonMaxSuppression")  # They may find nothing, even if no sample shows it.
-_KEEPS_EMPTY = (reach.ARITHMETIC - {"Concat"}) | {"Gather", "GatherND", "GatherElements", "Where", "Exp", "Log"}
+_KEEPS_EMPTY = (dataflow.ARITHMETIC - {"Concat"}) | {"Gather", "GatherND", "GatherElements", "Where", "Exp", "Log"}
 _KEEPS_EMPTY |= {"Relu", "Sigmoid", "Tanh", "Sqrt", "Pow", "Softmax"}
 
 
 def _maybe_empty(plan: Plan) -> set[str]:
     seen = {*empty_tensors(plan), *(name for name in plan.ranges if 0 in (plan.dims(name) or ()))}
     selected = [node.output[0] for node in plan.all_nodes if walk.is_op(node, *_SELECTING)]
-    found = reach.downstream(plan.all_nodes, seen, _KEEPS_EMPTY)
-    found |= reach.downstream(plan.all_nodes, selected, _KEEPS_EMPTY | {"MatMul", "Gemm"})
+    found = dataflow.downstream(plan.all_nodes, seen, _KEEPS_EMPTY)
+    found |= dataflow.downstream(plan.all_nodes, selected, _KEEPS_EMPTY | {"MatMul", "Gemm"})
     return {name for name in found if not all(isinstance(size, int) and size for size in plan.dims(name) or [None])}
 
 

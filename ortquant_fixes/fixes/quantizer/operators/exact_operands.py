@@ -17,7 +17,7 @@ from ortquant_fixes.fixes.hosts.exact_nodes import READ_UNROUNDED, protect_reads
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.fixes.hosts.roles import roles
-from ortquant_fixes.graph import dataflow, reach, walk
+from ortquant_fixes.graph import dataflow, walk
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
@@ -53,7 +53,7 @@ def _index_casts(plan: Plan) -> set[str]:
     indexes = (
         name for node in takers for name in node.input[_FIRST_INDEX_SLOTS[node.op_type] :] if not plan.is_float(name)
     )
-    return integers & reach.upstream(plan.all_nodes, indexes, reach.ARITHMETIC | {"Gather", "Where", "Mod"})
+    return integers & dataflow.upstream(plan.all_nodes, indexes, dataflow.ARITHMETIC | {"Gather", "Where", "Mod"})
 
 
 def _exact_reads(plan: Plan, casts: set[str]) -> Iterator[tuple[NodeProto, int]]:
@@ -71,16 +71,16 @@ def _keep_producers_float(plan: Plan, reads: list[tuple[NodeProto, int]], casts:
     Return the tensors to read unrounded. Those nodes need exact inputs in turn, so their reads are added to `reads`.
     """
     producers = dataflow.producers(plan.all_nodes)
-    fixed = reach.constants(plan.all_nodes, plan.initializers, ("Shape", "Size"))
+    fixed = dataflow.constants(plan.all_nodes, plan.initializers, ("Shape", "Size"))
     wanted = {plan.key(node) for node in plan.wanted}
-    to_indexes = reach.upstream(plan.all_nodes, casts, reach.ARITHMETIC) - plan.initializers.keys()
+    to_indexes = dataflow.upstream(plan.all_nodes, casts, dataflow.ARITHMETIC) - plan.initializers.keys()
     computed, visited = set(), set()
     for node, slot in reads:
         name = node.input[slot]
         is_fixed, is_index = name in producers and name in fixed, name in to_indexes
         if is_fixed or is_index:
             computed.add(name)
-        if not is_fixed and not (is_index and name in producers and producers[name].op_type in reach.ARITHMETIC):
+        if not is_fixed and not (is_index and name in producers and producers[name].op_type in dataflow.ARITHMETIC):
             continue
         producer = producers[name]
         key = plan.key(producer)

@@ -7,8 +7,7 @@ from onnx import ModelProto
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.planner import MAKE_LOADABLE
 from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.clips import as_max_and_min
-from ortquant_fixes.graph.edit import replace_own_nodes
+from ortquant_fixes.graph.edit import as_max_and_min, replace_own_nodes
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 

@@ -6,6 +6,8 @@ adds such nodes, and changes which tensors share memory. So the quantized model 
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from ortquant_fixes.fixes import probing
@@ -17,6 +19,7 @@ from ortquant_fixes.graph.edit import remove_where
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime import sessions
+from ortquant_fixes.runtime.server import Settings
 
 # Tensors grow in proportion to the batch, so only alignment makes the memory plans of small batches differ.
 _BATCH_SIZES = (1, 2, 3, 16)
@@ -61,13 +64,13 @@ def _has_one_memory_plan(graph: GraphProto) -> bool:
     return not has_subgraphs and all(sizes)
 
 
-def _repeats_its_results(model: ModelProto, source: bytes | str) -> bool:
+def _repeats_its_results(model: ModelProto, source: bytes | Path) -> bool:
     """Whether a second run gives what the first one gave. `source` is the model's file or its bytes."""
     for level in (sessions.NONE, sessions.ALL):
-        session = sessions.open_session(source, sessions.options(level))
+        session = sessions.Session(source, Settings(level, threads=0))
         for size in _BATCH_SIZES:
             feed = probing.samples(model, 1, size)[0]
-            first, second = session.run(None, feed), session.run(None, feed)
+            first, second = session.run([], feed), session.run([], feed)
             if any(a.tobytes() != b.tobytes() for a, b in zip(first, second, strict=True)):
                 return False
     return True
@@ -83,7 +86,7 @@ def _is_spoilt(plan: Plan) -> bool | None:
     try:
         # Saving sorts the nodes like this, and their order decides the memory plan.
         probing.upstream("quantization.onnx_model").ONNXModel(model).topological_sort()
-        if not _repeats_its_results(model, str(job.weights.stage(model))):
+        if not _repeats_its_results(model, job.weights.stage(model)):
             return True
     except Exception:  # Not every model runs on made-up inputs.
         return None

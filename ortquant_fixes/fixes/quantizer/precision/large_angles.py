@@ -14,7 +14,7 @@ from ortquant_fixes.fixes.hosts.exact_nodes import READ_UNROUNDED, keep_exact
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.fixes.hosts.request import Mode
-from ortquant_fixes.graph import layers, reach, walk
+from ortquant_fixes.graph import dataflow, layers, walk
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
@@ -68,7 +68,7 @@ def _keep_float(plan: Plan) -> None:
     gains, path, culprits = {node.input[0]: 1.0 for node in sines}, list[NodeProto](), list[NodeProto]()
     for node in reversed(plan.all_nodes if sines else []):
         gain = max(gains.get(name, 0) for name in node.output)
-        is_followed = node.op_type in reach.ARITHMETIC or node.op_type in ("CumSum", "Mod", "Gather")
+        is_followed = node.op_type in dataflow.ARITHMETIC or node.op_type in ("CumSum", "Mod", "Gather")
         if not gain or not (is_followed or node.op_type in _LAYERS) or not plan.is_float(node.output[0]):
             continue
         has_frequencies = _has_frequencies(plan, node)
@@ -80,7 +80,7 @@ def _keep_float(plan: Plan) -> None:
             gain *= _factor(plan, node)
             gains.update({name: max(gain, gains.get(name, 0)) for name in node.input})
     results = [node.output[0] for node in culprits]
-    exact = reach.upstream(path, results, reach.AllBut()) | reach.downstream(path, results, reach.AllBut())
+    exact = dataflow.upstream(path, results, dataflow.AllBut()) | dataflow.downstream(path, results, dataflow.AllBut())
     nodes = [node for node in path if node.output[0] in exact] + [node for node in sines if node.input[0] in exact]
     keep_exact(plan, nodes, "it computes angles for a Sin or Cos, which 8 bits cannot hold")
 

@@ -14,12 +14,12 @@ from ortquant_fixes.fixes.hosts.exact_nodes import keep_exact
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.fixes.hosts.request import Mode
-from ortquant_fixes.graph import reach, walk
+from ortquant_fixes.graph import dataflow, walk
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 _LAYERS = ("Conv", "Gemm", "MatMul")
-_LINEAR = reach.MOVERS | {
+_LINEAR = dataflow.MOVERS | {
     "Add",
     "Sub",
     "Mul",
@@ -57,7 +57,7 @@ def _is_filter_bank(plan: Plan, node: NodeProto) -> bool:
 
 def _raw_signals(plan: Plan) -> set[str]:
     """Return the tensors that no activation function precedes."""
-    found = {value.name for value in plan.graph.input} | reach.constants(plan.all_nodes, plan.initializers)
+    found = {value.name for value in plan.graph.input} | dataflow.constants(plan.all_nodes, plan.initializers)
     for node in plan.all_nodes:
         floats = filter(plan.is_float, node.input)
         if (node.op_type in _LINEAR or node.op_type in _LAYERS) and found.issuperset(floats):

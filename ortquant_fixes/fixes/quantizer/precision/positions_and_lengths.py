@@ -15,14 +15,14 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.exact_nodes import READ_UNROUNDED, keep_exact
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN
-from ortquant_fixes.graph import layers, reach, walk
+from ortquant_fixes.graph import dataflow, layers, walk
 from ortquant_fixes.graph.qdq import HEAVY
 from ortquant_fixes.graph.types import Dim
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 _WHOLE_TYPES = (TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL)
-_COUNTING = reach.ARITHMETIC | {"Gather", "Where", "Log", "Sqrt", "Pow", "ReduceSum", "ReduceMax", "CumSum", "Range"}
+_COUNTING = dataflow.ARITHMETIC | {"Gather", "Where", "Log", "Sqrt", "Pow", "ReduceSum", "ReduceMax", "CumSum", "Range"}
 _PRODUCTS = frozenset({"MatMul", "Gemm", "Einsum"})
 _GROWING = _COUNTING | _PRODUCTS
 _NEED_EXACT_INPUTS = ("Sin", "Cos", "Floor", "Ceil", "Round", "Mod", "Range")
@@ -38,7 +38,7 @@ def _is_outer_product(plan: Plan, node: NodeProto) -> bool:
 
 def _counts(plan: Plan) -> tuple[set[str], list[NodeProto]]:
     """Return the float tensors that arithmetic makes of whole numbers or of a vector input alone, and their nodes."""
-    constants, nodes = reach.constants(plan.all_nodes, plan.initializers), []
+    constants, nodes = dataflow.constants(plan.all_nodes, plan.initializers), []
     inputs = (value.name for value in plan.graph.input if plan.is_float(value.name))
     found = {name for name in inputs if name not in constants and len(plan.dims(name) or ()) == 1}
     for node in plan.all_nodes:
@@ -85,7 +85,7 @@ def _positions(plan: Plan) -> set[str]:
     starts = [value.name for value in plan.graph.input if "position" in value.name.lower()]
     starts += [node.output[0] for node in plan.all_nodes if walk.is_op(node, "Range", "CumSum")]
     sums = (node.output[0] for node in plan.all_nodes if walk.is_op(node, "ReduceSum") and is_open(node.input[0]))
-    return reach.downstream(plan.all_nodes, [*filter(is_open, starts), *sums, *_open_lengths(plan)], _GROWING)
+    return dataflow.downstream(plan.all_nodes, [*filter(is_open, starts), *sums, *_open_lengths(plan)], _GROWING)
 
 
 def _keep_float(plan: Plan) -> None:
@@ -97,7 +97,7 @@ def _keep_float(plan: Plan) -> None:
     # Other inputs of these nodes keep their scales. Only the counts are followed back.
     users = [node for node in readers if _needs_exact_input(plan, node)]
     users += [node for node in readers if node.op_type != "Shape" and not positions.isdisjoint(node.input)]
-    needed = reach.upstream(makers, (name for node in users for name in node.input), reach.AllBut())
+    needed = dataflow.upstream(makers, (name for node in users for name in node.input), dataflow.AllBut())
     masks = {plan.key(n) for n in makers if n.op_type == "Cast" and plan.extremes(n.output[0]) in _MASK_RANGES}
     chosen = {plan.key(node) for node in users} | needed.intersection(map(plan.key, makers)) - (masks - positions)
     nodes = (node for node in plan.all_nodes if plan.key(node) in chosen)

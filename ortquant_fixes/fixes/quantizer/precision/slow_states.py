@@ -16,11 +16,11 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.exact_nodes import READ_UNROUNDED, keep_exact
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN
-from ortquant_fixes.graph import reach, walk
+from ortquant_fixes.graph import dataflow, walk
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
-_CARRYING = reach.ARITHMETIC | {"Where", "Relu", "Gather"}
+_CARRYING = dataflow.ARITHMETIC | {"Where", "Relu", "Gather"}
 # Where the largest step has fewer levels than this, a usual one has only a few, and much of it is lost.
 _FEWEST_LEVELS = 16
 
@@ -55,7 +55,7 @@ def _states(plan: Plan) -> dict[str, list[str]]:
 
 def _between(nodes: list[NodeProto], inputs: Iterable[str], outputs: Iterable[str]) -> list[NodeProto]:
     """Return the nodes that carry the inputs to the outputs, with no layer on the way."""
-    path = reach.downstream(nodes, inputs, _CARRYING) & reach.upstream(nodes, outputs, _CARRYING)
+    path = dataflow.downstream(nodes, inputs, _CARRYING) & dataflow.upstream(nodes, outputs, _CARRYING)
     return [node for node in nodes if not path.isdisjoint(node.output)] if path else []
 
 

@@ -20,12 +20,12 @@ from ortquant_fixes.fixes.hosts.sample_facts import (
     SAMPLE_FACTS,
     unvaried_inputs,
 )
-from ortquant_fixes.graph import reach
+from ortquant_fixes.graph import dataflow
 from ortquant_fixes.graph.qdq import HEAVY
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
-_APPLYING = reach.ARITHMETIC | {"Exp", "Log", "Sqrt", "Pow", "Where", "ReduceSum", "CumSum"}
+_APPLYING = dataflow.ARITHMETIC | {"Exp", "Log", "Sqrt", "Pow", "Where", "ReduceSum", "CumSum"}
 
 
 def _is_setting(plan: Plan, name: str) -> bool:
@@ -47,7 +47,7 @@ def _applied(plan: Plan, setting: str) -> set[str]:
     """Return the tensors whose size follows the setting. An index or a shape passes nothing on."""
     found = {setting}
     for node in plan.all_nodes:
-        is_moved = node.op_type in reach.MOVERS or node.op_type in ("Gather", "ReduceSum", "CumSum")
+        is_moved = node.op_type in dataflow.MOVERS or node.op_type in ("Gather", "ReduceSum", "CumSum")
         if (is_moved or node.op_type in _APPLYING) and not found.isdisjoint(node.input[: 1 if is_moved else None]):
             found.update(() if _multiplies_by_zero(plan, node) else node.output)
     return set(filter(plan.is_float, found))

@@ -12,13 +12,13 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.fixes.hosts.roles import keep_tensors_float
-from ortquant_fixes.graph import reach, walk, weights
+from ortquant_fixes.graph import dataflow, walk, weights
 from ortquant_fixes.graph.types import FLOAT_TYPES
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 _LEAST_MASK = 1000
-_APPLYING = reach.MOVERS | {"Add", "Sub", "Mul", "Neg", "Where", "Min", "Max", "Sum", "Concat", "Trilu", "Gather"}
+_APPLYING = dataflow.MOVERS | {"Add", "Sub", "Mul", "Neg", "Where", "Min", "Max", "Sum", "Concat", "Trilu", "Gather"}
 
 
 def _masks(plan: Plan, candidates: set[str], least: float) -> set[str]:
@@ -40,11 +40,11 @@ def _masks(plan: Plan, candidates: set[str], least: float) -> set[str]:
 def _keep_float(plan: Plan) -> None:
     scores = [node.input[0] for node in plan.all_nodes if walk.is_op(node, "Softmax", "LogSoftmax")]
     if scores and (steps := plan.request.activation_steps):
-        before = reach.upstream(plan.all_nodes, scores, _APPLYING | {"Div"})
+        before = dataflow.upstream(plan.all_nodes, scores, _APPLYING | {"Div"})
         masks = _masks(plan, before, max(_LEAST_MASK, steps))  # With 16 bits, the steps are fine enough for -10000.
-        applied = reach.downstream(plan.all_nodes, masks, _APPLYING)
+        applied = dataflow.downstream(plan.all_nodes, masks, _APPLYING)
         divided = (node.output[0] for node in plan.all_nodes if node.op_type == "Div" and node.input[0] in applied)
-        masked = reach.downstream(plan.all_nodes, {*applied, *divided}, _APPLYING) & before
+        masked = dataflow.downstream(plan.all_nodes, {*applied, *divided}, _APPLYING) & before
         # Without padding in the samples, what the mask is computed from may have been all zeros too.
         masked |= {name for name in before if masks and plan.extremes(name) == (0, 0)}
         keep_tensors_float(plan, masked, "a mask would leave the scores no levels")

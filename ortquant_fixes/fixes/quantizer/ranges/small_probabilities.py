@@ -14,11 +14,11 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.fixes.hosts.roles import keep_tensors_float
-from ortquant_fixes.graph import reach, walk
+from ortquant_fixes.graph import dataflow, walk
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
-_BEFORE_A_LOG = reach.MOVERS | {"Add", "Clip", "Max"}  # As in log(p + 1e-9).
+_BEFORE_A_LOG = dataflow.MOVERS | {"Add", "Clip", "Max"}  # As in log(p + 1e-9).
 _LEAST_CLEARANCE = 4  # A signal less than this many times its error is of no use.
 
 
@@ -41,13 +41,13 @@ def _keep_float(plan: Plan) -> None:
         return
     long = [node.output[0] for node in plan.wanted if walk.is_op(node, "Softmax") and _drowns(plan, node, 1 / steps)]
     keep_tensors_float(
-        plan, reach.downstream(plan.all_nodes, long, reach.MOVERS), "most probabilities would round to 0"
+        plan, dataflow.downstream(plan.all_nodes, long, dataflow.MOVERS), "most probabilities would round to 0"
     )
     logged = [node.input[0] for node in plan.all_nodes if walk.is_op(node, "Log")]
     # Where a constant lifts the values clear of 0, as in log(1 + x), rounding does no harm.
     logged = [name for name in logged if name not in plan.ranges or _rounds_to_zero(plan, name, steps)]
     at_risk = (
-        name for name in reach.upstream(plan.all_nodes, logged, _BEFORE_A_LOG) if _rounds_to_zero(plan, name, steps)
+        name for name in dataflow.upstream(plan.all_nodes, logged, _BEFORE_A_LOG) if _rounds_to_zero(plan, name, steps)
     )
     keep_tensors_float(plan, at_risk, "a Log would get 0")
 

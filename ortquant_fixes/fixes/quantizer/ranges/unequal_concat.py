@@ -12,14 +12,14 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.fixes.hosts.roles import keep_tensors_float
-from ortquant_fixes.graph import reach, walk
+from ortquant_fixes.graph import dataflow, walk
 from ortquant_fixes.graph.constants import constant_names
 from ortquant_fixes.graph.qdq import HEAVY
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 _FEWEST_LEVELS = 4  # With fewer, the error is about as large as the part's own spread.
-_HEAD = reach.AllBut({*HEAVY, "Shape"})
+_HEAD = dataflow.AllBut({*HEAVY, "Shape"})
 
 
 def _loses_a_part(plan: Plan, node: NodeProto, steps: int, constants: set[str]) -> bool:
@@ -36,11 +36,11 @@ def _keep_float(plan: Plan) -> None:
     if not concats or not (steps := plan.request.activation_steps):
         return
     head, constants = (
-        reach.upstream(plan.all_nodes, (value.name for value in plan.graph.output), _HEAD),
+        dataflow.upstream(plan.all_nodes, (value.name for value in plan.graph.output), _HEAD),
         constant_names(plan.graph),
     )
     unequal = [n.output[0] for n in concats if n.output[0] in head and _loses_a_part(plan, n, steps, constants)]
-    joined = reach.downstream(plan.all_nodes, unequal, reach.MOVERS | {"Concat"})
+    joined = dataflow.downstream(plan.all_nodes, unequal, dataflow.MOVERS | {"Concat"})
     keep_tensors_float(plan, joined & head, "a Concat joins ranges so unequal that one scale would lose a part")
 
 

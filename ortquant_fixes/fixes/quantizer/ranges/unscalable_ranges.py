@@ -17,7 +17,7 @@ from ortquant_fixes.fixes.hosts.planner import PLAN, VETO
 from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.fixes.hosts.roles import scaled_tensors
 from ortquant_fixes.graph import weights
-from ortquant_fixes.graph.ranges import is_scalable
+from ortquant_fixes.graph.types import is_scalable
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.patching.selection import current
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES

@@ -11,7 +11,7 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.fixes.hosts.roles import keep_tensors_float
-from ortquant_fixes.graph import reach, walk
+from ortquant_fixes.graph import dataflow, walk
 from ortquant_fixes.graph.constants import constant_names
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
@@ -20,7 +20,9 @@ from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 def _keep_float(plan: Plan) -> None:
     zeros = {value.name for value in plan.graph.input if plan.extremes(value.name) == (0, 0)}
     # A moved input has no range of its own, unless its operator is quantized.
-    moved = reach.downstream(plan.all_nodes, walk.given_names(plan.graph) - plan.initializers.keys(), reach.MOVERS)
+    moved = dataflow.downstream(
+        plan.all_nodes, walk.given_names(plan.graph) - plan.initializers.keys(), dataflow.MOVERS
+    )
     zeros |= {name for name in moved if plan.is_float(name) and plan.extremes(name) == (0, 0)}
     if not zeros:
         return

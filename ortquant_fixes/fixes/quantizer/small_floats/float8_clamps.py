@@ -12,8 +12,7 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import FINISH
 from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.clips import as_max_and_min
-from ortquant_fixes.graph.edit import set_nodes
+from ortquant_fixes.graph.edit import as_max_and_min, set_nodes
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES

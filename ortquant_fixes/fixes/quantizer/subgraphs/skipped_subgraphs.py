@@ -8,7 +8,7 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.job import REWRITE
 from ortquant_fixes.fixes.hosts.request import Mode, Request
 from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.weight_sizes import weight_sizes
+from ortquant_fixes.graph.layers import weight_sizes
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.patching.runner import log_change
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES

@@ -18,7 +18,7 @@ from ortquant_fixes.fixes.hosts.job import REWRITE, RUNNING_JOB
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import FINISH, MAKE_LOADABLE, PLAN
 from ortquant_fixes.fixes.hosts.request import Mode, Request
-from ortquant_fixes.graph import reach, walk
+from ortquant_fixes.graph import dataflow, walk
 from ortquant_fixes.graph.branches import hoist_large_initializers
 from ortquant_fixes.graph.exposing import expose_branch_values
 from ortquant_fixes.graph.flattening import FlatGraph
@@ -116,7 +116,7 @@ def _fold_up(plan: Plan) -> None:
 def _hoist_weights(model: ModelProto) -> bool:
     """Some releases fail to inline a branch that holds a weight, which they do when its condition is constant."""
     nodes = list(walk.nodes(model.graph)) if release_is(">=1.24,<1.28") else []
-    fixed = reach.constants(nodes, (tensor.name for tensor in walk.initializers(model.graph)), ("Shape", "Size"))
+    fixed = dataflow.constants(nodes, (tensor.name for tensor in walk.initializers(model.graph)), ("Shape", "Size"))
     is_inlined = any(walk.is_op(node, "If") and node.input[0] in fixed for node in nodes)
     return is_inlined and hoist_large_initializers(model.graph)
 

@@ -12,14 +12,14 @@ from ortquant_fixes.fixes.hosts.job import REWRITE
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.fixes.hosts.request import Mode, Request
-from ortquant_fixes.graph import dataflow, reach, walk, weights
+from ortquant_fixes.graph import dataflow, walk, weights
 from ortquant_fixes.graph.constants import constant_names, constant_tensor
 from ortquant_fixes.graph.edit import copy_of, remove_where
 from ortquant_fixes.graph.layers import drop_unread
 from ortquant_fixes.graph.names import rename_values, separate_scopes
 from ortquant_fixes.graph.opsets import fit_ir_version
 from ortquant_fixes.graph.qdq import EIGHT_BITS
-from ortquant_fixes.graph.summary import is_preprocessed
+from ortquant_fixes.graph.snapshot import is_preprocessed
 from ortquant_fixes.graph.types import FLOAT_TYPES
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
@@ -106,7 +106,7 @@ def _report_computed_weights(plan: Plan) -> None:
         computed = constant_names(plan.graph) - plan.initializers.keys()
         restored = (node.output[0] for node in plan.all_nodes if node.op_type == "DequantizeLinear")
         integers = (name for name, tensor in plan.initializers.items() if tensor.data_type in EIGHT_BITS)
-        quantized = reach.downstream(plan.all_nodes, [*restored, *integers], reach.MOVERS | {"Mul", "Sub"})
+        quantized = dataflow.downstream(plan.all_nodes, [*restored, *integers], dataflow.MOVERS | {"Mul", "Sub"})
         reason = "other nodes compute the weight"
         reason += "" if is_preprocessed(plan.model) else " (quant_pre_process folds them)"
         for node in list(plan.wanted):

@@ -10,8 +10,7 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.fixes.hosts.request import Mode
-from ortquant_fixes.fixes.hosts.roles import Form
-from ortquant_fixes.fixes.hosts.shared_weights import Use, Uses, shared_initializers
+from ortquant_fixes.fixes.hosts.roles import Form, Use, Uses, shared_initializers
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES, release_is
 

@@ -17,7 +17,7 @@ from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.fixes.hosts.roles import Form, roles
-from ortquant_fixes.graph import layers, reach, walk, weights
+from ortquant_fixes.graph import dataflow, layers, walk, weights
 from ortquant_fixes.graph.dataflow import Array, Dataflow
 from ortquant_fixes.passes.weight_only import store_weights
 from ortquant_fixes.patching.fix import Fix, Kind, Step
@@ -92,7 +92,7 @@ def _conv_axes(plan: Plan) -> dict[str, int]:
 def _matrix_axes(plan: Plan) -> dict[str, int]:
     """Return the axis of scales for each node whose matrix is to be stored in int8. Keep hopeless ones in float."""
     given = (value.name for value in plan.graph.input if value.name not in plan.initializers)
-    features, found = reach.downstream(plan.all_nodes, given, reach.MOVERS | {"Concat"}), {}
+    features, found = dataflow.downstream(plan.all_nodes, given, dataflow.MOVERS | {"Concat"}), {}
     for node in [node for node in plan.wanted if walk.is_op(node, "MatMul", "Gather")]:
         slot = 0 if node.op_type == "Gather" else 1
         tensor, role = plan.float_initializer(node.input[slot]), roles(plan, node).get(slot)

@@ -25,6 +25,7 @@ from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.patching.fix import Code, Fix, Kind, Patch
 from ortquant_fixes.runtime import sessions
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.runtime.server import Settings
 from ortquant_fixes.storage.loading import read
 
 _STORED_SUFFIX = re.compile(r"_(quantized|DQ_Q\d)$")
@@ -67,9 +68,8 @@ class _Model:
         opset = max(walk.default_opset(self.proto) or 0, _FIRST_OPSET_WITH_AXES)
         imports = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
         model = ModelProto(ir_version=max(self.proto.ir_version, 4), opset_import=imports, graph=graph)
-        settings = sessions.bare_options()
-        settings.intra_op_num_threads = 1
-        return sessions.open_session(model.SerializeToString(), settings).run(None, {})[0]  # type: ignore[no-any-return]
+        settings = Settings(sessions.NONE)
+        return sessions.Session(model.SerializeToString(), settings).run([], {})[0]  # type: ignore[no-any-return]
 
 
 def _candidates(name: str, dequantize: NodeProto, quantized: _Model, source: _Model) -> list[str]:

@@ -17,7 +17,7 @@ from onnx import ModelProto, NodeProto
 from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.fixes.tools import seams
 from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.nicknames import Nicknames
+from ortquant_fixes.graph.names import Nicknames
 from ortquant_fixes.graph.snapshot import observe_model
 from ortquant_fixes.graph.weights import is_external
 from ortquant_fixes.patching.fix import Host, Patch, Stage

@@ -14,8 +14,8 @@ from onnx import TensorProto
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.tools.fp16.conversion import PREPARE, REPAIR, Conversion, converted, is_unusable
 from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.edit import remove_repeats
 from ortquant_fixes.graph.names import Names, rename_values, separate_node_names, separate_scopes
-from ortquant_fixes.graph.repeats import remove_repeats
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES, release_is
 

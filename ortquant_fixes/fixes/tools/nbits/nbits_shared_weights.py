@@ -18,9 +18,8 @@ from ortquant_fixes.fixes.tools.nbits import calls
 from ortquant_fixes.fixes.tools.nbits.layers import drop_unread
 from ortquant_fixes.fixes.tools.nbits.request import Request
 from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.edit import remove_where, set_nodes
+from ortquant_fixes.graph.edit import remove_repeats, remove_where, set_nodes
 from ortquant_fixes.graph.names import Names
-from ortquant_fixes.graph.repeats import remove_repeats
 from ortquant_fixes.passes.blocks.kernel_faults import avoid_kernel_faults
 from ortquant_fixes.patching.fix import Fix, Kind
 from ortquant_fixes.patching.runner import log_change

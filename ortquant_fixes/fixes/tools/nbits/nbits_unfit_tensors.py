@@ -11,7 +11,7 @@ from ortquant_fixes.fixes.tools import seams
 from ortquant_fixes.fixes.tools.nbits import calls
 from ortquant_fixes.fixes.tools.nbits.request import Request
 from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.nicknames import Nicknames
+from ortquant_fixes.graph.names import Nicknames
 from ortquant_fixes.patching.fix import Fix, Kind
 from ortquant_fixes.patching.runner import log_change
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES

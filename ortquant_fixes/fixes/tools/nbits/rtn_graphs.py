@@ -14,7 +14,7 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.tools import seams
 from ortquant_fixes.fixes.tools.nbits import calls
 from ortquant_fixes.fixes.tools.nbits.request import Request
-from ortquant_fixes.graph.nicknames import Nicknames
+from ortquant_fixes.graph.names import Nicknames
 from ortquant_fixes.graph.order import sort_nodes
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
 from ortquant_fixes.patching.runner import log_change

@@ -1,4 +1,4 @@
-"""Lets the accuracy search calibrate once, and reuse the ranges in many calls of `quantize_static`.
+"""What the search needs inside `quantize_static`: to reuse one calibration, and to keep a model's opset for QNN.
 
 The search tries many recipes on one model and one set of samples. It calls `quantize_static` for each, so that the call
 which it prints at the end writes the same bytes for the user. Inside `with reusing(store)`, the first call calibrates
@@ -16,10 +16,11 @@ from typing import Any
 
 from onnx import ModelProto
 
-from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.context import bound
 from ortquant_fixes.fixes.hosts.request import static_op_types
 from ortquant_fixes.graph import walk
+from ortquant_fixes.patching.fix import Host, Patch
 
 NUM_BINS_OPTION = "CalibNumBins"
 
@@ -92,3 +93,22 @@ def create_calibrator(
         # A later call may quantize more operator types than this one.
         calibrator = proceed(model, [*static_op_types(), *op_types_to_calibrate], *args, **kwargs)
     return _StoredCalibrator(store, calibrator, selected)
+
+
+_IS_KEPT = ContextVar("ortquant_fixes.kept_opset", default=False)
+
+
+def keeping_opset(is_kept: bool) -> AbstractContextManager[None]:
+    """Inside this block, `quantize_static` upgrades a model only as far as 8 bits need.
+
+    QNN's 16-bit nodes are com.microsoft's, which need no upgrade to opset 21.
+    """
+    return bound(_IS_KEPT, is_kept)
+
+
+def _update_opset(proceed: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    return proceed(model, probing.upstream().QuantType.QInt8) if _IS_KEPT.get() else proceed(model, *args, **kwargs)
+
+
+_UPDATE = seams.seam("quant_utils", "update_opset_version", "model weight_type")
+KEPT_OPSET = Host("kept opset", (Patch(_UPDATE, _update_opset, ">=1.23"),))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from onnx import GraphProto, NodeProto, helper
 
-from ortquant_fixes.graph import reach, walk
+from ortquant_fixes.graph import dataflow, walk
 from ortquant_fixes.graph.constants import constant_names
 from ortquant_fixes.graph.exposing import expose
 from ortquant_fixes.graph.names import Names
@@ -23,7 +23,7 @@ from ortquant_fixes.graph.weights import to_array
 RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli")
 _SELECTIONS = ("TopK", "NonMaxSuppression", "NonZero")
 _ROUNDINGS = ("ArgMax", "ArgMin", "Ceil", "Floor", "Round")
-_VALUES_ONLY = reach.AllBut({"Shape", "Size"})
+_VALUES_ONLY = dataflow.AllBut({"Shape", "Size"})
 # A node's input, by the node's last output and the input's position. Quantization renames only float tensors.
 Operand = tuple[str, int]
 
@@ -45,7 +45,7 @@ def _cannot_be_pinned(node: NodeProto, graph: GraphProto) -> bool:
 def _to_pin(nodes: list[NodeProto], types: Mapping[str, int]) -> Iterator[str]:
     layers = (node.output[0] for node in nodes if node.op_type in HEAVY)
     has_roundings = any(node.op_type in (*_ROUNDINGS, "Cast") for node in nodes)
-    after_layers = reach.downstream(nodes, layers, _VALUES_ONLY) if has_roundings else set()
+    after_layers = dataflow.downstream(nodes, layers, _VALUES_ONLY) if has_roundings else set()
     for node in nodes:
         if node.op_type in (*RANDOM, *_SELECTIONS):
             yield node.output[-1]
@@ -62,17 +62,17 @@ def comparable_tensors(graph: GraphProto) -> Comparable:
     types = {name: value.type.tensor_type.elem_type for name, value in walk.value_infos(graph).items()}  # 0: no tensor.
     nodes, outputs = list(graph.node), [value.name for value in graph.output]
     unpinnable = (name for node in nodes if _cannot_be_pinned(node, graph) for name in node.output)
-    unsteady = reach.downstream(nodes, unpinnable, reach.AllBut())
+    unsteady = dataflow.downstream(nodes, unpinnable, dataflow.AllBut())
     floats = [name for name in outputs if types[name] in FLOAT_TYPES and name not in unsteady]
     candidates = list(_to_pin(nodes, types))
     if not candidates and floats == outputs:
         return Comparable(floats, {}, {})
     constants, read = constant_names(graph), {name for node in nodes for name in walk.reads(node)}
     drawn = {node.output[0] for node in nodes if node.op_type in RANDOM}
-    constants -= reach.downstream(nodes, drawn, reach.AllBut())
+    constants -= dataflow.downstream(nodes, drawn, dataflow.AllBut())
     computed = read - constants - walk.given_names(graph) - set(floats) - unsteady
     pinned = {name: types[name] for name in candidates if name in computed and types.get(name)}
-    behind = reach.upstream(nodes, {*outputs, *pinned}.difference(floats), _VALUES_ONLY)
+    behind = dataflow.upstream(nodes, {*outputs, *pinned}.difference(floats), _VALUES_ONLY)
 
     def decides(node: NodeProto) -> bool:
         last = node.output[-1]
