@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +32,17 @@ from ortquant_fixes.samples.synthetic import made_up_samples
 
 _MOST_OUTPUT_BYTES = 2**28  # Of the float outputs that are held for one group of samples.
 _STEADY_ROWS = 8  # In a group with fewer, one near tie would decide.
+IS_CHECKED = ContextVar("ortquant_fixes.is_checked", default=True)
+
+
+@contextmanager
+def without_repair() -> Iterator[None]:
+    """Inside this block, quantized models are not checked for ruin, and so not repaired."""
+    token = IS_CHECKED.set(False)
+    try:
+        yield
+    finally:
+        IS_CHECKED.reset(token)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """All that the layers above may use of the fixes."""
 
+from ortquant_fixes.accuracy.check import without_repair
 from ortquant_fixes.fixes.catalogue import INSTALLER
-from ortquant_fixes.fixes.hosts.job import without_repair
 from ortquant_fixes.fixes.hosts.search_hooks import NUM_BINS_OPTION, RangeStore, keeping_opset, reusing
 
 __all__ = ["NUM_BINS_OPTION", "RangeStore", "install", "keeping_opset", "reusing", "status", "without_repair"]

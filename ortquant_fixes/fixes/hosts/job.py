@@ -10,7 +10,6 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -70,12 +69,6 @@ class Job:
 
 
 RUNNING_JOB: ContextVar[Job | None] = ContextVar("ortquant_fixes.job", default=None)
-IS_CHECKED = ContextVar("ortquant_fixes.is_checked", default=True)
-
-
-def without_repair() -> AbstractContextManager[None]:
-    """Inside this block, quantized models are not checked for ruin, and so not repaired."""
-    return bound(IS_CHECKED, False)
 
 
 def job_of(calibrator: Any) -> Job | None:

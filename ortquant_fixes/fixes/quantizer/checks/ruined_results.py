@@ -15,14 +15,14 @@ from itertools import islice
 import numpy as np
 from onnx import ModelProto
 
-from ortquant_fixes.accuracy.check import GLANCE, THOROUGH, ChangedModel, Check
+from ortquant_fixes.accuracy.check import GLANCE, IS_CHECKED, THOROUGH, ChangedModel, Check
 from ortquant_fixes.accuracy.ruin import GOOD, RUINED, Damage
 from ortquant_fixes.accuracy.saturation import as_on_processor
 from ortquant_fixes.errors import OrtQuantError, one_line
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.calibration import feeds
 from ortquant_fixes.fixes.hosts.clients import CHECK_INPUTS, job_for
-from ortquant_fixes.fixes.hosts.job import IS_CHECKED, JOB, Job
+from ortquant_fixes.fixes.hosts.job import JOB, Job
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import CHECK, running_retry
 from ortquant_fixes.fixes.hosts.request import Mode
