@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
 import io
 import logging
 import math
@@ -21,14 +19,10 @@ import onnxruntime
 from numpy.typing import NDArray
 from onnx import ModelProto, helper, numpy_helper
 
+from ortquant_fixes.fixes.seams import upstream as upstream
 from ortquant_fixes.graph import walk
 
 Feed = dict[str, NDArray[Any]]
-
-
-@functools.cache
-def upstream(module: str = "quantization") -> Any:
-    return importlib.import_module(f"onnxruntime.{module}")
 
 
 def model(text: str, opset: int = 17, ir_version: int = 8, **weights: tuple[int, ...] | NDArray[Any]) -> ModelProto:

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import pkgutil
+from typing import Any
 
 from ortquant_fixes.patching.fix import Code, Target
 
 _PACKAGE = "onnxruntime.quantization"
+
+
+@functools.cache
+def upstream(module: str = "quantization") -> Any:
+    """Import a module of onnxruntime and return it."""
+    return importlib.import_module(f"onnxruntime.{module}")
 
 
 def _code(*modules: str) -> Code:

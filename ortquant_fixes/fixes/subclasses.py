@@ -7,17 +7,17 @@ from typing import Any
 from onnx import ModelProto
 
 from ortquant_fixes.errors import OrtQuantError
-from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes import seams
 from ortquant_fixes.fixes.catalogue import INSTALLER
 from ortquant_fixes.fixes.hosts.shape_loop import infer
 from ortquant_fixes.fixes.quantizer.biases.bias_copies import NameGenerator
 from ortquant_fixes.patching.subclass import fixed_subclass
 from ortquant_fixes.runtime import release
 
-_Inference: Any = fixed_subclass(probing.upstream("tools.symbolic_shape_infer").SymbolicShapeInference, INSTALLER)
-_Quantizer: Any = fixed_subclass(probing.upstream().QDQQuantizer, INSTALLER)
+_Inference: Any = fixed_subclass(seams.upstream("tools.symbolic_shape_infer").SymbolicShapeInference, INSTALLER)
+_Quantizer: Any = fixed_subclass(seams.upstream().QDQQuantizer, INSTALLER)
 _Model: Any = fixed_subclass(
-    probing.upstream("quantization.onnx_model").ONNXModel, INSTALLER, "save_model_to_file", "topological_sort"
+    seams.upstream("quantization.onnx_model").ONNXModel, INSTALLER, "save_model_to_file", "topological_sort"
 )
 
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Generic, NamedTuple, TypeVar
 
 Signature = TypeVar("Signature", bound=Callable[..., Any])
+# Most faults are in every release since the quantizer got its present structure.
+DEFAULT_RELEASES = ">=1.18"
 
 
 class Target(NamedTuple):
@@ -99,9 +101,9 @@ class Fix:
     """
 
     name: str
-    kind: Kind
+    kind: Kind = field(default=Kind.CORRECTNESS, kw_only=True)
     fault: str
-    releases: str
+    releases: str = field(default=DEFAULT_RELEASES, kw_only=True)
     probe: Callable[[], bool]
     cure: tuple[Part, ...]
     relies_on: tuple[Code, ...] = ()

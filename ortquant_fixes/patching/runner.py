@@ -5,11 +5,12 @@ from __future__ import annotations
 import logging
 import traceback
 from collections.abc import Iterable
+from types import FrameType
 from typing import Any
 
 from ortquant_fixes.errors import OrtQuantError, printable
 from ortquant_fixes.patching import foreign
-from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
 
 _LOG = logging.getLogger("ortquant_fixes")
 _EXPECTED = (OrtQuantError, OSError, MemoryError, Warning)
@@ -38,11 +39,23 @@ def run_step(fix: Fix, step: Step[Any], *args: Any) -> Any:
 def name_patch(error: Exception) -> None:
     """Name the fix whose patch raised this, unless the patch only let someone else's error pass."""
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
-        if isinstance(fix := frame.f_globals.get("FIX"), Fix):
+        if fix := _fix_running_in(frame):
             _name_fix(error, fix)
             return
         if not foreign.is_ours_or_a_library(frame):
             return
+
+
+def _fix_running_in(frame: FrameType) -> Fix | None:
+    """Return the only fix of the frame's module, or else the one whose patch the frame is running."""
+    fixes = [value for value in frame.f_globals.values() if isinstance(value, Fix)]
+    if len(fixes) == 1:
+        return fixes[0]
+    for fix in fixes:
+        patches = (part for part in (*fix.cure, *(fix.fallback or ())) if isinstance(part, Patch))
+        if any(getattr(patch.around, "__code__", None) is frame.f_code for patch in patches):
+            return fix
+    return None
 
 
 def _is_from_a_session(error: Exception) -> bool:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import onnxruntime
 
+from ortquant_fixes.patching.fix import DEFAULT_RELEASES
 from ortquant_fixes.patching.gate import covers
 
 # onnxruntime's quantizer was built differently before this.
-QUANTIZER_RELEASES = ">=1.18"
+QUANTIZER_RELEASES = DEFAULT_RELEASES
 
 
 def version() -> str:

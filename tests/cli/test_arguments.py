@@ -15,7 +15,7 @@ from support import dense
 import ortquant_fixes
 from ortquant_fixes import errors
 from ortquant_fixes.cli import findings, main, preprocess, status
-from ortquant_fixes.fixes import catalogue, diagnosis, probing
+from ortquant_fixes.fixes import catalogue, diagnosis, seams
 from ortquant_fixes.measure import comparison, report
 from ortquant_fixes.measure.results import Comparison, QuantizeResult, TensorError
 from ortquant_fixes.patching.gate import FixStatus
@@ -62,7 +62,7 @@ def test_without_flags_each_command_has_the_librarys_defaults(calls):
     assert options.pop("external_data") is False
     assert options == {name: QUANTIZE_DEFAULTS.get(name) for name in options}
     assert compared[1] == {name: value for name, value in COMPARE_DEFAULTS.items() if name != "data"}
-    upstreams = defaults(probing.upstream("quantization.shape_inference").quant_pre_process)
+    upstreams = defaults(seams.upstream("quantization.shape_inference").quant_pre_process)
     assert preprocessed[0][2] == {name: value for name, value in upstreams.items() if "_model" not in name}
 
 

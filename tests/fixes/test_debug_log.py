@@ -5,7 +5,7 @@ import logging
 import pytest
 from support import dense, every_mode, needs_quantizer
 
-from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.catalogue import CATALOGUE
 from ortquant_fixes.fixes.diagnosis import shows_fault
 from ortquant_fixes.fixes.quantizer.biases import bias_copies
@@ -61,7 +61,7 @@ def test_an_error_in_a_step_names_its_fix_and_keeps_its_class(monkeypatch):
 
 def test_an_error_in_a_patch_names_its_fix(monkeypatch):
     monkeypatch.setattr(constant_attributes, "constant_tensor", int)
-    inference = probing.upstream("tools.symbolic_shape_infer").SymbolicShapeInference(9, False, False, 0)
+    inference = seams.upstream("tools.symbolic_shape_infer").SymbolicShapeInference(9, False, False, 0)
     with pytest.raises(TypeError, match="in the fix constant-attributes"):
         inference._infer_Constant(probing.model(CONSTANT).graph.node[0])
 

@@ -23,8 +23,8 @@ from ortquant_fixes.patching.fix import Kind
 from ortquant_fixes.runtime.release import release_is
 
 pytestmark = needs_quantizer
-SHAPES = probing.upstream("tools.symbolic_shape_infer").SymbolicShapeInference
-ENTRY = probing.upstream("quantization.quantize")
+SHAPES = seams.upstream("tools.symbolic_shape_infer").SymbolicShapeInference
+ENTRY = seams.upstream("quantization.quantize")
 NETWORK = """g (float[2, 24] x) => (float[2, 24] y) {
     x_1 = Gemm(x, w, b)  r = Relu(x_1)  h = Gemm(r, v, b)  t = Sigmoid(h)  y = MatMul(t, u) }"""
 
@@ -58,7 +58,7 @@ def spy(function, log):
 
 def calls_of(place, job, patched_first=False):
     module, _, path = place.partition(":")
-    owner, log = probing.upstream(f"quantization.{module}"), []
+    owner, log = seams.upstream(f"quantization.{module}"), []
     *classes, name = path.split(".")
     owner = getattr(owner, classes[0]) if classes else owner
     if not hasattr(owner, name):

@@ -20,9 +20,9 @@ from onnxruntime.quantization.onnx_model import ONNXModel
 from onnxruntime.quantization.shape_inference import quant_pre_process
 from support import assert_close, dense, needs_quantizer, op_types, posix, upstream
 
-from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes import probing, seams
 
-SHAPES = probing.upstream("tools.symbolic_shape_infer").SymbolicShapeInference
+SHAPES = seams.upstream("tools.symbolic_shape_infer").SymbolicShapeInference
 every_writer = pytest.mark.parametrize(
     "write",
     [

@@ -58,7 +58,7 @@ def wrap(label, target=WORK, **options):
 
 
 def fix(name, *cure, kind=Kind.CORRECTNESS, releases=">=1", **options):
-    return Fix(name, kind, f"the fault of {name}", releases, bool, cure, **options)
+    return Fix(name, f"the fault of {name}", bool, cure, kind=kind, releases=releases, **options)
 
 
 def reasons(installer):

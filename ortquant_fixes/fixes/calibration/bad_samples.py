@@ -17,7 +17,6 @@ from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.calibration import Feed
 from ortquant_fixes.graph.types import dims_of
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 from ortquant_fixes.samples.kept import KEEPING
 
 
@@ -149,11 +148,10 @@ def _probe() -> bool:
     return not probing.complains(lambda: probing.static(source, feeds), " 77")
 
 
-FIX = Fix(
+BAD_SAMPLES = Fix(
     name="bad-samples",
     kind=Kind.DIAGNOSIS,
     fault="Calibration does not say which sample is bad.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(
         Patch(seams.MINMAX_COLLECT, _collect),

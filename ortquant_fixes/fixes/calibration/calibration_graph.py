@@ -22,8 +22,8 @@ from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import set_nodes
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.opsets import fit_ir_version
-from ortquant_fixes.patching.fix import Fix, Kind, Patch
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES, release_is
+from ortquant_fixes.patching.fix import Fix, Patch
+from ortquant_fixes.runtime.release import release_is
 
 # The names that upstream generates. The group is the name of the calibrated tensor.
 _GENERATED = re.compile(r"(.*)_Reduce(?:Min|Max)(?:_Reshape)?", re.DOTALL)
@@ -95,15 +95,13 @@ def _augment_if_names_clash(proceed: Any, calibrator: Any, *args: Any, **kwargs:
 def _probe() -> bool:
     text = "g (float[2, 4] x) => (float[2, 4] y) { x_ReduceMin = MatMul(x, w)  y = Tanh(x_ReduceMin) }"
     with probing.saved(probing.model(text, w=(4, 4))) as (source, augmented):
-        probing.upstream().create_calibrator(source, augmented_model_path=augmented)
+        seams.upstream().create_calibrator(source, augmented_model_path=augmented)
     return False
 
 
-FIX = Fix(
+CALIBRATION_GRAPH = Fix(
     name="calibration-graph",
-    kind=Kind.CORRECTNESS,
     fault="The nodes that MinMax calibration adds clash with the model's names.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Patch(seams.MINMAX_AUGMENT, _augment, replaces=True),),
     relies_on=(seams.CALIBRATION,),

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ortquant_fixes.fixes import probing, seams
-from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.patching.fix import Fix, Patch
 from ortquant_fixes.runtime.release import release_is
 
 
@@ -38,7 +38,7 @@ def _write(proceed: Any, calibration_cache: Any, *args: Any, **kwargs: Any) -> N
 
 def _probe() -> bool:
     source = probing.model("g (float[2, 4] x) => (float[2, 4] y) { y = MatMul(x, w) }", w=(4, 4))
-    tools = probing.upstream()
+    tools = seams.upstream()
     with probing.saved(source) as (path, augmented):
         method = tools.CalibrationMethod.Percentile
         calibrator = tools.create_calibrator(path, augmented_model_path=augmented, calibrate_method=method)
@@ -47,9 +47,8 @@ def _probe() -> bool:
     return False
 
 
-FIX = Fix(
+CALIBRATION_TABLE = Fix(
     name="calibration-table",
-    kind=Kind.CORRECTNESS,
     fault="`write_calibration_table` raises TypeError on the ranges that a calibrator returns.",
     releases=">=1.18,<1.27",
     probe=_probe,

@@ -5,18 +5,15 @@ from __future__ import annotations
 import inspect
 import re
 
-from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.calibration import SESSION_OPTIONS
-from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.fix import Fix, Step
 from ortquant_fixes.runtime import sessions
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
 def _probe() -> bool:
     """The fault is gone if `quantize_static` has a parameter for a library, or calibration opens a registered one."""
-    if re.search(
-        "custom_op|sess(ion)?_opt", " ".join(inspect.signature(probing.upstream().quantize_static).parameters)
-    ):
+    if re.search("custom_op|sess(ion)?_opt", " ".join(inspect.signature(seams.upstream().quantize_static).parameters)):
         return False
     from unittest import mock  # Slow to import, and only needed here.
 
@@ -26,15 +23,13 @@ def _probe() -> bool:
         probing.saved(source) as (path, augmented),
     ):
         return not probing.complains(
-            lambda: probing.upstream().create_calibrator(path, augmented_model_path=augmented), "absent-library"
+            lambda: seams.upstream().create_calibrator(path, augmented_model_path=augmented), "absent-library"
         )
 
 
-FIX = Fix(
+CUSTOM_OPERATORS = Fix(
     name="custom-operators",
-    kind=Kind.CORRECTNESS,
     fault="Calibration cannot load a library of custom operators.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(SESSION_OPTIONS, sessions.load_libraries),),
     report="microsoft/onnxruntime#10082",

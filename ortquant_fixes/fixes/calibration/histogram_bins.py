@@ -13,8 +13,7 @@ import numpy as np
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.job import JOB, RUNNING_JOB
 from ortquant_fixes.fixes.hosts.search_hooks import NUM_BINS_OPTION
-from ortquant_fixes.patching.fix import Fix, Kind, Patch
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.patching.fix import Fix, Patch
 
 
 def _pass_on_bins(proceed: Any, *args: Any, **kwargs: Any) -> Any:
@@ -27,7 +26,7 @@ def _pass_on_bins(proceed: Any, *args: Any, **kwargs: Any) -> Any:
 def _probe() -> bool:
     source = probing.model("g (float[N, 4] x) => (float[N, 4] y) { y = MatMul(x, w) }", w=(4, 4))
     feeds = [{"x": np.random.default_rng(0).standard_t(2, (500, 4)).astype(np.float32)}]
-    method = probing.upstream().CalibrationMethod.Entropy
+    method = seams.upstream().CalibrationMethod.Entropy
     few, many = (
         probing.static(source, feeds, calibrate_method=method, extra_options={NUM_BINS_OPTION: bins})
         for bins in (128, 256)
@@ -35,11 +34,9 @@ def _probe() -> bool:
     return few == many
 
 
-FIX = Fix(
+HISTOGRAM_BINS = Fix(
     name="histogram-bins",
-    kind=Kind.CORRECTNESS,
     fault="`quantize_static` cannot give Entropy calibration enough bins to search anything.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(JOB, Patch(seams.CREATE_CALIBRATOR, _pass_on_bins)),
     options=(NUM_BINS_OPTION,),

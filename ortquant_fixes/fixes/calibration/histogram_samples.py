@@ -20,9 +20,8 @@ from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.calibration import Feed, feeds, run
 from ortquant_fixes.fixes.hosts.first_pass import FIRST_PASS, TensorSummary
 from ortquant_fixes.graph.types import is_scalable
-from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.patching.fix import Fix, Patch
 from ortquant_fixes.patching.selection import steps
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 _COLLECTOR_SETTINGS = ("method", "symmetric", "num_bins", "num_quantized_bins", "percentile", "scenario")
 
@@ -129,7 +128,7 @@ def _second_pass(
 
 
 def _collect(proceed: Any, calibrator: Any, data_reader: Any) -> None:
-    collector_class = probing.upstream("quantization.calibrate").HistogramCollector
+    collector_class = seams.upstream("quantization.calibrate").HistogramCollector
     if calibrator.intermediate_outputs or not isinstance(calibrator.collector, collector_class | None):
         proceed(calibrator, data_reader)  # The caller has collected outputs by itself, or has a collector of its own.
         return
@@ -171,7 +170,7 @@ def _join_samples(proceed: Any, collector: Any, name_to_arr: dict[str, Any]) -> 
 
 def _compute(proceed: Any, calibrator: Any) -> Any:
     """Upstream's ranges, with those of the tensors that have no histogram, and each in its tensor's own type."""
-    module = probing.upstream("quantization.calibrate")
+    module = seams.upstream("quantization.calibrate")
     if calibrator.collector and not calibrator.collector.histogram_dict:  # Upstream would raise.
         ranges = module.TensorsData(module.CalibrationMethod[calibrator.method.capitalize()], {})
     else:
@@ -191,15 +190,13 @@ _COMPUTE = Patch(seams.seam("calibrate", "HistogramCalibrater.compute_data"), _c
 def _probe() -> bool:
     source = probing.model("g (float[N, 4] x) => (float[N, 4] y) { y = MatMul(x, w) }", w=(4, 4))
     feeds = [*probing.samples(source), {"x": np.ones((1, 4), np.float32)}]
-    method = probing.upstream().CalibrationMethod.Entropy
+    method = seams.upstream().CalibrationMethod.Entropy
     return probing.differs(source, probing.static(source, feeds, calibrate_method=method))
 
 
-FIX = Fix(
+HISTOGRAM_SAMPLES = Fix(
     name="histogram-samples",
-    kind=Kind.CORRECTNESS,
     fault="Histogram methods bin all samples as one array, which fills memory and fails on varying shapes.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(
         Patch(seams.HISTOGRAM_COLLECT, _collect, replaces=True),

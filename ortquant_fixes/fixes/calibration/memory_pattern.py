@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.calibration import SESSION_OPTIONS
-from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.fix import Fix, Step
 from ortquant_fixes.runtime import sessions
 
 
@@ -22,16 +22,15 @@ def _without_pattern(settings: Any) -> bool:
 def _probe() -> bool:
     text = "g (float[N, 6] x) => (float[N, 6] y) { a = Tanh(x)  unread = Neg(x)  b = Neg(a)  y = Sub(a, b) }"
     with probing.saved(source := probing.model(text)) as (path, augmented):
-        calibrator = probing.upstream().create_calibrator(path, augmented_model_path=augmented)
+        calibrator = seams.upstream().create_calibrator(path, augmented_model_path=augmented)
         # Not the calibrator's own graph: the order of its nodes follows Python's hashes.
         session = sessions.open_in_process(path, calibrator.infer_session.get_session_options())
     first, second = (session.run(None, probing.samples(source)[0])[0] for _ in range(2))
     return bool((first != second).any())
 
 
-FIX = Fix(
+MEMORY_PATTERN = Fix(
     name="memory-pattern",
-    kind=Kind.CORRECTNESS,
     fault="Where a node has an output that nothing reads, calibration can overwrite others and record wrong ranges.",
     releases=">=1.18,<1.19",
     probe=_probe,

@@ -20,9 +20,8 @@ from ortquant_fixes.fixes.calibration.folds import Mean, Range, Widest
 from ortquant_fixes.fixes.hosts.calibration import MINMAX_SHORTCUT, Extremes, Feed, feeds, reduced_extremes
 from ortquant_fixes.fixes.hosts.context import swapped
 from ortquant_fixes.graph import walk
-from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.patching.fix import Fix, Patch
 from ortquant_fixes.patching.selection import steps
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
 def _extremes(calibrator: Any, feed: Feed) -> Extremes:
@@ -90,7 +89,7 @@ def _collect(proceed: Any, calibrator: Any, data_reader: Any) -> None:
         is_new = name not in ranges or name in still_empty
         ranges[name] = found if is_new else _merged(calibrator, ranges[name], found)
         still_empty.discard(name)
-    module = probing.upstream("quantization.calibrate")
+    module = seams.upstream("quantization.calibrate")
     calibrator.calibrate_tensors_range = module.TensorsData(module.CalibrationMethod.MinMax, ranges)
 
 
@@ -100,11 +99,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.static(source, feeds, extra_options={"CalibMaxIntermediateOutputs": 2}))
 
 
-FIX = Fix(
+MINMAX_FOLD = Fix(
     name="minmax-fold",
-    kind=Kind.CORRECTNESS,
     fault="MinMax calibration folds its samples wrongly: it forgets some, or lets an empty tensor spoil the mean.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Patch(seams.MINMAX_COLLECT, _collect, replaces=True),),
     relies_on=(seams.CALIBRATION,),

@@ -14,9 +14,8 @@ from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.opening import reloaded
 from ortquant_fixes.graph import weights
 from ortquant_fixes.graph.edit import copy_of
-from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.patching.fix import Fix, Patch
 from ortquant_fixes.patching.selection import bind
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
 def _hand_over_copies(proceed: Any, *args: Any, **kwargs: Any) -> Any:
@@ -43,16 +42,14 @@ def _probe() -> bool:
     source = probing.model("g (float[1, 32] x) => (float[1, 32] y) { y = MatMul(x, w) }", w=(32, 32))
     given, options = copy_of(source), {"WeightSymmetric": True}
     with probing.saved(source) as (_, output):
-        probing.upstream().quantize_dynamic(given, output, extra_options=options)
+        seams.upstream().quantize_dynamic(given, output, extra_options=options)
     return given != source or len(options) > 1
 
 
 _COPIES = tuple(Patch(target, _hand_over_copies) for target in seams.ENTRY_POINTS)
-FIX = Fix(
+CALLERS_OBJECTS = Fix(
     name="callers-objects",
-    kind=Kind.CORRECTNESS,
     fault="Quantization edits the caller's ModelProto and `extra_options`.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(
         *_COPIES,

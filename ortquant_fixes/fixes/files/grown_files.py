@@ -34,7 +34,7 @@ def _probe() -> bool:
     return not probing.complains(lambda: probing.preprocessed(source), "larger")
 
 
-FIX = Fix(
+GROWN_FILES = Fix(
     name="grown-files",
     kind=Kind.DIAGNOSIS,
     fault="Preprocessing stores a table that the model computed, and the file grows severalfold without a word.",

@@ -10,8 +10,7 @@ from onnx import ModelProto
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.opening import annotated
 from ortquant_fixes.graph import weights
-from ortquant_fixes.patching.fix import Fix, Kind, Patch
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.patching.fix import Fix, Patch
 from ortquant_fixes.storage.loading import read
 
 
@@ -31,15 +30,13 @@ def _probe() -> bool:
     with probing.saved(probing.model("g (float[1, 4] x) => (float[1, 4] y) { y = MatMul(x, w) }", w=(4, 4))) as paths:
         neighbour = Path(paths[0]).with_name("in-inferred.onnx")
         neighbour.touch()
-        probing.upstream().quantize_dynamic(*paths)
+        seams.upstream().quantize_dynamic(*paths)
         return not neighbour.exists()
 
 
-FIX = Fix(
+INPUT_FOLDER = Fix(
     name="input-folder",
-    kind=Kind.CORRECTNESS,
     fault="Quantization writes and deletes a file beside its input.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Patch(seams.LOAD, _load, replaces=True),),
     relies_on=(seams.QUANTIZER.only("generate_identified_filename"),),

@@ -66,7 +66,7 @@ def _probe() -> bool:
     return not probing.complains(lambda: probing.preprocessed(source, skip_optimization=True), "99")
 
 
-FIX = Fix(
+RELEASE_CHECK = Fix(
     name="release-check",
     kind=Kind.DIAGNOSIS,
     fault="A model that is too new for the installed onnxruntime fails late, under a temporary name, or not at all.",

@@ -15,8 +15,7 @@ from ortquant_fixes.fixes.hosts.job import RUNNING_JOB
 from ortquant_fixes.fixes.hosts.opening import is_path
 from ortquant_fixes.graph import weights
 from ortquant_fixes.graph.weights import Weights
-from ortquant_fixes.patching.fix import Fix, Kind, Patch
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.patching.fix import Fix, Patch
 from ortquant_fixes.storage import saving
 from ortquant_fixes.storage.loading import read
 
@@ -68,15 +67,13 @@ def _probe() -> bool:
     source = probing.model("g (float[1, 64] x) => (float[1, 64] y) { y = MatMul(x, w) }", w=(64, 64))
     with probing.saved(source) as paths:
         for _ in range(2):
-            probing.upstream().quantize_dynamic(*paths, use_external_data_format=True)
+            seams.upstream().quantize_dynamic(*paths, use_external_data_format=True)
         return os.path.getsize(f"{paths[1]}.data") > 64 * 64
 
 
-FIX = Fix(
+WHOLE_OUTPUTS = Fix(
     name="whole-outputs",
-    kind=Kind.CORRECTNESS,
     fault="Quantization writes straight into its output files, so a failure spoils them and a rerun doubles the data.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Patch(seams.SAVE, _save, replaces=True),),
     relies_on=(seams.QUANTIZER.only("_check_init"),),

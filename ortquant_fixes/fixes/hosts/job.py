@@ -87,7 +87,7 @@ def rewritten(model: ModelProto, request: Request) -> ModelProto:
 
 def _opset_that_upstream_wants(model: ModelProto, arguments: dict[str, Any]) -> int | None:
     """Its own upgrade would come after our rewrites, and is not always exact. So it is asked with an empty model."""
-    update = getattr(probing.upstream("quantization.quantize"), "update_opset_version", None)
+    update = getattr(seams.upstream("quantization.quantize"), "update_opset_version", None)
     opset = walk.default_opset(model)
     if update is None or opset is None or current().differences_in(seams.QUANTIZER.only("update_opset_version")):
         return None
@@ -160,7 +160,7 @@ def _construct_quantizer(proceed: Any, *args: Any, **kwargs: Any) -> None:
         arguments["extra_options"] = {}
     if not RUNNING_JOB.get() and model.producer_name != SUBGRAPH_PRODUCER and not saving.has_unloaded_data(model):
         # Like upstream, we edit a model that its loader has marked, and a copy of any other.
-        module = probing.upstream("quantization.base_quantizer")
+        module = seams.upstream("quantization.base_quantizer")
         if not module.model_has_infer_metadata(model):
             model = arguments["model"] = module.save_and_reload_model_with_shape_infer(copy_of(model))
         request = Request.of(mode_of(arguments.get("mode")), arguments)

@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 from onnx import ModelProto
 
-from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes import seams
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.weights import Weights, set_explicit_location
 from ortquant_fixes.storage.loading import ModelSource, load
@@ -31,7 +31,7 @@ def source_path(source: ModelSource) -> Path | None:
 def annotated(model: ModelProto) -> ModelProto:
     """What upstream's loader returns: a copy with onnx's shape inference, and a note that says so."""
     result = onnx.shape_inference.infer_shapes(model)
-    probing.upstream("quantization.quant_utils").add_infer_metadata(result)
+    seams.upstream("quantization.quant_utils").add_infer_metadata(result)
     return result
 
 

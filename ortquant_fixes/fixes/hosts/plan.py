@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from ortquant_fixes.errors import listing
-from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes import seams
 from ortquant_fixes.fixes.hosts.job import RUNNING_JOB
 from ortquant_fixes.fixes.hosts.request import Mode, Request, mode_of
 from ortquant_fixes.graph import walk, weights
@@ -131,7 +131,7 @@ class Plan:
     def operator_class(self, node: NodeProto) -> type | None:
         """The class that is registered for a node's type."""
         table = {Mode.QDQ: "QDQRegistry", Mode.DYNAMIC: "IntegerOpsRegistry"}.get(self.mode, "QLinearOpsRegistry")
-        return getattr(probing.upstream("quantization.registry"), table).get(node.op_type)  # type: ignore[no-any-return]
+        return getattr(seams.upstream("quantization.registry"), table).get(node.op_type)  # type: ignore[no-any-return]
 
     @property
     def names(self) -> Names:

@@ -10,7 +10,7 @@ from typing import Any
 
 from onnx import ModelProto, NodeProto, TensorProto
 
-from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes import seams
 from ortquant_fixes.graph import walk
 
 
@@ -43,12 +43,12 @@ _FOR_OTHER_RUNTIMES = ("DedicatedQDQPair", "AddQDQPairToWeight", "QDQKeepRemovab
 
 
 def static_op_types() -> set[str]:
-    registry = probing.upstream("quantization.registry")
+    registry = seams.upstream("quantization.registry")
     return {*registry.QLinearOpsRegistry, *getattr(registry, "QDQRegistry", ())}
 
 
 def dynamic_op_types() -> set[str]:
-    return set(probing.upstream("quantization.registry").IntegerOpsRegistry)
+    return set(seams.upstream("quantization.registry").IntegerOpsRegistry)
 
 
 def mode_of(quantization_mode: Any) -> Mode:
@@ -116,7 +116,7 @@ class Request:
         if "quant_format" not in arguments:
             mode, default = Mode.DYNAMIC, dynamic_op_types()
         else:
-            is_operators = arguments["quant_format"] is probing.upstream().QuantFormat.QOperator
+            is_operators = arguments["quant_format"] is seams.upstream().QuantFormat.QOperator
             mode, default = Mode.OPERATORS if is_operators else Mode.QDQ, static_op_types()
         request = cls.of(mode, {**arguments, "op_types_to_quantize": arguments["op_types_to_quantize"] or default})
         request.is_whole_job, request.providers = True, arguments.get("calibration_providers") or ()

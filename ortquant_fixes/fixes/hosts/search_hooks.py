@@ -16,7 +16,7 @@ from typing import Any
 
 from onnx import ModelProto
 
-from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes import seams
 from ortquant_fixes.fixes.hosts.context import bound
 from ortquant_fixes.fixes.hosts.request import static_op_types
 from ortquant_fixes.graph import walk
@@ -53,7 +53,7 @@ def _silenced() -> Iterator[None]:
 
     Swapping `sys.stdout` would silence the user's other threads too.
     """
-    module = probing.upstream("quantization.calibrate")
+    module = seams.upstream("quantization.calibrate")
     with _SILENCING:
         module.print = _print_unless_searching
         try:
@@ -107,7 +107,7 @@ def keeping_opset(is_kept: bool) -> AbstractContextManager[None]:
 
 
 def _update_opset(proceed: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    return proceed(model, probing.upstream().QuantType.QInt8) if _IS_KEPT.get() else proceed(model, *args, **kwargs)
+    return proceed(model, seams.upstream().QuantType.QInt8) if _IS_KEPT.get() else proceed(model, *args, **kwargs)
 
 
 _UPDATE = seams.seam("quant_utils", "update_opset_version", "model weight_type")

@@ -14,7 +14,7 @@ from ortquant_fixes.graph.branches import has_branch_constants, hoist_branch_con
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.opsets import fit_ir_version
 from ortquant_fixes.graph.weights import current_or_scratch
-from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.fix import Fix, Step
 from ortquant_fixes.runtime import sessions
 
 
@@ -54,9 +54,8 @@ def _probe() -> bool:
     return probing.differs(source, probing.preprocessed(source, skip_optimization=True), optimize=True)
 
 
-FIX = Fix(
+FOLDABLE_IF = Fix(
     name="foldable-if",
-    kind=Kind.CORRECTNESS,
     fault="A session fails with `HasExternalDataInMemory` when it inlines an If branch that holds a large constant.",
     releases=">=1.24,<1.28",
     probe=_probe,

@@ -15,7 +15,7 @@ from ortquant_fixes.fixes.hosts.pipeline import BEFORE, Run
 from ortquant_fixes.fixes.hosts.request import Request
 from ortquant_fixes.graph import dataflow, walk, weights
 from ortquant_fixes.graph.qdq import Pairs, keep_unfused
-from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.fix import Fix, Step
 from ortquant_fixes.runtime.release import release_is
 
 
@@ -68,9 +68,8 @@ def _probe() -> bool:
     return probing.differs(source, probing.preprocessed(source))
 
 
-FIX = Fix(
+FOLDED_PAD = Fix(
     name="folded-pad",
-    kind=Kind.CORRECTNESS,
     fault="The optimizer folds a Pad with zeros into a MaxPool, whose border then turns negative.",
     releases=">=1.20,<1.32",
     probe=_probe,

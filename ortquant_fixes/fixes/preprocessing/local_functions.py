@@ -16,7 +16,7 @@ from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.functions import called_key, called_nodes, inline_functions, local_functions
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.types import is_typed
-from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.fix import Fix, Step
 from ortquant_fixes.runtime import sessions
 
 # The domain of onnxruntime-extensions: a library for it is known to exist.
@@ -95,9 +95,8 @@ def _probe() -> bool:
     return probing.lacks(probing.preprocessed(probing.model(text, w=(4, 4)), skip_optimization=True), "MatMul")
 
 
-FIX = Fix(
+LOCAL_FUNCTIONS = Fix(
     name="local-functions",
-    kind=Kind.CORRECTNESS,
     fault="Operators inside local functions stay float without a word, and a function around a custom one has no type.",
     releases=">=1.16",
     probe=_probe,

@@ -17,7 +17,7 @@ from ortquant_fixes.fixes.hosts.request import Request
 from ortquant_fixes.graph import dataflow, walk
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.qdq import Pairs
-from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.fix import Fix, Step
 
 _CROSSED = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "MaxPool")
 _SIGNED = (TensorProto.INT8, TensorProto.INT16)
@@ -53,9 +53,8 @@ def _probe() -> bool:
     return probing.differs(source, probing.preprocessed(source))
 
 
-FIX = Fix(
+LOST_SIGN = Fix(
     name="lost-sign",
-    kind=Kind.CORRECTNESS,
     fault="The optimizer turns the negative values of an int8 tensor without a zero point into 0.",
     releases=">=1.16,<1.28",
     probe=_probe,

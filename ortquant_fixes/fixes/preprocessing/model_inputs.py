@@ -10,7 +10,7 @@ from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import remove_where
 from ortquant_fixes.graph.opsets import fit_ir_version
 from ortquant_fixes.graph.types import is_ranked
-from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.fix import Fix, Step
 
 
 def _restore(model: ModelProto, run: Run) -> ModelProto:
@@ -36,9 +36,8 @@ def _probe() -> bool:
     return probing.differs(source, probing.preprocessed(source))
 
 
-FIX = Fix(
+MODEL_INPUTS = Fix(
     name="model-inputs",
-    kind=Kind.CORRECTNESS,
     fault="An IR 3 model comes out of preprocessing invalid, or with new required inputs.",
     releases=">=1.16",
     probe=_probe,

@@ -21,7 +21,7 @@ from ortquant_fixes.fixes.hosts.shape_loop import IncompleteInferenceError
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.opsets import upgraded
-from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.fix import Fix, Step
 from ortquant_fixes.patching.selection import steps
 from ortquant_fixes.runtime import sessions
 from ortquant_fixes.runtime.optimizer import optimized
@@ -53,8 +53,8 @@ def _infer_symbolically(model: ModelProto, run: Run) -> ModelProto:
     if not weights_stay_on_disk:
         run.weights.bring_all_in(model)
     # Older releases import the class into the module, where a patcher may have replaced it.
-    kind = getattr(probing.upstream("quantization.shape_inference"), "SymbolicShapeInference", None)
-    kind = kind or probing.upstream("tools.symbolic_shape_infer").SymbolicShapeInference
+    kind = getattr(seams.upstream("quantization.shape_inference"), "SymbolicShapeInference", None)
+    kind = kind or seams.upstream("tools.symbolic_shape_infer").SymbolicShapeInference
     settings = (run.options[name] for name in ("int_max", "auto_merge", "guess_output_rank", "verbose"))
     try:
         result: ModelProto = kind.infer_shapes(model, *settings) or model
@@ -101,7 +101,7 @@ def _transform(model: ModelProto, run: Run) -> ModelProto:
             model = onnx.shape_inference.infer_shapes(model)
         except onnx.shape_inference.InferenceError as error:
             run.notes.append(f"onnx's shape inference failed: {one_line(error)}")
-    probing.upstream("quantization.shape_inference").add_pre_process_metadata(model)
+    seams.upstream("quantization.shape_inference").add_pre_process_metadata(model)
     return model
 
 
@@ -115,9 +115,8 @@ def _probe() -> bool:
     return not any("Mystery" in str(each.message) for each in caught)
 
 
-FIX = Fix(
+PREPROCESS_STAGES = Fix(
     name="preprocess-stages",
-    kind=Kind.CORRECTNESS,
     fault="Between its stages, preprocessing loses external weights, the optimizer's work or its failure.",
     releases=">=1.16",
     probe=_probe,

@@ -10,7 +10,7 @@ from ortquant_fixes.fixes.hosts.pipeline import BEFORE, Run
 from ortquant_fixes.fixes.hosts.request import Request
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.names import separate_node_names
-from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.fix import Fix, Step
 
 
 def _separate(model: ModelProto, request: Request) -> bool:
@@ -31,9 +31,8 @@ def _probe() -> bool:
     return probing.differs(source, probing.preprocessed(twins))
 
 
-FIX = Fix(
+REPEATED_NODE_NAMES = Fix(
     name="repeated-node-names",
-    kind=Kind.CORRECTNESS,
     fault="Two nodes of one name stop the optimizer and calibration.",
     releases=">=1.16",
     probe=_probe,

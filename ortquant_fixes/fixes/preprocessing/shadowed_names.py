@@ -14,7 +14,7 @@ from ortquant_fixes.fixes.hosts.pipeline import AFTER, Run
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import remove_named
 from ortquant_fixes.graph.names import separate_scopes
-from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.fix import Fix, Step
 
 _CAST_PREFIXES = ("InsertedPrecisionFreeCast_", "InsertedCast_")
 
@@ -63,9 +63,8 @@ def _probe() -> bool:
     return probing.differs(source, probing.preprocessed(source))
 
 
-FIX = Fix(
+SHADOWED_NAMES = Fix(
     name="shadowed-names",
-    kind=Kind.CORRECTNESS,
     fault="Preprocessing makes a float16 model with subgraphs invalid, by using a name twice.",
     releases=">=1.16",
     probe=_probe,

@@ -9,7 +9,7 @@ from ortquant_fixes.fixes.hosts.job import REWRITE
 from ortquant_fixes.fixes.hosts.pipeline import BEFORE, Run
 from ortquant_fixes.fixes.hosts.request import Request
 from ortquant_fixes.graph.order import sort_nodes
-from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.fix import Fix, Step
 
 
 def _sort(model: ModelProto, _context: Run | Request) -> bool:
@@ -21,9 +21,8 @@ def _probe() -> bool:
     return probing.differs(source, probing.preprocessed(source, skip_optimization=True))
 
 
-FIX = Fix(
+UNSORTED_NODES = Fix(
     name="unsorted-nodes",
-    kind=Kind.CORRECTNESS,
     fault="A model whose nodes are out of order comes out invalid, or partly float.",
     releases=">=1.16",
     probe=_probe,

@@ -55,7 +55,7 @@ def _probe() -> bool:
     )
 
 
-FIX = Fix(
+VERIFICATION = Fix(
     name="verification",
     kind=Kind.DIAGNOSIS,
     fault="A model with wrong types or an invalid node is passed on in silence.",

@@ -11,14 +11,14 @@ from ortquant_fixes.fixes.hosts.shape_view import method
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.constants import constant_tensor
 from ortquant_fixes.graph.weights import is_external
-from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.patching.fix import Fix, Patch
 from ortquant_fixes.patching.runner import log_change
 
 
 def _infer_constant(proceed: Any, inference: Any, node: NodeProto) -> None:
     tensor = constant_tensor(node)
     if node.attribute[0].name != "value":
-        log_change(FIX, [walk.describe(node)])
+        log_change(CONSTANT_ATTRIBUTES, [walk.describe(node)])
     if node.attribute[0].name == "sparse_value":  # onnxruntime takes it for a sparse tensor, against this annotation.
         node.attribute[0].CopyFrom(helper.make_attribute("value", tensor))
     inference.known_vi_[tensor.name].type.CopyFrom(helper.make_tensor_type_proto(tensor.data_type, tensor.dims))
@@ -31,9 +31,8 @@ def _probe() -> bool:
     return probing.inferred(probing.model(text))["y"] != [2, 3]
 
 
-FIX = Fix(
+CONSTANT_ATTRIBUTES = Fix(
     name="constant-attributes",
-    kind=Kind.CORRECTNESS,
     fault="Shape inference crashes on a Constant unless its attribute is `value`.",
     releases=">=1.16",
     probe=_probe,

@@ -15,7 +15,7 @@ from ortquant_fixes.fixes.hosts.shape_view import View, method
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.types import dims_of, is_typed
-from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.patching.fix import Fix, Patch
 
 
 def _element(kind: TypeProto) -> TypeProto:
@@ -121,9 +121,8 @@ def _probe() -> bool:
     return probing.inferred(probing.model(text))["t"] is not None
 
 
-FIX = Fix(
+CONTROL_FLOW_SHAPES = Fix(
     name="control-flow-shapes",
-    kind=Kind.CORRECTNESS,
     fault="If takes the rank of one branch, and Loop the shapes of its first two rounds, for all.",
     releases=">=1.16",
     probe=_probe,

@@ -9,7 +9,7 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.shape_view import View, method
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.types import Dim, dims_of, is_ranked
-from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.patching.fix import Fix, Patch
 
 _FRESH_SYMBOL = re.compile(r"\w+_\d+_o\d+__d\d+")
 
@@ -43,9 +43,8 @@ def _probe() -> bool:
     return probing.inferred(probing.model(text))["y"] != [2, 3]
 
 
-FIX = Fix(
+DECLARED_OUTPUTS = Fix(
     name="declared-outputs",
-    kind=Kind.CORRECTNESS,
     fault="Shape inference erases the sizes that a model declares for its outputs.",
     releases=">=1.16",
     probe=_probe,

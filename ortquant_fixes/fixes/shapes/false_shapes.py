@@ -19,7 +19,7 @@ from ortquant_fixes.fixes.shapes import oracles, slices
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.functions import called_key, local_functions
 from ortquant_fixes.graph.types import dims_of, is_typed
-from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.fix import Fix, Step
 
 _RULE_DOMAINS = ("ai.onnx", "com.microsoft", "com.ms.", "org.pytorch")
 _INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64)
@@ -210,9 +210,8 @@ def _probe() -> bool:
     return probing.inferred(probing.model(text, opset=18))["y"] != [4]
 
 
-FIX = Fix(
+FALSE_SHAPES = Fix(
     name="false-shapes",
-    kind=Kind.CORRECTNESS,
     fault="Rules state false shapes or types: Resize, Split, Squeeze, Reshape, Slice, GatherND, reductions and others.",
     releases=">=1.16",
     probe=_probe,

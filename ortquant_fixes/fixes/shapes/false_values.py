@@ -22,7 +22,7 @@ from ortquant_fixes.fixes.hosts.shape_view import MOST_VALUES, View, is_number
 from ortquant_fixes.fixes.shapes import slices
 from ortquant_fixes.fixes.shapes.sampling import same
 from ortquant_fixes.graph import walk
-from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.fix import Fix, Step
 
 
 class _UnknownError(Exception):
@@ -154,9 +154,8 @@ def _probe() -> bool:
     return probing.inferred(probing.model(text))["y"] != [1, 1, 6, 6]
 
 
-FIX = Fix(
+FALSE_VALUES = Fix(
     name="false-values",
-    kind=Kind.CORRECTNESS,
     fault="Values that shapes are computed from are tracked wrongly: floats cut to integers, symbols taken as unequal.",
     releases=">=1.16",
     probe=_probe,

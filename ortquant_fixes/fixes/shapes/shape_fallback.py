@@ -19,7 +19,7 @@ from ortquant_fixes.fixes.shapes import oracles, ranks
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.functions import called_key, inline_functions, local_functions
 from ortquant_fixes.graph.types import dims_of, is_ranked, is_typed
-from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
+from ortquant_fixes.patching.fix import Fix, Patch, Step
 
 Opinion = dict[str, TypeProto]  # What one source says of a node's outputs.
 
@@ -140,9 +140,8 @@ def _probe() -> bool:
     return probing.inferred(probing.model(text, opset=18))["t"] != ["N", 1]
 
 
-FIX = Fix(
+SHAPE_FALLBACK = Fix(
     name="shape-fallback",
-    kind=Kind.CORRECTNESS,
     fault="Shape inference crashes or gives up at a rule that fails or is missing, or where two symbols meet.",
     releases=">=1.16",
     probe=_probe,

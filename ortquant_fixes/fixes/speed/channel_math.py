@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto
 
-from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes import seams
 from ortquant_fixes.patching.originals import own_function
 
 _TYPES = (TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16)
 
 
 def _utils() -> Any:
-    return probing.upstream("quantization.quant_utils")
+    return seams.upstream("quantization.quant_utils")
 
 
 def applies(weight: TensorProto, element_type: int) -> bool:

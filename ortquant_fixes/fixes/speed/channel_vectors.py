@@ -15,7 +15,6 @@ from ortquant_fixes.fixes.hosts.context import swapped
 from ortquant_fixes.fixes.speed import channel_math
 from ortquant_fixes.graph.weights import to_array
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
 def _can_vectorize(quantizer: Any, weight: TensorProto | None, element_type: int) -> bool:
@@ -26,7 +25,7 @@ def _can_vectorize(quantizer: Any, weight: TensorProto | None, element_type: int
 
 def _initializer_parameters(proceed: Any, quantizer: Any) -> Any:
     """Compute the scales of the per-channel weights here, and show upstream only the remaining tensors."""
-    params_class = probing.upstream("quantization.base_quantizer").QuantizationParams
+    params_class = seams.upstream("quantization.base_quantizer").QuantizationParams
     all_tensors, element_type = quantizer.tensors_to_quantize, quantizer.weight_qType
     done = {}
     for name, info in all_tensors.items():
@@ -121,11 +120,10 @@ _PER_CHANNEL = (
     "weight_name weight_qType channel_axis reduce_range keep_float_weight",
 )
 _INITIALIZER = ("quantize_onnx_initializer", "weight quant_type zero_point scale axis quant_weight_name")
-FIX = Fix(
+CHANNEL_VECTORS = Fix(
     name="channel-vectors",
     kind=Kind.SPEED,
     fault="Per-channel weights are quantized in a Python loop over the channels.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(
         Patch(seams.base(*_PER_CHANNEL), _quantize_weight, replaces=True),

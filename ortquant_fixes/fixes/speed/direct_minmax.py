@@ -25,7 +25,6 @@ from ortquant_fixes.graph.exposing import expose, expose_in_sequences
 from ortquant_fixes.graph.types import Dim, dims_of
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 # The most values, over all calibrated tensors, that one sample may bring into memory: 32 MiB of float32.
 _MOST_ELEMENTS = 2**23
@@ -156,11 +155,10 @@ def _probe() -> bool:
     return probing.calls(lambda: probing.static(source), "make_node") > written
 
 
-FIX = Fix(
+DIRECT_MINMAX = Fix(
     name="direct-minmax",
     kind=Kind.SPEED,
     fault="MinMax calibration runs four more nodes for each tensor, however small.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(
         Step(MINMAX_SHORTCUT, _shortcut),

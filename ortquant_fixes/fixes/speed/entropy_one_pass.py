@@ -12,12 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes import seams
 from ortquant_fixes.fixes.hosts.first_pass import FIRST_PASS, TensorSummary
 from ortquant_fixes.fixes.hosts.job import JOB, job_of
 from ortquant_fixes.fixes.speed.percentile_tail import counts_every_value
 from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
 class _AnyCountsWillDo(TensorSummary):
@@ -32,14 +31,13 @@ def _choose(calibrator: Any) -> type[TensorSummary] | None:
 
 
 def _probe() -> bool:
-    return counts_every_value(probing.upstream().CalibrationMethod.Entropy)
+    return counts_every_value(seams.upstream().CalibrationMethod.Entropy)
 
 
-FIX = Fix(
+ENTROPY_ONE_PASS = Fix(
     name="entropy-one-pass",
     kind=Kind.SPEED,
     fault="With its default bins, Entropy calibration counts every value for a search that has one candidate.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(
         JOB,

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
 def _quantized_counts(window: NDArray[Any], occupied: NDArray[Any], levels: int) -> NDArray[Any]:
@@ -36,7 +35,7 @@ def _threshold(proceed: Any, collector: Any, histogram: Any, num_quantized_bins:
     counts, edges, lowest, highest = histogram[:4]
     if counts.size < num_quantized_bins:
         return proceed(collector, histogram, num_quantized_bins)
-    module = probing.upstream("quantization.calibrate")
+    module = seams.upstream("quantization.calibrate")
     middle = counts.size // 2
     windows = [
         (middle - half, min(middle + half + 1, counts.size)) for half in range(num_quantized_bins // 2, middle + 1)
@@ -56,15 +55,14 @@ def _threshold(proceed: Any, collector: Any, histogram: Any, num_quantized_bins:
 
 def _probe() -> bool:
     source = probing.model("g (float[2, 4] x) => (float[2, 4] y) { y = MatMul(x, w) }", w=(4, 4))
-    method = probing.upstream().CalibrationMethod.Entropy
+    method = seams.upstream().CalibrationMethod.Entropy
     return probing.calls(lambda: probing.static(source, calibrate_method=method), "sum") > 256
 
 
-FIX = Fix(
+ENTROPY_SEARCH = Fix(
     name="entropy-search",
     kind=Kind.SPEED,
     fault="Entropy calibration sums bins in Python, for each candidate of each tensor.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(
         Patch(

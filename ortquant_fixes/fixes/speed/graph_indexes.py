@@ -15,7 +15,6 @@ from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.context import bound, swapped
 from ortquant_fixes.fixes.speed.indexed_model import IndexedModel, Indexes
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 _NAME_LISTS = ("nodes_to_quantize", "nodes_to_exclude")
 # The indexes of the quantizer at work and, if that is a subgraph's, of the quantizers around it.
@@ -58,11 +57,10 @@ def _probe() -> bool:
     return probing.calls(lambda: probing.static(source), "replace_node_input") > 40 * 10
 
 
-FIX = Fix(
+GRAPH_INDEXES = Fix(
     name="graph-indexes",
     kind=Kind.SPEED,
     fault="Each lookup of a node or initializer scans them all.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(
         *(Patch(target, _with_indexes) for target in (*seams.QUANTIZE_MODEL, seams.ADJUST_RANGES)),

@@ -18,7 +18,6 @@ from ortquant_fixes.fixes.hosts.binning import histogram
 from ortquant_fixes.fixes.hosts.first_pass import FIRST_PASS, TensorSummary
 from ortquant_fixes.fixes.hosts.job import JOB, job_of
 from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 # At the default percentile this is enough for 400 million values of a tensor. Beyond that, the second pass runs.
 _TAIL_LENGTH = 4096
@@ -122,14 +121,13 @@ def counts_every_value(method: Any) -> bool:
 
 
 def _probe() -> bool:
-    return counts_every_value(probing.upstream().CalibrationMethod.Percentile)
+    return counts_every_value(seams.upstream().CalibrationMethod.Percentile)
 
 
-FIX = Fix(
+PERCENTILE_TAIL = Fix(
     name="percentile-tail",
     kind=Kind.SPEED,
     fault="Percentile calibration sorts every value into a histogram, of which only the end matters.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(
         JOB,

@@ -21,7 +21,7 @@ def _probe() -> bool:
     return probing.calls(lambda: probing.preprocessed(source), onnx.numpy_helper.to_array.__name__) > 0
 
 
-FIX = Fix(
+PREPROCESS_WEIGHTS = Fix(
     name="preprocess-weights",
     kind=Kind.SPEED,
     fault="Shape inference copies and decodes weights that it has no use for.",

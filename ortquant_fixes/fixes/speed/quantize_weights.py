@@ -19,7 +19,6 @@ from ortquant_fixes.graph import weights
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.types import FLOAT_TYPES
 from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
 def _may_stay_on_disk(request: Request) -> bool:
@@ -63,11 +62,10 @@ def _probe() -> bool:
     return probing.calls(lambda: probing.dynamic(source), "load_model") > 2
 
 
-FIX = Fix(
+QUANTIZE_WEIGHTS = Fix(
     name="quantize-weights",
     kind=Kind.SPEED,
     fault="Quantization saves and loads all weights again at each stage.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(
         Step(WEIGHTS_STAY_ON_DISK, _may_stay_on_disk),

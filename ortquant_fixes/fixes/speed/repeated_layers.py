@@ -68,7 +68,7 @@ def _probe() -> bool:
     return probing.calls(lambda: probing.inferred(source), "_infer_MatMul") > 1
 
 
-FIX = Fix(
+REPEATED_LAYERS = Fix(
     name="repeated-layers",
     kind=Kind.SPEED,
     fault="Shape inference works out each repetition of a layer anew.",

@@ -13,7 +13,6 @@ import onnxruntime
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.calibration import SESSION_OPTIONS
 from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 _FILE_ORDER = onnxruntime.ExecutionOrder.PRIORITY_BASED
 
@@ -28,15 +27,14 @@ def _free_early(settings: Any) -> bool:
 def _probe() -> bool:
     source = probing.model("g (float[2, 4] x) => (float[2, 4] y) { y = MatMul(x, w) }", w=(4, 4))
     with probing.saved(source) as (path, augmented):
-        calibrator = probing.upstream().create_calibrator(path, augmented_model_path=augmented)
+        calibrator = seams.upstream().create_calibrator(path, augmented_model_path=augmented)
     return bool(calibrator.infer_session.get_session_options().execution_order != _FILE_ORDER)
 
 
-FIX = Fix(
+RUN_ORDER = Fix(
     name="run-order",
     kind=Kind.SPEED,
     fault="MinMax calibration computes all of a sample's activations before it reduces and frees any.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(SESSION_OPTIONS, _free_early),),
     relies_on=(seams.CALIBRATION,),

@@ -67,7 +67,7 @@ def _probe() -> bool:
     return probing.calls(lambda: probing.inferred(source), "index") > 0
 
 
-FIX = Fix(
+SHAPE_LOOKUPS = Fix(
     name="shape-lookups",
     kind=Kind.SPEED,
     fault="Each new symbol costs a scan of the whole graph, and each node a call into onnx.",

@@ -14,7 +14,6 @@ from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.speed.channel_math import subtracts_in_float32
 from ortquant_fixes.graph import weights
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 _FLOAT32 = np.dtype(np.float32)
 # Flat and non-finite ranges, on which releases differ, are left to upstream.
@@ -52,17 +51,16 @@ def _weight_values(proceed: Any, initializer: TensorProto) -> Any:
 
 
 def _probe() -> bool:
-    utils, bounds = probing.upstream("quantization.quant_utils"), np.array([[-1], [2]], np.float32)
+    utils, bounds = seams.upstream("quantization.quant_utils"), np.array([[-1], [2]], np.float32)
     limits = np.array(0, np.uint8), np.array(255, np.uint8)
     subtracts_in_float32()  # Its first call runs upstream's function, which must not be counted.
     return probing.calls(lambda: utils.compute_scale_zp(*bounds, *limits), "array") > 2
 
 
-FIX = Fix(
+SINGLE_NUMBERS = Fix(
     name="single-numbers",
     kind=Kind.SPEED,
     fault="Each scale takes some twenty numpy calls on single numbers.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(
         Patch(seams.SCALE, _scale_and_zero_point, replaces=True),

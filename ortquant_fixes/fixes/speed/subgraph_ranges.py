@@ -12,7 +12,6 @@ from onnx import GraphProto
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.graph import walk
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
 def _quantize_subgraph(proceed: Any, quantizer: Any, subgraph: GraphProto, graph_key: str) -> Any:
@@ -44,11 +43,10 @@ def _probe() -> bool:
     return scales(True) > 2 * scales(False)
 
 
-FIX = Fix(
+SUBGRAPH_RANGES = Fix(
     name="subgraph-ranges",
     kind=Kind.SPEED,
     fault="For each subgraph, the scale of every tensor of the model is computed again.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Patch(seams.operators("quantize_subgraph", "subgraph graph_key"), _quantize_subgraph),),
     relies_on=(seams.QUANTIZER,),

@@ -8,7 +8,7 @@ from onnxruntime import quantization
 from support import assert_close, dense, needs_quantizer, refuses, upstream
 
 import ortquant_fixes
-from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes import probing, seams
 
 pytestmark = needs_quantizer
 NAN, EMPTY = np.full((1, 4), np.nan, "f"), np.zeros((0, 4), "f")
@@ -110,7 +110,7 @@ def test_an_error_of_the_reader_is_not_blamed_on_a_sample():
 
 
 def test_names_that_calibration_would_generate_are_avoided_also_under_a_patcher(monkeypatch):
-    kind = probing.upstream("quantization.calibrate").MinMaxCalibrater
+    kind = seams.upstream("quantization.calibrate").MinMaxCalibrater
     original = kind.compute_data
     monkeypatch.setattr(kind, "compute_data", lambda self: original(self))
     text = "g (float[N, 4] x) => (float[N, 4] y) { x_ReduceMin = MatMul(x, w)  y = Tanh(x_ReduceMin) }"

@@ -9,7 +9,7 @@ import pytest
 from onnxruntime import quantization
 from support import assert_close, dense, files, needs_quantizer, posix, refuses, upstream, warns
 
-from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.graph import weights
 from ortquant_fixes.storage import saving
 
@@ -17,7 +17,7 @@ WIDTH = 40
 
 
 def preprocess(source, output, external=False, **options):
-    tool = probing.upstream("quantization.shape_inference").quant_pre_process
+    tool = seams.upstream("quantization.shape_inference").quant_pre_process
     tool(source, output, save_as_external_data=external, **{"all_tensors_to_one_file": True, **options})
 
 
@@ -213,7 +213,7 @@ def test_a_model_whose_data_the_caller_has_not_loaded_is_saved_as_upstream_saves
         model = onnx.load("in.onnx", load_external_data=False)
         model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(1024, "f"), "added"))
         Path(folder).mkdir()
-        wrapper = probing.upstream("quantization.onnx_model").ONNXModel(model)
+        wrapper = seams.upstream("quantization.onnx_model").ONNXModel(model)
         wrapper.save_model_to_file(f"{folder}/out.onnx", use_external_data_format=external)
         return {Path(path).name: content for path, content in files(folder).items()}
 

@@ -9,7 +9,7 @@ from onnx import helper
 from support import assert_close, assert_parity, dense, files, needs_quantizer, no_warning, op_types, refuses, warns
 
 import ortquant_fixes
-from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.files import release_check
 from ortquant_fixes.fixes.hosts import pipeline
 from ortquant_fixes.fixes.preprocessing import foldable_if, preprocess_stages, verification
@@ -21,7 +21,7 @@ NOTHING = {"skip_optimization": True, "skip_onnx_shape": True, "skip_symbolic_sh
 
 
 def preprocess(*arguments, **options):
-    probing.upstream("quantization.shape_inference").quant_pre_process(*arguments, **options)
+    seams.upstream("quantization.shape_inference").quant_pre_process(*arguments, **options)
 
 
 @pytest.fixture
@@ -262,7 +262,7 @@ def test_a_session_that_only_loads_neither_packs_weights_nor_logs():
 @needs_quantizer
 @pytest.mark.parametrize("is_patched", [False, True], ids=["ours", "around-a-patcher"])
 def test_upstreams_loaders_and_saver_touch_only_their_output(is_patched, monkeypatch):
-    tools, saver = (probing.upstream(f"quantization.{name}") for name in ("quant_utils", "onnx_model"))
+    tools, saver = (seams.upstream(f"quantization.{name}") for name in ("quant_utils", "onnx_model"))
     if is_patched:
         for module, name in (
             (tools, "generate_identified_filename"),

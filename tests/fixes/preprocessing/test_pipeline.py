@@ -6,7 +6,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 from support import assert_close, dense, files, no_warning, op_types, refuses, run, warns
 
-from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.opsets import upgraded
 
@@ -17,7 +17,7 @@ every_skip = pytest.mark.parametrize(
 
 
 def preprocess(*arguments, **options):
-    probing.upstream("quantization.shape_inference").quant_pre_process(*arguments, **options)
+    seams.upstream("quantization.shape_inference").quant_pre_process(*arguments, **options)
 
 
 @every_skip

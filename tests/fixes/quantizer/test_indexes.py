@@ -7,7 +7,7 @@ import pytest
 from onnx import helper, numpy_helper
 from support import assert_parity, needs_quantizer
 
-from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.speed import direct_minmax, graph_indexes
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of
@@ -60,7 +60,7 @@ def test_the_indexed_model_is_upstreams(edit):
         text = "g (float[2] x, float[2] w) => (float[2] y) { a = Add(x, w)  y = Sum(a, x, v) }"
         source = probing.model(text, w=(2,), v=(2,), unread=(2,))
         source.graph.node[0].name, source.graph.node[1].name = "A", "Y"
-        model = probing.upstream("quantization.onnx_model").ONNXModel(source)
+        model = seams.upstream("quantization.onnx_model").ONNXModel(source)
         added = [helper.make_node("Neg", [], [], "added")]
         return SimpleNamespace(model=model, new_nodes=added, nodes_to_quantize=["A"], nodes_to_exclude=None)
 
@@ -78,7 +78,7 @@ def test_find_by_name_scans_only_lists_that_have_no_index():
         lists = (quantizer.model.initializer(), quantizer.new_nodes, [NEW])
         return [graph_indexes._find_by_name(lambda name, items: (name, len(items)), "new", items) for items in lists]
 
-    model = probing.upstream("quantization.onnx_model").ONNXModel(probing.model("g () => () {}", new=np.float32([1])))
+    model = seams.upstream("quantization.onnx_model").ONNXModel(probing.model("g () => () {}", new=np.float32([1])))
     quantizer = SimpleNamespace(model=model, new_nodes=[], nodes_to_quantize=None, nodes_to_exclude=["a"])
     assert graph_indexes._with_indexes(look, quantizer) == [NEW, None, ("new", 1)]
 

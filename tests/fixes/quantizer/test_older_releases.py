@@ -10,7 +10,7 @@ from onnxruntime.quantization import QuantType
 from packaging.specifiers import SpecifierSet
 from support import assert_close, needs_quantizer, op_types, warns
 
-from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.calibration import calibration_graph
 from ortquant_fixes.fixes.hosts import planner
 from ortquant_fixes.fixes.hosts.request import Mode
@@ -213,7 +213,7 @@ def test_an_old_release_calibrates_an_empty_tensor(monkeypatch):
     pretend(monkeypatch, calibration_graph, "1.20")
     source = probing.model("g (float[N, 2] x) => (float[N, 2] y) { y = Neg(x) }")
     with probing.saved(source) as (path, augmented):
-        probing.upstream().create_calibrator(path, ["Neg"], augmented_model_path=augmented)
+        seams.upstream().create_calibrator(path, ["Neg"], augmented_model_path=augmented)
         result = onnx.load(augmented)
 
     def extremes(values):

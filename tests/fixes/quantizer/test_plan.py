@@ -7,7 +7,7 @@ from support import dense, needs_quantizer, op_types, warns
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts import job, planner
-from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.fix import Fix, Step
 from ortquant_fixes.patching.selection import Selection, entering
 from ortquant_fixes.runtime import release
 
@@ -15,7 +15,7 @@ pytestmark = needs_quantizer
 
 
 def with_steps(*steps):
-    fix = Fix("test", Kind.CORRECTNESS, "", "", bool, tuple(Step(stage, run) for stage, run in steps))
+    fix = Fix("test", "", bool, tuple(Step(stage, run) for stage, run in steps), releases="")
     return entering(selection=Selection([fix], release.version()))
 
 

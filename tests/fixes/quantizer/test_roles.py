@@ -9,7 +9,7 @@ import ortquant_fixes
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts import planner, roles
 from ortquant_fixes.fixes.hosts.request import Mode, NameList, Request
-from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.fix import Fix, Step
 from ortquant_fixes.patching.selection import Selection, entering
 
 pytest.importorskip("onnxruntime", minversion="1.18")  # The cases below name types that earlier releases lack.
@@ -36,7 +36,7 @@ def roles_of(node, mode, **options):
         text = " ".join(f"{r.form.name.lower()}{'' if r.axis is None else r.axis}" if r else "-" for r in words)
         found.append((text, roles.has_own_output_scale(plan, only)))
 
-    spy = Fix("spy", Kind.CORRECTNESS, "", "", bool, (Step(planner.PLAN, look),))
+    spy = Fix("spy", "", bool, (Step(planner.PLAN, look),), releases="")
     with entering(selection=Selection([spy], probing.onnxruntime.__version__)):
         MODES[mode](model(node), **options)
     return found[0]

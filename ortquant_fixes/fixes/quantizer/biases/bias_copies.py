@@ -22,9 +22,9 @@ from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.fixes.hosts.roles import Form, Use, Uses, shared_initializers
 from ortquant_fixes.graph.names import Names
-from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
+from ortquant_fixes.patching.fix import Fix, Patch, Step
 from ortquant_fixes.patching.runner import log_change
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES, release_is
+from ortquant_fixes.runtime.release import release_is
 
 NameGenerator = Callable[[str, Container[str]], str]
 _COPIES_BY_ITSELF = ">=1.20.1"
@@ -122,7 +122,7 @@ def _name_copy(proceed: Any, quantizer: Any, initializer: TensorProto) -> Any:
     name = _namer(quantizer, Names.of_values(quantizer.model.graph()))(initializer.name)
     copy = proceed(quantizer, initializer)
     if copy.name != name:
-        log_change(FIX, [f"the copy of {initializer.name!r}"])
+        log_change(BIAS_COPIES, [f"the copy of {initializer.name!r}"])
         copy.name = quantizer.model.initializer()[-1].name = name
     return copy
 
@@ -135,11 +135,9 @@ def _probe() -> bool:
 
 
 _NAME_COPY = Patch(seams.qdq("_dup_initializer", "initializer"), _name_copy, _COPIES_BY_ITSELF)
-FIX = Fix(
+BIAS_COPIES = Fix(
     name="bias-copies",
-    kind=Kind.CORRECTNESS,
     fault="The users of a shared bias get one scale, or a copy whose name the model already has.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(
         Step(PLAN, _copy_biases),

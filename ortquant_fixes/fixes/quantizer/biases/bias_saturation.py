@@ -11,9 +11,9 @@ from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.fixes.quantizer.biases.int32_biases import INT32_MAX, Biased, Biases, repairing
 from ortquant_fixes.graph import weights
-from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.patching.fix import Fix, Patch
 from ortquant_fixes.patching.runner import log_change
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES, release_is
+from ortquant_fixes.runtime.release import release_is
 
 # Half of int32, as the kernel adds the products to the bias in the same accumulator.
 _ROOM = 2**30
@@ -55,7 +55,7 @@ def _fit_biases(plan: Plan, biases: Biases) -> None:
         is_suspect = plan.mode is Mode.OPERATORS or biases.scale(use).dtype == np.float16
         if not widened.isdisjoint(use[:2]) or (is_suspect and biases.is_stale(use)):
             biases.requantize(use)
-            log_change(FIX, [f"bias {plan.plain(use.bias)!r}"])
+            log_change(BIAS_SATURATION, [f"bias {plan.plain(use.bias)!r}"])
 
 
 def _let_upstream_widen(
@@ -73,11 +73,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.operators(source))
 
 
-FIX = Fix(
+BIAS_SATURATION = Fix(
     name="bias-saturation",
-    kind=Kind.CORRECTNESS,
     fault="With tiny weights a bias overflows int32, and the layer loses it.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(
         *repairing(_fit_biases),

@@ -7,8 +7,7 @@ from onnx import ModelProto
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.job import REWRITE
 from ortquant_fixes.fixes.hosts.request import Mode, Request
-from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.patching.fix import Fix, Step
 
 
 def _drop(model: ModelProto, request: Request) -> bool:
@@ -25,11 +24,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.dynamic(source))
 
 
-FIX = Fix(
+EMPTY_BIAS = Fix(
     name="empty-bias",
-    kind=Kind.CORRECTNESS,
     fault="A Conv or Gemm whose bias has an empty name crashes the quantizer, or comes out invalid.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(REWRITE, _drop),),
 )

@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 from onnx import GraphProto, NodeProto, helper
 
-from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import FINISH
 from ortquant_fixes.fixes.hosts.request import Mode
@@ -21,7 +21,7 @@ from ortquant_fixes.graph import walk, weights
 from ortquant_fixes.graph.edit import remove_named, remove_where, replace_own_nodes
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.qdq import Pairs
-from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.fix import Fix, Step
 from ortquant_fixes.runtime.release import release_is
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
@@ -87,16 +87,15 @@ def _separate_biases(plan: Plan) -> None:
 def _probe() -> bool:
     text = "g (float[1, 1, 2, 2] x) => (float[1, 1, 2, 2] y) { y = Conv(x, w, b) }"
     source = probing.model(text, w=np.full((1, 1, 1, 1), 1e-9, np.float32), b=np.array([3], np.float32))
-    unsigned = probing.upstream().QuantType.QUInt8  # For signed weights upstream widens the scale itself.
+    unsigned = seams.upstream().QuantType.QUInt8  # For signed weights upstream widens the scale itself.
     result = probing.static(
         source, activation_type=unsigned, weight_type=unsigned, extra_options={"QuantizeBias": False}
     )
     return probing.differs(source, result, optimize=True)
 
 
-FIX = Fix(
+SESSION_BIAS = Fix(
     name="session-bias",
-    kind=Kind.CORRECTNESS,
     fault="A default session rounds a float bias to int32 itself, and loses it if it overflows.",
     releases=">=1.21",
     probe=_probe,

@@ -11,9 +11,8 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.quantizer.biases.int32_biases import Biased, Biases, repairing
 from ortquant_fixes.graph import weights
-from ortquant_fixes.patching.fix import Fix, Kind
+from ortquant_fixes.patching.fix import Fix
 from ortquant_fixes.patching.runner import log_change
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 _STEPS = 1024  # How many steps the largest value of the bias gets. More would narrow the input's range for nothing.
 
@@ -44,7 +43,7 @@ def _keep_biases(plan: Plan, biases: Biases) -> None:
     for use in biases.uses:
         if not narrowed.isdisjoint(use[:2]):
             biases.requantize(use)
-            log_change(FIX, [f"bias {plan.plain(use.bias)!r}"])
+            log_change(VANISHING_BIAS, [f"bias {plan.plain(use.bias)!r}"])
 
 
 def _probe() -> bool:
@@ -53,11 +52,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.static(source))
 
 
-FIX = Fix(
+VANISHING_BIAS = Fix(
     name="vanishing-bias",
-    kind=Kind.CORRECTNESS,
     fault="A bias rounds to nothing where the input or the weight is all zeros.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=repairing(_keep_biases),
 )

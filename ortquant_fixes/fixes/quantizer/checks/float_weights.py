@@ -16,7 +16,6 @@ from ortquant_fixes.graph.layers import file_size, stored_tensors, weight_sizes
 from ortquant_fixes.graph.snapshot import is_preprocessed
 from ortquant_fixes.graph.types import FLOAT_TYPES
 from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 _UNQUANTIZED_TYPES: dict[int, str] = {TensorProto.BFLOAT16: "bfloat16", TensorProto.DOUBLE: "float64"}
 _TYPES = (*FLOAT_TYPES, *_UNQUANTIZED_TYPES)
@@ -31,7 +30,7 @@ class _Before(NamedTuple):
 
 def _measure(plan: Plan) -> None:
     floats = weight_sizes(plan.graph, _TYPES).total()
-    plan.state[FIX.name] = _Before(floats, is_preprocessed(plan.model))
+    plan.state[FLOAT_WEIGHTS.name] = _Before(floats, is_preprocessed(plan.model))
 
 
 def _advice(plan: Plan, node: NodeProto, weight: tuple[str, int], is_nested: bool) -> str | None:
@@ -42,7 +41,7 @@ def _advice(plan: Plan, node: NodeProto, weight: tuple[str, int], is_nested: boo
         return None
     if kind := _UNQUANTIZED_TYPES.get(weight[1]):
         return f"{weight[0]!r} is {kind}, which onnxruntime does not quantize, so export the model in float32"
-    may_fold = not plan.state[FIX.name].is_preprocessed
+    may_fold = not plan.state[FLOAT_WEIGHTS.name].is_preprocessed
     if op not in default:
         if op in dynamic_op_types():
             return f"{op} is quantized only by quantize_dynamic, so use that"
@@ -61,7 +60,7 @@ def _advice(plan: Plan, node: NodeProto, weight: tuple[str, int], is_nested: boo
 
 
 def _check(plan: Plan) -> None:
-    left, total = weight_sizes(plan.graph, _TYPES), plan.state[FIX.name].float_bytes
+    left, total = weight_sizes(plan.graph, _TYPES), plan.state[FLOAT_WEIGHTS.name].float_bytes
     if left.total() <= total / 2:
         return
     types = {name: tensor.data_type for name, tensor in stored_tensors(plan.graph)}
@@ -88,11 +87,10 @@ def _probe() -> bool:
     return not probing.complains(lambda: probing.dynamic(source), "GRU")
 
 
-FIX = Fix(
+FLOAT_WEIGHTS = Fix(
     name="float-weights",
     kind=Kind.DIAGNOSIS,
     fault="Most weights stay float without a word: those of a GRU, or of an operator that this mode skips.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(
         Step(PLAN, _measure),

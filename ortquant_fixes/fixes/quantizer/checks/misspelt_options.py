@@ -17,7 +17,6 @@ from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.functions import called_nodes
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.patching.selection import current
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 # Optimum and Olive pass these whether or not the release reads them, so they are no slip of the user's.
 _CLIENT_OPTIONS = frozenset({"ForceSymmetric", "MinimumRealRange", "TensorQuantOverrides", "extra.Sigmoid.nnapi"})
@@ -26,7 +25,7 @@ _CLIENT_OPTIONS = frozenset({"ForceSymmetric", "MinimumRealRange", "TensorQuantO
 @functools.cache
 def _known_options() -> frozenset[str]:
     """Each release has its own options and no list of them, so they are read from its source."""
-    folder = Path(probing.upstream().__file__).parent
+    folder = Path(seams.upstream().__file__).parent
     files = [*folder.glob("*quantize*.py"), *folder.glob("operators/*.py")]
     pattern = re.compile(r'"([A-Z][a-z]*[A-Z][A-Za-z0-9]+|extra\.[\w.]+)"')
     return frozenset(name for file in files for name in pattern.findall(file.read_text("utf-8")))
@@ -56,11 +55,10 @@ def _probe() -> bool:
     return not probing.complains(lambda: probing.dynamic(source, op_types_to_quantize=["Matmul", "MatMul"]), "Matmul")
 
 
-FIX = Fix(
+MISSPELT_OPTIONS = Fix(
     name="misspelt-options",
     kind=Kind.DIAGNOSIS,
     fault="A misspelt operator type, node name or extra option is ignored in silence.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(REWRITE, _check),),
     report="huggingface/optimum#1418",

@@ -13,7 +13,6 @@ from ortquant_fixes.fixes.hosts.planner import CHECK, PLAN, running_retry
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.qdq import HEAVY
 from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 _QUANTIZED_OP = re.compile(r"[qQ]uantize|Integer|^Q[A-Z]")
 
@@ -25,11 +24,11 @@ def _quantized_nodes(plan: Plan) -> int:
 
 
 def _count_before(plan: Plan) -> None:
-    plan.state[FIX.name] = _quantized_nodes(plan)
+    plan.state[NOTHING_QUANTIZED.name] = _quantized_nodes(plan)
 
 
 def _notice_nothing(plan: Plan) -> None:
-    if _quantized_nodes(plan) != plan.state[FIX.name] or running_retry():
+    if _quantized_nodes(plan) != plan.state[NOTHING_QUANTIZED.name] or running_retry():
         return
     if any(plan.key(node) in plan.float_nodes and node.op_type in HEAVY for node in plan.all_nodes):
         plan.note("Nothing was quantized", "the layers have to stay float")
@@ -44,11 +43,10 @@ def _probe() -> bool:
     return not probing.complains(lambda: probing.dynamic(source), "quantized")
 
 
-FIX = Fix(
+NOTHING_QUANTIZED = Fix(
     name="nothing-quantized",
     kind=Kind.DIAGNOSIS,
     fault="A run that quantizes nothing gives the float model back in silence.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(
         Step(PLAN, _count_before),

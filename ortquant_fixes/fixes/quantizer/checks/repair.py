@@ -22,7 +22,7 @@ from ortquant_fixes.accuracy.extremes import Extremes, extremes
 from ortquant_fixes.accuracy.ruin import GOOD, RUINED, Damage
 from ortquant_fixes.accuracy.sensitivity import Rounding, most_sensitive_first, roundings, sensitivities
 from ortquant_fixes.errors import OrtQuantError, collecting, listing, one_line
-from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes import seams
 from ortquant_fixes.fixes.hosts.job import Job, Retry
 from ortquant_fixes.fixes.hosts.plan import Plan, copy_of_ranges
 from ortquant_fixes.fixes.hosts.planner import quantize_again, rewritten_for
@@ -143,7 +143,7 @@ class Repair:
         arguments = better_arguments(self.request)[0]
         model = rewritten_for(arguments, first, job.model)
         if self.is_dynamic:  # The quantizer would do this anyway, and rename the layers' outputs.
-            probing.upstream("quantization.onnx_model").ONNXModel(model).replace_gemm_with_matmul()
+            seams.upstream("quantization.onnx_model").ONNXModel(model).replace_gemm_with_matmul()
         separate_scopes(model.graph)
         self.recipe = Recipe(
             model, first.given_ranges, arguments, per_channel=self.request.per_channel or "per_channel" in arguments
@@ -313,7 +313,7 @@ class Repair:
                 clipped += is_stretched
                 ends = seen.usual_range() if clips else seen.whole_range()
                 low, high = (np.array(end, helper.tensor_dtype_to_np_dtype(types[name])) for end in ends)
-                table[name] = probing.upstream("quantization.calibrate").TensorData(lowest=low, highest=high)
+                table[name] = seams.upstream("quantization.calibrate").TensorData(lowest=low, highest=high)
         return ranges, clipped
 
     def _clip_ranges(self) -> None:

@@ -29,9 +29,8 @@ from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.fixes.quantizer.checks.repair import USABLE, Repair, better_arguments, may_leave_nodes_float
 from ortquant_fixes.graph import walk, weights
 from ortquant_fixes.graph.order import sort_nodes
-from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.fix import Fix, Step
 from ortquant_fixes.runtime import sessions
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 from ortquant_fixes.runtime.server import Limits, Settings
 from ortquant_fixes.runtime.worker import WorkerError
 
@@ -182,7 +181,11 @@ def _adopt(plan: Plan, repair: Repair, damage: Damage, checker: _Checker) -> Non
     plan.note(
         f"{_describe(damage, checker)}, and is repaired to {result.damage.figure} on them",
         ". ".join(
-            [", ".join(repair.describe(result.recipe)), *costs, f"ORTQUANT_FIXES_SKIP={FIX.name} turns this off"]
+            [
+                ", ".join(repair.describe(result.recipe)),
+                *costs,
+                f"ORTQUANT_FIXES_SKIP={RUINED_RESULTS.name} turns this off",
+            ]
         ),
     )
 
@@ -221,11 +224,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.static(source), optimize=True)
 
 
-FIX = Fix(
+RUINED_RESULTS = Fix(
     name="ruined-results",
-    kind=Kind.CORRECTNESS,
     fault="With its default arguments, static quantization ruins many a model without a word.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(JOB, CHECK_INPUTS, Step(CHECK, partial(_check, True))),
     yields_to=(seams.QUANTIZER, seams.RANGE_GIVERS),

@@ -7,7 +7,6 @@ from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import CHECK
 from ortquant_fixes.graph import walk
 from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
 def _report(plan: Plan) -> None:
@@ -23,11 +22,10 @@ def _probe() -> bool:
     return not probing.complains(lambda: probing.dynamic(source), "slow")
 
 
-FIX = Fix(
+SLOW_CONVOLUTIONS = Fix(
     name="slow-convolutions",
     kind=Kind.DIAGNOSIS,
     fault="Dynamic quantization makes convolutions slower than float, without a word.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(CHECK, _report),),
 )

@@ -9,7 +9,6 @@ from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.job import REWRITE
 from ortquant_fixes.fixes.hosts.request import Mode, Request
 from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 _EIGHT_BITS = (TensorProto.INT8, TensorProto.UINT8, TensorProto.FLOAT8E4M3FN)
 _WEIGHTED = ("MatMul", "Gemm", "Conv", "Attention")
@@ -61,15 +60,14 @@ def _warn(model: ModelProto, request: Request) -> bool:
 def _probe() -> bool:
     source = probing.model("g (float[2, 4] x) => (float[2, 4] y) { y = MatMul(x, w) }", w=(4, 4))
     return not probing.complains(
-        lambda: probing.dynamic(source, weight_type=probing.upstream().QuantType.QInt16), "weight_type"
+        lambda: probing.dynamic(source, weight_type=seams.upstream().QuantType.QInt16), "weight_type"
     )
 
 
-FIX = Fix(
+UNSUPPORTED_TYPES = Fix(
     name="unsupported-types",
     kind=Kind.DIAGNOSIS,
     fault="A type that the mode cannot take gives an invalid model, or an error after all the work.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(REWRITE, _refuse),),
     relies_on=(seams.QUANTIZER,),

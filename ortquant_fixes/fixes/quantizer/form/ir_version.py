@@ -6,8 +6,7 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import FINISH
 from ortquant_fixes.graph.opsets import admit_new_types, fit_ir_version
-from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.patching.fix import Fix, Step
 
 
 def _fit(plan: Plan) -> None:
@@ -21,11 +20,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.static(source))
 
 
-FIX = Fix(
+IR_VERSION = Fix(
     name="ir-version",
-    kind=Kind.CORRECTNESS,
     fault="The IR version stays too old for the new initializers, or for their float8 or 4-bit types.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(FINISH, _fit),),
 )

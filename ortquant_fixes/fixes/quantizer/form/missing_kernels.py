@@ -8,7 +8,7 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import FINISH
 from ortquant_fixes.graph import walk
-from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.fix import Fix, Step
 from ortquant_fixes.runtime.release import release_is
 
 _DOMAIN = "com.microsoft"
@@ -40,9 +40,8 @@ def _probe() -> bool:
     return probing.differs(source, result) or probing.lacks(result, "QuantizeLinear")
 
 
-FIX = Fix(
+MISSING_KERNELS = Fix(
     name="missing-kernels",
-    kind=Kind.CORRECTNESS,
     fault="A statically quantized model of opset 23 does not load, as the release lacks its QuantizeLinear.",
     releases=">=1.23,<1.24",
     probe=_probe,

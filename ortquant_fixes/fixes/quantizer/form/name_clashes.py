@@ -28,9 +28,8 @@ from ortquant_fixes.fixes.hosts.planner import PLANNER
 from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.names import Names, rename_by_scope, rename_values
-from ortquant_fixes.patching.fix import Fix, Kind, Part, Patch
+from ortquant_fixes.patching.fix import Fix, Part, Patch
 from ortquant_fixes.patching.runner import log_change
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 # The quantizer's tables that exist before it walks the graph, and those that it fills on the way.
 _INPUT_TABLES = ("value_infos", "initializers", "quantization_params", "tensor_names", "generated_value_names")
@@ -157,7 +156,7 @@ def _unmark_values(plan: Plan, given: set[str]) -> dict[str, str]:
         for name in sorted(walk.defined_names(scope)):
             plain = plan.plain(name)
             if name not in given and (plain in theirs or plain in used or plain in around):
-                log_change(FIX, [f"the new tensor {plain!r}"])
+                log_change(NAME_CLASHES, [f"the new tensor {plain!r}"])
                 plain = names.fresh(plain)
             used.add(plain)
             renamed[name] = plain
@@ -175,7 +174,7 @@ def _unmark_nodes(plan: Plan, given: set[str]) -> None:
         for node in sorted(scope.node, key=lambda node: node.name not in given):  # The user's names are served first.
             if plain := plan.plain(node.name):
                 node.name = names.fresh(plain) if plain in used else plain
-                log_change(FIX, [walk.describe(node)] if node.name != plain else [])
+                log_change(NAME_CLASHES, [walk.describe(node)] if node.name != plain else [])
                 used.add(node.name)
 
 
@@ -234,11 +233,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.static(source))
 
 
-FIX = Fix(
+NAME_CLASHES = Fix(
     name="name-clashes",
-    kind=Kind.CORRECTNESS,
     fault="Generated tensor and node names clash with the model's own, and the result is invalid or wired wrongly.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=_marking(_all_names),
     relies_on=(seams.QUANTIZER,),

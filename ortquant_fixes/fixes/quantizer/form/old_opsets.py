@@ -12,8 +12,8 @@ from ortquant_fixes.fixes.hosts.search_hooks import KEPT_OPSET
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.opsets import upgraded
-from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES, release_is
+from ortquant_fixes.patching.fix import Fix, Step
+from ortquant_fixes.runtime.release import release_is
 
 # The first opset that has Q/DQ nodes, and the first whose Q/DQ nodes take an axis, float16 and float8.
 _QUANTIZATION, _PER_AXIS, _FLOAT16, _FLOAT8 = 10, 13, 19, 19
@@ -81,11 +81,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.static(source, per_channel=True))
 
 
-FIX = Fix(
+OLD_OPSETS = Fix(
     name="old-opsets",
-    kind=Kind.CORRECTNESS,
     fault="Per-channel and float16 nodes are written into an opset that does not have them.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(REWRITE, _upgrade), KEPT_OPSET),
 )

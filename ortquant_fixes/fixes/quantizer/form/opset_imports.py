@@ -9,8 +9,7 @@ from ortquant_fixes.fixes.hosts.job import REWRITE
 from ortquant_fixes.fixes.hosts.request import Request
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import remove_where
-from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.patching.fix import Fix, Step
 
 _ANY_OPSET = 13
 
@@ -31,11 +30,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.dynamic(source))
 
 
-FIX = Fix(
+OPSET_IMPORTS = Fix(
     name="opset-imports",
-    kind=Kind.CORRECTNESS,
     fault="A model that imports the default domain twice, or not at all, is refused.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(REWRITE, _import_once),),
     report="microsoft/onnxruntime#15563",

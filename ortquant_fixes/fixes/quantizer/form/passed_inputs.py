@@ -6,16 +6,15 @@ from typing import Any
 
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.graph.edit import copy_of
-from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.patching.fix import Fix, Patch
 from ortquant_fixes.patching.runner import log_change
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
 def _hide_passed_inputs(proceed: Any, quantizer: Any, *args: Any, **kwargs: Any) -> Any:
     graph = quantizer.model.graph()
     inputs = quantizer.model.get_non_initializer_inputs()
     hidden = [(index, copy_of(value)) for index, value in enumerate(graph.output) if value.name in inputs]
-    log_change(FIX, (f"output {value.name!r}" for _, value in hidden))
+    log_change(PASSED_INPUTS, (f"output {value.name!r}" for _, value in hidden))
     for index, _ in reversed(hidden):
         del graph.output[index]
     try:
@@ -30,11 +29,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.static(source))
 
 
-FIX = Fix(
+PASSED_INPUTS = Fix(
     name="passed-inputs",
-    kind=Kind.CORRECTNESS,
     fault="An input that is also an output makes the QDQ model invalid.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Patch(seams.qdq("quantize_model"), _hide_passed_inputs),),
 )

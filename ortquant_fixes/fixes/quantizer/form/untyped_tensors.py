@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from onnx import ModelProto, helper
 
-from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.job import REWRITE
 from ortquant_fixes.fixes.hosts.request import Mode, Request
 from ortquant_fixes.fixes.hosts.shape_loop import infer_what_is_known
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import remove_named
 from ortquant_fixes.graph.types import FLOAT_TYPES, is_typed
-from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.patching.fix import Fix, Step
 
 
 def _needed(model: ModelProto, request: Request) -> set[str]:
@@ -38,7 +37,7 @@ def _add_types(model: ModelProto, request: Request) -> bool:
     missing = _needed(model, request) - typed - {""}
     if not missing:
         return False
-    inferred = infer_what_is_known(probing.upstream("tools.symbolic_shape_infer").SymbolicShapeInference, model)
+    inferred = infer_what_is_known(seams.upstream("tools.symbolic_shape_infer").SymbolicShapeInference, model)
     found = {name: kind for name, kind in walk.element_types(inferred.graph).items() if name not in typed}
     if not any(found.get(name) in FLOAT_TYPES for name in missing):
         return False
@@ -54,11 +53,9 @@ def _probe() -> bool:
     return probing.lacks(probing.dynamic(probing.model(text, w=(4, 4))), "MatMulInteger")
 
 
-FIX = Fix(
+UNTYPED_TENSORS = Fix(
     name="untyped-tensors",
-    kind=Kind.CORRECTNESS,
     fault="After a fused or custom operator tensors have no type, so the quantizer skips them or crashes.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(REWRITE, _add_types),),
     needs=("shape-fallback",),

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.quantizer.operators.seven_bits import can_saturate, keeping_to_seven_bits
-from ortquant_fixes.patching.fix import Fix, Kind
+from ortquant_fixes.patching.fix import Fix
 from ortquant_fixes.patching.runner import log_change
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
 def _probe() -> bool:
@@ -14,11 +13,9 @@ def _probe() -> bool:
     return can_saturate(probing.operators(source, per_channel=True))
 
 
-FIX: Fix = Fix(
+CHANNEL_WEIGHT_TYPE: Fix = Fix(
     name="channel-weight-type",
-    kind=Kind.CORRECTNESS,
     fault="With `per_channel`, uint8 weights become int8 in silence, which saturates processors without VNNI.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
-    cure=(keeping_to_seven_bits(True, lambda name: log_change(FIX, [f"weight {name!r}"])),),
+    cure=(keeping_to_seven_bits(True, lambda name: log_change(CHANNEL_WEIGHT_TYPE, [f"weight {name!r}"])),),
 )

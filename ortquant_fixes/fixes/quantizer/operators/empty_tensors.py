@@ -20,8 +20,8 @@ from ortquant_fixes.fixes.hosts.sample_facts import (
 )
 from ortquant_fixes.graph import dataflow, walk
 from ortquant_fixes.graph.qdq import EIGHT_BITS
-from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES, release_is
+from ortquant_fixes.patching.fix import Fix, Step
+from ortquant_fixes.runtime.release import release_is
 
 _SELECTING = ("NonZero", "Compress", "NonMaxSuppression")  # They may find nothing, even if no sample shows it.
 _KEEPS_EMPTY = (dataflow.ARITHMETIC - {"Concat"}) | {"Gather", "GatherND", "GatherElements", "Where", "Exp", "Log"}
@@ -67,11 +67,9 @@ def _probe() -> bool:
     return not probing.lacks(result, "QLinearMul")
 
 
-FIX = Fix(
+EMPTY_TENSORS = Fix(
     name="empty-tensors",
-    kind=Kind.CORRECTNESS,
     fault="On an empty tensor, a quantized Add or Mul ends the process, and a quantized Softmax fails.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(SAMPLE_FACTS, WATCH_SHORTCUTS, Step(PLAN, _keep_float)),
 )

@@ -18,8 +18,7 @@ from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.fixes.hosts.roles import roles
 from ortquant_fixes.graph import dataflow, walk
-from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.patching.fix import Fix, Step
 
 _EXACT_SLOTS = {"Resize": (1, 2), "Upsample": (1,), "Range": (0, 1, 2), "OneHot": (1,), "Pow": (1,)}
 # The operators that take sizes or indexes, with the position of the first such input.
@@ -108,11 +107,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.static(source, op_types_to_quantize=["Mul"]))
 
 
-FIX = Fix(
+EXACT_OPERANDS = Fix(
     name="exact-operands",
-    kind=Kind.CORRECTNESS,
     fault="An exponent, the scales of a Resize, or sizes and indexes that are computed in float are rounded.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(PLAN, _protect), READ_UNROUNDED),
 )

@@ -10,8 +10,7 @@ from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.fixes.hosts.roles import Form, bias_meets_scales, roles, takes_row_biases
 from ortquant_fixes.graph import weights
-from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.patching.fix import Fix, Step
 
 
 def _flatten_bias(plan: Plan, node: NodeProto, axis: int) -> None:
@@ -37,11 +36,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.static(source, per_channel=True))
 
 
-FIX = Fix(
+GEMM_BIAS_SHAPE = Fix(
     name="gemm-bias-shape",
-    kind=Kind.CORRECTNESS,
     fault="A Gemm with a row or scalar bias breaks per-channel quantization.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(PLAN, _flatten_biases),),
 )

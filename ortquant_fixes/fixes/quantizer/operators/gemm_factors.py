@@ -11,8 +11,8 @@ from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.fixes.hosts.roles import roles
 from ortquant_fixes.graph import walk, weights
 from ortquant_fixes.graph.edit import set_attribute
-from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES, release_is
+from ortquant_fixes.patching.fix import Fix, Step
+from ortquant_fixes.runtime.release import release_is
 
 
 def _fold(plan: Plan, node: NodeProto, index: int, factor: str) -> None:
@@ -51,11 +51,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.static(source))
 
 
-FIX = Fix(
+GEMM_FACTORS = Fix(
     name="gemm-factors",
-    kind=Kind.CORRECTNESS,
     fault="A Gemm with `alpha` or `beta` gets a wrong bias.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(PLAN, _normalize),),
     report="microsoft/onnxruntime#28130",

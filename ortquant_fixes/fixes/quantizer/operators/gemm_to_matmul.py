@@ -12,9 +12,9 @@ from ortquant_fixes.graph import walk, weights
 from ortquant_fixes.graph.edit import remove_where, set_nodes
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.opsets import fit_ir_version
-from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.patching.fix import Fix, Patch
 from ortquant_fixes.patching.runner import log_change
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES, release_is
+from ortquant_fixes.runtime.release import release_is
 
 Visible = ChainMap[str, tuple[TensorProto, GraphProto]]
 
@@ -52,7 +52,7 @@ class _Lowering:
                 right = transposed[right]
             is_tied = right != node.input[1] and self.readers[node.input[1]] > 1
             if is_tied or f"{node.output[0]}_MatMul" in self.values.taken:
-                log_change(FIX, [walk.describe(node)])
+                log_change(GEMM_TO_MATMUL, [walk.describe(node)])
             product = self.values.fresh(f"{node.output[0]}_MatMul") if bias else node.output[0]
             nodes.append(self._node(node, "MatMul", [node.input[0], right], product))
             if bias:
@@ -97,11 +97,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.dynamic(source))
 
 
-FIX = Fix(
+GEMM_TO_MATMUL = Fix(
     name="gemm-to-matmul",
-    kind=Kind.CORRECTNESS,
     fault="Turning Gemm into MatMul overwrites what the model already has: a name, or a tied weight.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Patch(seams.GEMM_LOWERING, _lower, replaces=True),),
 )

@@ -9,8 +9,7 @@ from ortquant_fixes.fixes.hosts.job import REWRITE
 from ortquant_fixes.fixes.hosts.request import Mode, Request
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.names import Names
-from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.patching.fix import Fix, Step
 
 
 def _follow_listed_gemms(model: ModelProto, request: Request) -> bool:
@@ -28,11 +27,9 @@ def _probe() -> bool:
     return not probing.lacks(probing.dynamic(source, nodes_to_exclude=["head"]), "MatMulInteger")
 
 
-FIX = Fix(
+LISTED_GEMMS = Fix(
     name="listed-gemms",
-    kind=Kind.CORRECTNESS,
     fault="A Gemm escapes `nodes_to_exclude` and `nodes_to_quantize` under the name of its MatMul.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(REWRITE, _follow_listed_gemms),),
     report="microsoft/onnxruntime#19503",

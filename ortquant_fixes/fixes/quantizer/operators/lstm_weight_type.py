@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.quantizer.operators.seven_bits import can_saturate, keeping_to_seven_bits
-from ortquant_fixes.patching.fix import Fix, Kind
+from ortquant_fixes.patching.fix import Fix
 from ortquant_fixes.patching.runner import log_change
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
 def _probe() -> bool:
@@ -14,11 +13,9 @@ def _probe() -> bool:
     return can_saturate(probing.dynamic(probing.model(text, w=(1, 16, 4), r=(1, 16, 4))))
 
 
-FIX: Fix = Fix(
+LSTM_WEIGHT_TYPE: Fix = Fix(
     name="lstm-weight-type",
-    kind=Kind.CORRECTNESS,
     fault="An LSTM's uint8 weights become int8 in silence, which saturates processors without VNNI.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
-    cure=(keeping_to_seven_bits(False, lambda name: log_change(FIX, [f"weight {name!r}"])),),
+    cure=(keeping_to_seven_bits(False, lambda name: log_change(LSTM_WEIGHT_TYPE, [f"weight {name!r}"])),),
 )

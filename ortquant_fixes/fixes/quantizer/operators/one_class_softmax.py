@@ -10,7 +10,7 @@ from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.qdq import EIGHT_BITS
-from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.fix import Fix, Step
 
 
 def _may_have_one_class(plan: Plan, node: NodeProto) -> bool:
@@ -33,9 +33,8 @@ def _probe() -> bool:
     return probing.differs(source, probing.operators(source))
 
 
-FIX = Fix(
+ONE_CLASS_SOFTMAX = Fix(
     name="one-class-softmax",
-    kind=Kind.CORRECTNESS,
     fault="A quantized Softmax over an axis of length 1 gives 0 instead of 1.",
     releases=">=1.18,<1.32",
     probe=_probe,

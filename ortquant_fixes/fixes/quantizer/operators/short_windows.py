@@ -13,7 +13,7 @@ from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.qdq import EIGHT_BITS
-from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.fix import Fix, Step
 from ortquant_fixes.runtime.release import release_is
 
 
@@ -47,9 +47,8 @@ def _probe() -> bool:
     return probing.differs(source, probing.operators(source), optimize=True)
 
 
-FIX = Fix(
+SHORT_WINDOWS = Fix(
     name="short-windows",
-    kind=Kind.CORRECTNESS,
     fault="With `ceil_mode` and `count_include_pad`, a quantized AveragePool is wrong in its last window.",
     releases=">=1.21",
     probe=_probe,

@@ -9,7 +9,7 @@ from typing import Any
 
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.planner import PLANNER, root_plan
-from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.patching.fix import Fix, Patch
 
 
 def _with_placeholder_ranges(proceed: Any, quantizer: Any) -> None:
@@ -32,9 +32,8 @@ def _probe() -> bool:
     return probing.differs(source, probing.static(source, op_types_to_quantize=["MatMul"]))
 
 
-FIX = Fix(
+SKIPPED_SOFTMAX = Fix(
     name="skipped-softmax",
-    kind=Kind.CORRECTNESS,
     fault="Static quantization crashes on a Softmax that `op_types_to_quantize` leaves out.",
     releases=">=1.18,<1.20",
     probe=_probe,

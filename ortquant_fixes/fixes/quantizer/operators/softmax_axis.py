@@ -9,8 +9,7 @@ from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import set_attribute
 from ortquant_fixes.graph.types import dims_of
-from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.patching.fix import Fix, Step
 
 
 def _spell_out(plan: Plan) -> None:
@@ -28,11 +27,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.operators(source))
 
 
-FIX = Fix(
+SOFTMAX_AXIS = Fix(
     name="softmax-axis",
-    kind=Kind.CORRECTNESS,
     fault="In the QOperator format a Softmax of opset 12 or older loses its default axis.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(PLAN, _spell_out),),
 )

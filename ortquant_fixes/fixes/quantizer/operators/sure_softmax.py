@@ -5,12 +5,12 @@ from __future__ import annotations
 import numpy as np
 from onnx import TensorProto
 
-from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.graph import walk
-from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.fix import Fix, Step
 
 _NEARLY_SURE = 0.9  # Where the samples reach this, other inputs will come closer to 1.
 
@@ -26,13 +26,12 @@ def _probe() -> bool:
     source = probing.model(
         "g (float[2, 2] x) => (float[2, 2] y) { t = Add(x, b)  y = Softmax(t) }", b=np.array([20, 0], np.float32)
     )
-    signed = probing.upstream().QuantType.QInt8
+    signed = seams.upstream().QuantType.QInt8
     return probing.differs(source, probing.operators(source, activation_type=signed, weight_type=signed))
 
 
-FIX = Fix(
+SURE_SOFTMAX = Fix(
     name="sure-softmax",
-    kind=Kind.CORRECTNESS,
     fault="In the QOperator format, an int8 Softmax gives a sure class the probability 0.",
     releases=">=1.18,<1.29",
     probe=_probe,

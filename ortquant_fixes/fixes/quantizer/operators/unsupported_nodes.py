@@ -13,9 +13,9 @@ from ortquant_fixes.fixes.hosts.planner import PLAN, VETO
 from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.fixes.hosts.roles import roles
 from ortquant_fixes.graph import walk
-from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.fix import Fix, Step
 from ortquant_fixes.patching.foreign import is_foreign
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES, release_is
+from ortquant_fixes.runtime.release import release_is
 
 _FUSED = ("Attention", "EmbedLayerNormalization")
 _QATTENTION_ATTRIBUTES = {
@@ -109,11 +109,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.dynamic(source))
 
 
-FIX = Fix(
+UNSUPPORTED_NODES = Fix(
     name="unsupported-nodes",
-    kind=Kind.CORRECTNESS,
     fault="A node that has no quantized form, such as a Conv with a computed operand, crashes it or comes out wrong.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(PLAN, _keep_float), Step(VETO, _veto_computed_bias), Step(VETO, _veto_moved_activation)),
 )

@@ -11,8 +11,7 @@ from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import FINISH
 from ortquant_fixes.fixes.quantizer.optimizer.explicit_pairs import write_pairs
 from ortquant_fixes.graph import walk
-from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.patching.fix import Fix, Step
 
 
 def _write_pairs(plan: Plan) -> None:
@@ -32,11 +31,9 @@ def _probe() -> bool:
     return any(node.op_type == "Transpose" and node.output[0] == "t" for node in result.graph.node)
 
 
-FIX = Fix(
+CAPTURED_PAIRS = Fix(
     name="captured-pairs",
-    kind=Kind.CORRECTNESS,
     fault="Loading a QDQ model whose subgraph reads a reshaped tensor ends the process.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(FINISH, _write_pairs),),
 )

@@ -9,7 +9,7 @@ from ortquant_fixes.fixes.hosts.planner import MAKE_LOADABLE
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import as_max_and_min, replace_own_nodes
 from ortquant_fixes.graph.names import Names
-from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.fix import Fix, Step
 
 
 def _to_max_and_min(model: ModelProto) -> bool:
@@ -29,9 +29,8 @@ def _probe() -> bool:
     return probing.differs(source, result, optimize=True) or any(t.name == "w" for t in result.graph.initializer)
 
 
-FIX = Fix(
+CLIPPED_INPUTS = Fix(
     name="clipped-inputs",
-    kind=Kind.CORRECTNESS,
     fault="A quantized model with a Clip on its input does not load in a default session.",
     releases=">=1.18,<1.24",
     probe=_probe,

@@ -21,10 +21,9 @@ from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import CHECK, MAKE_LOADABLE, quantize_again
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.qdq import HEAVY
-from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.fix import Fix, Step
 from ortquant_fixes.patching.selection import steps
 from ortquant_fixes.runtime import sessions
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 _REASON = "a default session of this onnxruntime would not load it quantized"
 
@@ -102,7 +101,7 @@ def _check(plan: Plan) -> None:
     if (best := _with_fewest_float_types(plan, job, error)) is None:
         raise OrtQuantError(
             f"onnxruntime cannot load the quantized model, so nothing was written: {error} "
-            f"If it is meant for another runtime, skip this check with ORTQUANT_FIXES_SKIP={FIX.name}."
+            f"If it is meant for another runtime, skip this check with ORTQUANT_FIXES_SKIP={DEFAULT_SESSION.name}."
         )
     plan.adopt(best)
 
@@ -115,15 +114,13 @@ def _repair_or_warn(plan: Plan) -> None:
 
 def _probe() -> bool:
     source = probing.model("g (float16[2, 4] x) => (float16[2, 8] y) { y = Concat<axis = 1>(x, x) }", 19, 9)
-    unsigned = probing.upstream().QuantType.QUInt8
+    unsigned = seams.upstream().QuantType.QUInt8
     return probing.differs(source, probing.static(source, activation_type=unsigned), optimize=True)
 
 
-FIX = Fix(
+DEFAULT_SESSION = Fix(
     name="default-session",
-    kind=Kind.CORRECTNESS,
     fault="The result passes the checker, but does not load in a session with the default options.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(JOB, Step(CHECK, _check)),
     yields_to=seams.NODE_WRITERS,

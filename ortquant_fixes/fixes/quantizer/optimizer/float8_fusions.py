@@ -14,7 +14,7 @@ from ortquant_fixes.fixes.hosts.planner import MAKE_LOADABLE
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import replace_nodes
 from ortquant_fixes.graph.names import Names
-from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.fix import Fix, Step
 
 
 def _float8_constants(model: ModelProto) -> set[str]:
@@ -51,9 +51,8 @@ def _probe() -> bool:
     return probing.differs(source, result, optimize=True) or probing.lacks(result, "QuantizeLinear")
 
 
-FIX = Fix(
+FLOAT8_FUSIONS = Fix(
     name="float8-fusions",
-    kind=Kind.CORRECTNESS,
     fault="A float8 model with a MatMul does not load in a default session.",
     releases=">=1.18,<1.32",
     probe=_probe,

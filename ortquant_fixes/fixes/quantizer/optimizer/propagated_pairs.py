@@ -11,7 +11,7 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.planner import MAKE_LOADABLE
 from ortquant_fixes.fixes.quantizer.optimizer.explicit_pairs import write_pairs
 from ortquant_fixes.graph import walk
-from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.fix import Fix, Step
 
 
 def _write_pairs(model: ModelProto) -> bool:
@@ -28,9 +28,8 @@ def _probe() -> bool:
     return probing.differs(source, result, optimize=True) or probing.lacks(result, "QuantizeLinear")
 
 
-FIX = Fix(
+PROPAGATED_PAIRS = Fix(
     name="propagated-pairs",
-    kind=Kind.CORRECTNESS,
     fault="An int8 QDQ model of opset 21 does not load in a default session.",
     releases=">=1.27",
     probe=_probe,

@@ -11,7 +11,7 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.planner import MAKE_LOADABLE
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.names import Names
-from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.fix import Fix, Step
 
 
 def _copy_inward(is_needed: Callable[[GraphProto], Container[str]], model: ModelProto) -> bool:
@@ -59,9 +59,8 @@ def _probe() -> bool:
     return probing.differs(source, result, optimize=True) or any(t.name == "table" for t in result.graph.initializer)
 
 
-FIX = Fix(
+SUBGRAPH_SCALES = Fix(
     name="subgraph-scales",
-    kind=Kind.CORRECTNESS,
     fault="A decoder whose branches share a tied embedding does not load in a default session.",
     releases=">=1.25",
     probe=_probe,

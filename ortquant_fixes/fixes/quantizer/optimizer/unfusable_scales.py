@@ -11,15 +11,15 @@ import math
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import FINISH
 from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.layers import channel_axis
 from ortquant_fixes.graph.qdq import Pairs, keep_unfused
-from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES, release_is
+from ortquant_fixes.patching.fix import Fix, Step
+from ortquant_fixes.runtime.release import release_is
 
 
 def _is_fused(node: NodeProto, has_quantized_output: bool) -> bool:
@@ -65,16 +65,14 @@ def _keep_apart(plan: Plan) -> None:
 def _probe() -> bool:
     rows_of_different_sizes = np.array([[1, -1], [9, 7]], np.float32)
     source = probing.model("g (float[8, 2] x) => (float[8, 2] y) { y = Gemm(x, w) }", w=rows_of_different_sizes)
-    overrides = {"w": [{"quant_type": probing.upstream().QuantType.QInt8, "axis": 0}]}
+    overrides = {"w": [{"quant_type": seams.upstream().QuantType.QInt8, "axis": 0}]}
     result = probing.static(source, reduce_range=True, extra_options={"TensorQuantOverrides": overrides})
     return probing.differs(source, result, optimize=True)
 
 
-FIX = Fix(
+UNFUSABLE_SCALES = Fix(
     name="unfusable-scales",
-    kind=Kind.CORRECTNESS,
     fault="With scales along another axis than the output channels, a default session gives wrong results or fails.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(FINISH, _keep_apart),),
 )

@@ -10,14 +10,14 @@ from pathlib import Path
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
-from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.job import RUNNING_JOB
 from ortquant_fixes.fixes.hosts.plan import Plan, result_is_final
 from ortquant_fixes.fixes.hosts.planner import FINISH
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import remove_where
 from ortquant_fixes.graph.names import Names
-from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.fix import Fix, Step
 from ortquant_fixes.runtime import sessions
 from ortquant_fixes.runtime.server import Settings
 
@@ -85,7 +85,7 @@ def _is_spoilt(plan: Plan) -> bool | None:
     model = job.weights.set_aside(plan.model)
     try:
         # Saving sorts the nodes like this, and their order decides the memory plan.
-        probing.upstream("quantization.onnx_model").ONNXModel(model).topological_sort()
+        seams.upstream("quantization.onnx_model").ONNXModel(model).topological_sort()
         if not _repeats_its_results(model, job.weights.stage(model)):
             return True
     except Exception:  # Not every model runs on made-up inputs.
@@ -105,14 +105,13 @@ def _repair_if_needed(plan: Plan) -> None:
 def _probe() -> bool:
     text = "g (float[2, 4] x) => (float[2, 8] y) { p, unread = Split<axis = 1>(x)  y = Gemm(p, w, b) }"
     source = probing.model(text, w=(2, 8), b=(8,))
-    wide = probing.upstream().QuantType.QUInt16
+    wide = seams.upstream().QuantType.QUInt16
     result = probing.static(source, activation_type=wide, weight_type=wide, extra_options={"UseQDQContribOps": True})
     return not _repeats_its_results(result, result.SerializeToString())
 
 
-FIX = Fix(
+UNREAD_PAIRS = Fix(
     name="unread-pairs",
-    kind=Kind.CORRECTNESS,
     fault="Quantizing an output that nothing reads makes the model give noise from its second run on.",
     releases=">=1.18,<1.19",
     probe=_probe,

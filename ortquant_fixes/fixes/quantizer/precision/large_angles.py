@@ -15,8 +15,7 @@ from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.graph import dataflow, layers, walk
-from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.patching.fix import Fix, Step
 
 _LAYERS = ("Conv", "Gemm", "MatMul")
 # A layer with so few inputs multiplies coordinates or a time by frequencies, and nothing bounds those.
@@ -91,11 +90,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.dynamic(source))
 
 
-FIX = Fix(
+LARGE_ANGLES = Fix(
     name="large-angles",
-    kind=Kind.CORRECTNESS,
     fault="Large angles, as in the embedding of a time step, are rounded to noise before their Sin or Cos.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(PLAN, _keep_float), READ_UNROUNDED),
 )

@@ -15,8 +15,7 @@ from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.graph import dataflow, walk
-from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.patching.fix import Fix, Step
 
 _LAYERS = ("Conv", "Gemm", "MatMul")
 _LINEAR = dataflow.MOVERS | {
@@ -96,11 +95,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.dynamic(source))
 
 
-FIX = Fix(
+LOG_SPECTRA = Fix(
     name="log-spectra",
-    kind=Kind.CORRECTNESS,
     fault="Dynamic quantization of a spectrogram before a Log turns its quiet bands into noise.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(PLAN, _keep_float),),
 )

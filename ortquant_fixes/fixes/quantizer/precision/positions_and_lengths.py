@@ -18,8 +18,7 @@ from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.graph import dataflow, layers, walk
 from ortquant_fixes.graph.qdq import HEAVY
 from ortquant_fixes.graph.types import Dim
-from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.patching.fix import Fix, Step
 
 _WHOLE_TYPES = (TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL)
 _COUNTING = dataflow.ARITHMETIC | {"Gather", "Where", "Log", "Sqrt", "Pow", "ReduceSum", "ReduceMax", "CumSum", "Range"}
@@ -111,11 +110,9 @@ def _probe() -> bool:
     return bool(probing.run(result, {"n": np.array([100], np.int64)})[0] != 50)
 
 
-FIX = Fix(
+POSITIONS_AND_LENGTHS = Fix(
     name="positions-and-lengths",
-    kind=Kind.CORRECTNESS,
     fault="Positions get the range of the longest sample, and lengths that are computed in float come out wrong.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(PLAN, _keep_float), READ_UNROUNDED),
 )

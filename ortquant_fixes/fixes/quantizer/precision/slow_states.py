@@ -17,8 +17,7 @@ from ortquant_fixes.fixes.hosts.exact_nodes import READ_UNROUNDED, keep_exact
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.graph import dataflow, walk
-from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.patching.fix import Fix, Step
 
 _CARRYING = dataflow.ARITHMETIC | {"Where", "Relu", "Gather"}
 # Where the largest step has fewer levels than this, a usual one has only a few, and much of it is lost.
@@ -78,11 +77,9 @@ def _probe() -> bool:
     return not probing.run(result, {"x": ones, "state": 0 * ones})[0].all()
 
 
-FIX = Fix(
+SLOW_STATES = Fix(
     name="slow-states",
-    kind=Kind.CORRECTNESS,
     fault="A state that is fed back, and moves by less than one level in a run, never moves.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(PLAN, _keep_float), READ_UNROUNDED),
 )

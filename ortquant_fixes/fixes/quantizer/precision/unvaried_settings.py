@@ -22,8 +22,7 @@ from ortquant_fixes.fixes.hosts.sample_facts import (
 )
 from ortquant_fixes.graph import dataflow
 from ortquant_fixes.graph.qdq import HEAVY
-from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.patching.fix import Fix, Step
 
 _APPLYING = dataflow.ARITHMETIC | {"Exp", "Log", "Sqrt", "Pow", "Where", "ReduceSum", "CumSum"}
 
@@ -75,11 +74,9 @@ def _probe() -> bool:
     return not np.allclose(doubled, 2 * feeds[0]["x"], atol=0.1)
 
 
-FIX = Fix(
+UNVARIED_SETTINGS = Fix(
     name="unvaried-settings",
-    kind=Kind.CORRECTNESS,
     fault="A setting that was the same in every sample, such as a pace or a gain, cannot be set higher afterwards.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(SAMPLE_FACTS, Step(PLAN, _keep_float), READ_UNROUNDED),
 )

@@ -8,9 +8,8 @@ from __future__ import annotations
 from typing import Any
 
 from ortquant_fixes.fixes import probing, seams
-from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.patching.fix import Fix, Patch
 from ortquant_fixes.patching.runner import log_change
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
 def _drop_unprovided(proceed: Any, quantizer: Any) -> None:
@@ -20,7 +19,7 @@ def _drop_unprovided(proceed: Any, quantizer: Any) -> None:
             provided.add(name)
         else:
             del quantizer.tensors_to_quantize[name]
-            log_change(FIX, [f"tensor {name!r}"])
+            log_change(BORROWED_SCALES, [f"tensor {name!r}"])
     proceed(quantizer)
 
 
@@ -31,11 +30,9 @@ def _probe() -> bool:
     return False
 
 
-FIX = Fix(
+BORROWED_SCALES = Fix(
     name="borrowed-scales",
-    kind=Kind.CORRECTNESS,
     fault="The QDQ quantizer loops forever over a tensor that is to share a scale which it never makes.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Patch(seams.qdq("_quantize_sharing_param_tensors"), _drop_unprovided),),
 )

@@ -11,9 +11,8 @@ from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.planner import PLANNER, root_plan
 from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.graph import walk
-from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.patching.fix import Fix, Patch
 from ortquant_fixes.patching.runner import log_change
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
 def _keep_ranges(proceed: Any, quantizer: Any) -> None:
@@ -26,7 +25,7 @@ def _keep_ranges(proceed: Any, quantizer: Any) -> None:
     clamped = {node.input[0] for node in plan.wanted if node.op_type in ("Relu", "Clip")}
     kept = {name: plan.ranges[name] for name in observed & clamped if name in plan.ranges}
     proceed(quantizer)
-    log_change(FIX, (f"the range of {name!r}" for name in kept if plan.ranges[name] is not kept[name]))
+    log_change(CLAMPED_OUTPUTS, (f"the range of {name!r}" for name in kept if plan.ranges[name] is not kept[name]))
     plan.ranges.update(kept)
 
 
@@ -37,11 +36,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.static(source))
 
 
-FIX = Fix(
+CLAMPED_OUTPUTS = Fix(
     name="clamped-outputs",
-    kind=Kind.CORRECTNESS,
     fault="An output that a Relu or Clip also reads gets the range of the clamped tensor.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(
         PLANNER,

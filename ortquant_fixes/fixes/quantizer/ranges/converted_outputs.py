@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ortquant_fixes.fixes import probing, seams
-from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.patching.fix import Fix, Patch
 
 
 def _with_no_readers(proceed: Any, quantizer: Any, tensor_name: str, *args: Any, **kwargs: Any) -> Any:
@@ -16,15 +16,14 @@ def _with_no_readers(proceed: Any, quantizer: Any, tensor_name: str, *args: Any,
 def _probe() -> bool:
     source, types = (
         probing.model("g (float[2, 4] x) => (float[2, 4] y) { y = MatMul(x, w) }", w=(4, 4)),
-        probing.upstream().QuantType,
+        seams.upstream().QuantType,
     )
     overrides = {"y": [{"quant_type": types.QUInt8, "convert": {"quant_type": types.QInt8}}]}
     return probing.differs(source, probing.static(source, extra_options={"TensorQuantOverrides": overrides}))
 
 
-FIX = Fix(
+CONVERTED_OUTPUTS = Fix(
     name="converted-outputs",
-    kind=Kind.CORRECTNESS,
     fault="A `convert` override on an output raises KeyError.",
     releases=">=1.18,<1.19",
     probe=_probe,

@@ -18,9 +18,8 @@ from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.fixes.quantizer.ranges.levels import Levels, levels_of, levels_so_far
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.constants import constant_names
-from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
+from ortquant_fixes.patching.fix import Fix, Patch, Step
 from ortquant_fixes.patching.runner import log_change
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 Interval = tuple[float, float]
 _NEVER: Interval = (math.inf, -math.inf)  # No range fits into it, so the node is kept.
@@ -62,12 +61,12 @@ def _clamps_alike(interval: Interval, levels: Levels | None) -> bool:
 
 
 def _find_intervals(plan: Plan) -> None:
-    plan.state[FIX.name] = _Clamps(plan)
+    plan.state[DROPPED_CLAMPS.name] = _Clamps(plan)
 
 
 def _remove_if_sound(proceed: Any, quantizer: Any, upstream_output_name: str, output_name: str) -> bool:
     if plan := root_plan(quantizer):
-        clamps, params = plan.state[FIX.name], quantizer.quantization_params.get(output_name)
+        clamps, params = plan.state[DROPPED_CLAMPS.name], quantizer.quantization_params.get(output_name)
         interval = clamps.intervals.get(plan.plain(output_name))
         if interval is not None and params is not None:
             is_quantized = {"Relu", "Clip"}.isdisjoint(quantizer.op_types_to_exclude_output_quantization)
@@ -75,14 +74,14 @@ def _remove_if_sound(proceed: Any, quantizer: Any, upstream_output_name: str, ou
             # A subgraph reads a tensor before it is quantized, so for it nothing would clamp.
             is_captured = not clamps.captured.isdisjoint(map(plan.plain, (upstream_output_name, output_name)))
             if is_captured or not is_quantized or not _clamps_alike(interval, levels):
-                log_change(FIX, [f"the node that gives {plan.plain(output_name)!r}"])
+                log_change(DROPPED_CLAMPS, [f"the node that gives {plan.plain(output_name)!r}"])
                 return False
     return bool(proceed(quantizer, upstream_output_name, output_name))
 
 
 def _veto(plan: Plan, quantizer: Any, node: NodeProto) -> str | None:
     """The QOperator format drops these nodes whenever their input is quantized."""
-    interval = plan.state[FIX.name].intervals.get(plan.key(node))
+    interval = plan.state[DROPPED_CLAMPS.name].intervals.get(plan.key(node))
     if plan.mode is not Mode.OPERATORS or interval is None or node.op_type not in ("Relu", "Clip"):
         return None
     if node.input[0] not in quantizer.quantized_value_map or quantizer.is_activation_symmetric:
@@ -99,11 +98,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.static(source))
 
 
-FIX = Fix(
+DROPPED_CLAMPS = Fix(
     name="dropped-clamps",
-    kind=Kind.CORRECTNESS,
     fault="Relu and Clip are dropped where quantization does not clamp alike.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(
         Step(PLAN, _find_intervals),

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import numpy_helper
 
-from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes import seams
 
 
 class Levels(NamedTuple):
@@ -19,7 +19,7 @@ class Levels(NamedTuple):
 
 def levels_of(scale: Any, zero_point: Any, element_type: int) -> Levels | None:
     """None for float8, whose values are not evenly spaced."""
-    limits = probing.upstream("quantization.quant_utils").ONNX_INT_TYPE_RANGE.get(element_type)
+    limits = seams.upstream("quantization.quant_utils").ONNX_INT_TYPE_RANGE.get(element_type)
     if limits is None:
         return None
     step, zero = float(np.asarray(scale).item()), int(np.asarray(zero_point).item())

@@ -14,8 +14,7 @@ from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.fixes.hosts.roles import keep_tensors_float
 from ortquant_fixes.graph import dataflow, walk, weights
 from ortquant_fixes.graph.types import FLOAT_TYPES
-from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.patching.fix import Fix, Step
 
 _LEAST_MASK = 1000
 _APPLYING = dataflow.MOVERS | {"Add", "Sub", "Mul", "Neg", "Where", "Min", "Max", "Sum", "Concat", "Trilu", "Gather"}
@@ -56,11 +55,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.static(source))
 
 
-FIX = Fix(
+MASKED_SCORES = Fix(
     name="masked-scores",
-    kind=Kind.CORRECTNESS,
     fault="An attention mask of -10000 or -1e9 rounds all real scores to one value.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(PLAN, _keep_float),),
 )

@@ -13,17 +13,16 @@ from ortquant_fixes.fixes.hosts.planner import PLAN, VETO
 from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.fixes.quantizer.ranges.levels import levels_so_far
 from ortquant_fixes.graph import walk
-from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.patching.fix import Fix, Step
 
 
 def _find_values(plan: Plan) -> None:
     pads = (node for node in plan.wanted if node.op_type == "Pad" and walk.operand(node, 2))
-    plan.state[FIX.name] = {plan.key(node): plan.constant(node.input[2]) for node in pads}
+    plan.state[PAD_VALUES.name] = {plan.key(node): plan.constant(node.input[2]) for node in pads}
 
 
 def _veto(plan: Plan, quantizer: Any, node: NodeProto) -> str | None:
-    values, done = plan.state[FIX.name], quantizer.quantized_value_map
+    values, done = plan.state[PAD_VALUES.name], quantizer.quantized_value_map
     if plan.mode is not Mode.OPERATORS or plan.key(node) not in values or node.input[0] not in done:
         return None
     if walk.attribute(node, "mode", b"constant") != b"constant":
@@ -47,11 +46,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.operators(source))
 
 
-FIX = Fix(
+PAD_VALUES = Fix(
     name="pad-values",
-    kind=Kind.CORRECTNESS,
     fault="A quantized Pad gets a value that is cut to its input's range, or is of the wrong type.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(
         Step(PLAN, _find_values),

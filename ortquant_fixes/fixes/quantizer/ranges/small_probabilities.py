@@ -15,8 +15,7 @@ from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.fixes.hosts.roles import keep_tensors_float
 from ortquant_fixes.graph import dataflow, walk
-from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.patching.fix import Fix, Step
 
 _BEFORE_A_LOG = dataflow.MOVERS | {"Add", "Clip", "Max"}  # As in log(p + 1e-9).
 _LEAST_CLEARANCE = 4  # A signal less than this many times its error is of no use.
@@ -57,11 +56,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.static(source))
 
 
-FIX = Fix(
+SMALL_PROBABILITIES = Fix(
     name="small-probabilities",
-    kind=Kind.CORRECTNESS,
     fault="The probabilities of a long Softmax, or of one before a Log, round to 0.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(PLAN, _keep_float),),
 )

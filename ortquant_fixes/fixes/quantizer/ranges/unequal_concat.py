@@ -15,8 +15,7 @@ from ortquant_fixes.fixes.hosts.roles import keep_tensors_float
 from ortquant_fixes.graph import dataflow, walk
 from ortquant_fixes.graph.constants import constant_names
 from ortquant_fixes.graph.qdq import HEAVY
-from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.patching.fix import Fix, Step
 
 _FEWEST_LEVELS = 4  # With fewer, the error is about as large as the part's own spread.
 _HEAD = dataflow.AllBut({*HEAVY, "Shape"})
@@ -52,11 +51,9 @@ def _probe() -> bool:
     return bool(np.abs(wanted - got)[:, 4:].max() > 0.1)
 
 
-FIX = Fix(
+UNEQUAL_CONCAT = Fix(
     name="unequal-concat",
-    kind=Kind.CORRECTNESS,
     fault="A Concat of very unequal ranges, such as boxes and scores, loses the small one.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(PLAN, _keep_float),),
     report="microsoft/onnxruntime#14233",

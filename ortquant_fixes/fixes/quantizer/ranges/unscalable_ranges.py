@@ -18,9 +18,8 @@ from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.fixes.hosts.roles import scaled_tensors
 from ortquant_fixes.graph import weights
 from ortquant_fixes.graph.types import is_scalable
-from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.fix import Fix, Step
 from ortquant_fixes.patching.selection import current
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 _NOT_FINITE = "a tensor is infinite, NaN or near its type's limit, as a mask is"
 _NOT_CALIBRATED = "a tensor has no calibrated range"
@@ -50,7 +49,7 @@ def _keep_float(plan: Plan) -> None:
         *plan.initializers,
         *(n.output[0] for n in plan.graph.node if n.op_type == "DequantizeLinear"),
     }
-    uncalibrated = plan.state[FIX.name] = {}
+    uncalibrated = plan.state[UNSCALABLE_RANGES.name] = {}
     for node in list(plan.wanted):
         names = scaled_tensors(plan, node)
         if culprit := next(filter(is_unscalable, names), None):
@@ -68,7 +67,7 @@ def _keep_float(plan: Plan) -> None:
 
 def _veto_uncalibrated(plan: Plan, quantizer: Any, node: NodeProto) -> str | None:
     """Only now, as a caller may supply scales after the constructor."""
-    missing = plan.state[FIX.name].get(plan.key(node))
+    missing = plan.state[UNSCALABLE_RANGES.name].get(plan.key(node))
     if not missing or current().foreign_in(_SCALE_LOOKUPS):
         return None
     supplied = quantizer.quantization_params or {}
@@ -81,11 +80,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.static(source))
 
 
-FIX = Fix(
+UNSCALABLE_RANGES = Fix(
     name="unscalable-ranges",
-    kind=Kind.CORRECTNESS,
     fault="A mask near the type's limit gives an infinite or absurd scale, and the model gives noise.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(
         Step(PLAN, _keep_float),

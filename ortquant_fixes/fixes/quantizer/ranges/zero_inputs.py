@@ -13,8 +13,7 @@ from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.fixes.hosts.roles import keep_tensors_float
 from ortquant_fixes.graph import dataflow, walk
 from ortquant_fixes.graph.constants import constant_names
-from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.patching.fix import Fix, Step
 
 
 def _keep_float(plan: Plan) -> None:
@@ -36,11 +35,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.static(source, [{"x": np.zeros((2, 4), np.float32)}]))
 
 
-FIX = Fix(
+ZERO_INPUTS = Fix(
     name="zero-inputs",
-    kind=Kind.CORRECTNESS,
     fault="A state that was zero in every sample gets a range that cuts off all later ones.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(PLAN, _keep_float),),
 )

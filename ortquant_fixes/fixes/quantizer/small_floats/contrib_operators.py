@@ -9,8 +9,7 @@ from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.fixes.hosts.roles import Form, roles
-from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.patching.fix import Fix, Step
 
 
 def _use_standard_operators(plan: Plan) -> None:
@@ -30,11 +29,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.float8(source, extra_options={"UseQDQContribOps": True}))
 
 
-FIX = Fix(
+CONTRIB_OPERATORS = Fix(
     name="contrib-operators",
-    kind=Kind.CORRECTNESS,
     fault="`UseQDQContribOps` with float8 or `BlockSize` gives a model that does not load.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(PLAN, _use_standard_operators),),
 )

@@ -12,8 +12,8 @@ from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.fixes.hosts.roles import Form, roles
 from ortquant_fixes.graph import walk, weights
 from ortquant_fixes.graph.edit import remove_where, set_nodes
-from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES, release_is
+from ortquant_fixes.patching.fix import Fix, Step
+from ortquant_fixes.runtime.release import release_is
 
 _FLOAT16_DEQUANTIZE, _FLOAT16_MATMUL = 19, 21
 
@@ -81,11 +81,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.dynamic(source))
 
 
-FIX = Fix(
+FLOAT16_OPERATORS = Fix(
     name="float16-operators",
-    kind=Kind.CORRECTNESS,
     fault="A float16 model gets integer operators that take only float32, and does not load.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(PLAN, _widen),),
 )

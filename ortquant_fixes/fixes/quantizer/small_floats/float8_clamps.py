@@ -14,8 +14,7 @@ from ortquant_fixes.fixes.hosts.planner import FINISH
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import as_max_and_min, set_nodes
 from ortquant_fixes.graph.names import Names
-from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.patching.fix import Fix, Step
 
 
 def _as_max_and_min(plan: Plan, node: NodeProto, names: Names, element_type: int) -> list[NodeProto]:
@@ -50,11 +49,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.float8(source, op_types_to_quantize=["Sub"]), optimize=True)
 
 
-FIX = Fix(
+FLOAT8_CLAMPS = Fix(
     name="float8-clamps",
-    kind=Kind.CORRECTNESS,
     fault="In a default session, a float8 model loses its Relu, and does not load with a Clip.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(FINISH, _rewrite),),
 )

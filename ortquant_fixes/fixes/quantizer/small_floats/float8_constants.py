@@ -8,14 +8,13 @@ import numpy as np
 from onnx import numpy_helper
 
 from ortquant_fixes.fixes import probing, seams
-from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.patching.fix import Fix, Patch
 from ortquant_fixes.patching.runner import log_change
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
 def _never_zero(proceed: Any, *args: Any, **kwargs: Any) -> Any:
     zero_point, scale = proceed(*args, **kwargs)
-    log_change(FIX, [] if scale > 0 else ["a scale of 0"])
+    log_change(FLOAT8_CONSTANTS, [] if scale > 0 else ["a scale of 0"])
     return [zero_point, scale if scale > 0 else np.ones_like(scale)]
 
 
@@ -25,11 +24,9 @@ def _probe() -> bool:
     return not all(numpy_helper.to_array(t).all() for t in result.graph.initializer if t.name.endswith("_scale"))
 
 
-FIX = Fix(
+FLOAT8_CONSTANTS = Fix(
     name="float8-constants",
-    kind=Kind.CORRECTNESS,
     fault="A float8 constant with one value, such as zeros, gets the scale 0 and turns into NaN.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Patch(seams.seam("quant_utils", "compute_scale_zp_float8", "element_type std"), _never_zero),),
 )

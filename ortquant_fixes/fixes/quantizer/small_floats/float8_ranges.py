@@ -9,9 +9,8 @@ from onnx import TensorProto
 
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.planner import PLANNER, root_plan
-from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.patching.fix import Fix, Patch
 from ortquant_fixes.patching.runner import log_change
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 # float8 reaches about 4.5 standard deviations, so this one covers all probabilities.
 _DEVIATION = 0.25
@@ -23,7 +22,7 @@ def _add_deviations(proceed: Any, quantizer: Any) -> None:
     if plan and plan.request.activation_type == TensorProto.FLOAT8E4M3FN:
         for name in (node.output[0] for node in plan.graph.node if node.op_type == "Softmax"):
             if (entry := plan.ranges.get(name)) is not None and not hasattr(entry, "std"):
-                log_change(FIX, [f"the range of {name!r}"])
+                log_change(FLOAT8_RANGES, [f"the range of {name!r}"])
                 entry.avg, entry.std = (np.array(value, entry.lowest.dtype) for value in (0, _DEVIATION))
 
 
@@ -32,11 +31,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.float8(source))
 
 
-FIX = Fix(
+FLOAT8_RANGES = Fix(
     name="float8-ranges",
-    kind=Kind.CORRECTNESS,
     fault="float8 quantization crashes on a Softmax.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(
         PLANNER,

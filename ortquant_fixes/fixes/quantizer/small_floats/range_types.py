@@ -14,16 +14,15 @@ from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.plan import Plan, retyped
 from ortquant_fixes.fixes.hosts.planner import PLAN, root_plan
 from ortquant_fixes.fixes.hosts.request import Mode
-from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
+from ortquant_fixes.patching.fix import Fix, Patch, Step
 from ortquant_fixes.patching.runner import log_change
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
 def _match_types(plan: Plan) -> None:
     for name, entry in list(plan.ranges.items()):
         is_float16 = plan.types.get(name) == TensorProto.FLOAT16
         if is_float16 and hasattr(entry, "lowest") and entry.lowest.dtype != np.float16:
-            log_change(FIX, [f"the range of {name!r}"])
+            log_change(RANGE_TYPES, [f"the range of {name!r}"])
             plan.ranges[name] = retyped(entry, np.float16)
 
 
@@ -50,11 +49,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.static(source))
 
 
-FIX = Fix(
+RANGE_TYPES = Fix(
     name="range-types",
-    kind=Kind.CORRECTNESS,
     fault="A float16 tensor gets a float32 scale, after a Softmax or from the calibration cache.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(
         Step(PLAN, _match_types),

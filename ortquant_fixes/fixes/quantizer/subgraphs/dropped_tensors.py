@@ -6,9 +6,8 @@ from typing import Any
 
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.graph import walk
-from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.patching.fix import Fix, Patch
 from ortquant_fixes.patching.runner import log_change
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
 def _dequantize_what_is_read(proceed: Any, quantizer: Any) -> None:
@@ -19,7 +18,7 @@ def _dequantize_what_is_read(proceed: Any, quantizer: Any) -> None:
     for name in dict.fromkeys(name for node in quantizer.new_nodes for name in walk.reads(node)):
         if name not in given and (dequantize := quantizer._dequantize_value(name)) is not None:
             quantizer.new_nodes.append(dequantize)
-            log_change(FIX, [f"tensor {name!r}"])
+            log_change(DROPPED_TENSORS, [f"tensor {name!r}"])
 
 
 def _probe() -> bool:
@@ -28,11 +27,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.operators(source))
 
 
-FIX = Fix(
+DROPPED_TENSORS = Fix(
     name="dropped-tensors",
-    kind=Kind.CORRECTNESS,
     fault="A tensor that only a subgraph or a Where reads as float is dropped.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Patch(seams.operators("_dequantize_outputs"), _dequantize_what_is_read),),
 )

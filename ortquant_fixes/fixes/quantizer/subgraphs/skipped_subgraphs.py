@@ -9,9 +9,8 @@ from ortquant_fixes.fixes.hosts.job import REWRITE
 from ortquant_fixes.fixes.hosts.request import Mode, Request
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.layers import weight_sizes
-from ortquant_fixes.patching.fix import Fix, Kind, Step
+from ortquant_fixes.patching.fix import Fix, Step
 from ortquant_fixes.patching.runner import log_change
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
 def _enable_if_most(model: ModelProto, request: Request) -> bool:
@@ -24,7 +23,7 @@ def _enable_if_most(model: ModelProto, request: Request) -> bool:
     sizes = weight_sizes(model.graph) if inner else {}
     if sum(sizes[name] for name in inner & sizes.keys()) > sum(sizes.values()) / 2:
         request.add_option("EnableSubgraph", True)
-        log_change(FIX, ["the option EnableSubgraph"])
+        log_change(SKIPPED_SUBGRAPHS, ["the option EnableSubgraph"])
     return False
 
 
@@ -35,11 +34,9 @@ def _probe() -> bool:
     return probing.lacks(probing.dynamic(probing.model(text, w=(16, 16))), "MatMulInteger")
 
 
-FIX = Fix(
+SKIPPED_SUBGRAPHS = Fix(
     name="skipped-subgraphs",
-    kind=Kind.CORRECTNESS,
     fault="A model whose weights are used under an If, such as a merged decoder, comes back unquantized.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(REWRITE, _enable_if_most),),
 )

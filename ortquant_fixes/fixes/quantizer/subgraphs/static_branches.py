@@ -24,8 +24,8 @@ from ortquant_fixes.graph.exposing import expose_branch_values
 from ortquant_fixes.graph.flattening import FlatGraph
 from ortquant_fixes.graph.names import separate_node_names, separate_scopes
 from ortquant_fixes.graph.types import FLOAT_TYPES
-from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES, release_is
+from ortquant_fixes.patching.fix import Fix, Patch, Step
+from ortquant_fixes.runtime.release import release_is
 
 
 def _float_tensors(graph: GraphProto) -> dict[str, int]:
@@ -88,7 +88,7 @@ def _flatten(plan: Plan) -> None:
                 for node in filter(plan.request.wants, branch.node):
                     if any(map(plan.is_float, node.output)):
                         plan.keep_float(node, "no calibration sample takes its branch")
-        plan.state[FIX.name] = FlatGraph(plan.graph)
+        plan.state[STATIC_BRANCHES.name] = FlatGraph(plan.graph)
         plan.refresh()
 
 
@@ -109,8 +109,8 @@ def _report_float_subgraphs(plan: Plan) -> None:
 
 
 def _fold_up(plan: Plan) -> None:
-    if FIX.name in plan.state:
-        plan.state[FIX.name].restore()
+    if STATIC_BRANCHES.name in plan.state:
+        plan.state[STATIC_BRANCHES.name].restore()
 
 
 def _hoist_weights(model: ModelProto) -> bool:
@@ -130,11 +130,9 @@ def _probe() -> bool:
     return probing.lacks(result, "QLinearMatMul") or probing.differs(source, result)
 
 
-FIX = Fix(
+STATIC_BRANCHES = Fix(
     name="static-branches",
-    kind=Kind.CORRECTNESS,
     fault="With `EnableSubgraph`, static quantization skips the nodes in If branches in silence.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(
         Step(REWRITE, _separate_names),

@@ -9,14 +9,13 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import FINISH, PLAN
 from ortquant_fixes.graph import walk
-from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.patching.fix import Fix, Step
 
 _CONTRIB = "com.microsoft"
 
 
 def _remember_domains(plan: Plan) -> None:
-    plan.state[FIX.name] = {
+    plan.state[SUBGRAPH_DOMAINS.name] = {
         node.op_type: node.domain for node in plan.all_nodes if node.domain and walk.subgraphs(node)
     }
 
@@ -24,8 +23,8 @@ def _remember_domains(plan: Plan) -> None:
 def _restore_domains(plan: Plan) -> None:
     """Upstream rebuilds a node that has subgraphs without its domain, and imports none for nodes inside."""
     for node in walk.nodes(plan.graph):
-        if node.op_type in plan.state[FIX.name] and walk.subgraphs(node):
-            node.domain = plan.state[FIX.name][node.op_type]
+        if node.op_type in plan.state[SUBGRAPH_DOMAINS.name] and walk.subgraphs(node):
+            node.domain = plan.state[SUBGRAPH_DOMAINS.name][node.op_type]
         if node.domain == _CONTRIB and all(entry.domain != _CONTRIB for entry in plan.model.opset_import):
             plan.model.opset_import.append(helper.make_opsetid(_CONTRIB, 1))
 
@@ -43,11 +42,9 @@ def _probe() -> bool:
     return all(entry.domain != _CONTRIB for entry in result.opset_import)
 
 
-FIX = Fix(
+SUBGRAPH_DOMAINS = Fix(
     name="subgraph-domains",
-    kind=Kind.CORRECTNESS,
     fault="A node with subgraphs loses its domain, and that of a quantized node inside one is not imported.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(
         Step(PLAN, _remember_domains),

@@ -7,9 +7,8 @@ from typing import Any
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.order import require_wired, sort_nodes
-from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.patching.fix import Fix, Patch
 from ortquant_fixes.patching.runner import log_change
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 
 
 def _sort(proceed: Any, wrapper: Any) -> None:
@@ -21,7 +20,7 @@ def _sort(proceed: Any, wrapper: Any) -> None:
         sort_nodes(graph)
     else:
         if any(scope is not graph for scope in walk.graphs(graph)) and sort_nodes(graph):
-            log_change(FIX, ["the order of the nodes"])
+            log_change(SUBGRAPH_ORDER, ["the order of the nodes"])
 
 
 def _probe() -> bool:
@@ -31,11 +30,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.static(source))
 
 
-FIX = Fix(
+SUBGRAPH_ORDER = Fix(
     name="subgraph-order",
-    kind=Kind.CORRECTNESS,
     fault="A tensor that a subgraph reads is computed only after it is read.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Patch(seams.onnx_model("topological_sort"), _sort),),
     report="microsoft/onnxruntime#18748",

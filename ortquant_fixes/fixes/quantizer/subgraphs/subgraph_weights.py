@@ -9,8 +9,7 @@ from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.graph import walk
-from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.patching.fix import Fix, Step
 
 
 def _local_slots(node: NodeProto) -> tuple[int, ...]:
@@ -42,11 +41,9 @@ def _probe() -> bool:
     return probing.lacks(probing.dynamic(source, extra_options={"EnableSubgraph": True}), "ConvInteger")
 
 
-FIX = Fix(
+SUBGRAPH_WEIGHTS = Fix(
     name="subgraph-weights",
-    kind=Kind.CORRECTNESS,
     fault="Dynamic quantization crashes on a Conv or LSTM in a subgraph whose weights are outside it.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(PLAN, _copy_inward),),
 )

@@ -15,7 +15,7 @@ from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN, root_plan
 from ortquant_fixes.fixes.hosts.roles import has_bias, roles
 from ortquant_fixes.graph import walk
-from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
+from ortquant_fixes.patching.fix import Fix, Patch, Step
 from ortquant_fixes.patching.runner import log_change
 
 
@@ -32,7 +32,7 @@ def _parameters(proceed: Any, quantizer: Any) -> Any:
     if plan := root_plan(quantizer):
         for name, info in others.items():
             if info.tensor_type.name == "WEIGHT" and quantizer.model.get_initializer(name) is not None:
-                log_change(FIX, [f"weight {plan.plain(name)!r}"])
+                log_change(BLOCK_WEIGHTS, [f"weight {plan.plain(name)!r}"])
                 plan.note("Quantized without blocks, which only integer matrices take", f"weight {name!r}")
     with swapped(quantizer, tensors_to_quantize=matrices):
         blocked = proceed(quantizer)
@@ -42,7 +42,7 @@ def _parameters(proceed: Any, quantizer: Any) -> Any:
 
 def _find_biases(plan: Plan) -> None:
     size = getattr(plan.quantizer, "block_size", 0)
-    found = plan.state[FIX.name] = set()
+    found = plan.state[BLOCK_WEIGHTS.name] = set()
     for node in plan.wanted:
         if size and has_bias(roles(plan, node)) and _takes_blocks(plan.quantizer, node.input[1]):
             rows, columns = plan.initializers[node.input[1]].dims
@@ -63,7 +63,7 @@ def _keep_bias_float(
     **kwargs: Any,
 ) -> None:
     plan = root_plan(quantizer)
-    if plan is None or plan.plain(weight_name) not in plan.state[FIX.name]:
+    if plan is None or plan.plain(weight_name) not in plan.state[BLOCK_WEIGHTS.name]:
         proceed(quantizer, node_name, bias_name, input_name, weight_name, *args, **kwargs)
 
 
@@ -73,9 +73,8 @@ def _probe() -> bool:
     return probing.differs(source, probing.static(source, extra_options={"BlockSize": 4}))
 
 
-FIX = Fix(
+BLOCK_WEIGHTS = Fix(
     name="block-weights",
-    kind=Kind.CORRECTNESS,
     fault="`BlockSize` crashes on a weight that is not a matrix, and on a bias.",
     releases=">=1.27",
     probe=_probe,

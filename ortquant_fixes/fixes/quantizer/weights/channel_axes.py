@@ -11,8 +11,8 @@ from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN, plan_of
 from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.fixes.hosts.roles import Form, Role, bias_meets_scales, roles, takes_row_biases
-from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES, release_is
+from ortquant_fixes.patching.fix import Fix, Patch, Step
+from ortquant_fixes.runtime.release import release_is
 
 
 def _runs_in_integers(plan: Plan, index: int, rank: int) -> bool:
@@ -62,18 +62,18 @@ def _choose(plan: Plan) -> None:
         for index, role in found.items():
             if role.form is Form.CHANNELS and (reason := _obstacle(plan, node, index, found)):
                 plan.per_tensor_slots.add((plan.key(node), index))
-                plan.state.setdefault(FIX.name, []).append((node, index))
+                plan.state.setdefault(CHANNEL_AXES.name, []).append((node, index))
                 plan.note(f"Quantized per tensor, not per channel, as {reason}", f"weight {node.input[index]!r}")
 
 
 def _is_per_tensor(quantizer: Any, name: str) -> bool:
     plan = plan_of(quantizer)
-    if plan is None or FIX.name not in plan.state:
+    if plan is None or CHANNEL_AXES.name not in plan.state:
         return False
-    slots = plan.state[FIX.name]
+    slots = plan.state[CHANNEL_AXES.name]
     if isinstance(slots, list):  # The names are read only now, as later steps may give a node a copy of its weight.
-        plan.state[FIX.name] = {plan.plain(node.input[index]) for node, index in slots}
-    return plan.plain(name) in plan.state[FIX.name]
+        plan.state[CHANNEL_AXES.name] = {plan.plain(node.input[index]) for node, index in slots}
+    return plan.plain(name) in plan.state[CHANNEL_AXES.name]
 
 
 def _qdq_axis(proceed: Any, quantizer: Any, tensor_name: str, *args: Any, **kwargs: Any) -> Any:
@@ -93,11 +93,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.dynamic(source, per_channel=True))
 
 
-FIX = Fix(
+CHANNEL_AXES = Fix(
     name="channel-axes",
-    kind=Kind.CORRECTNESS,
     fault="A batched MatMul or a grouped ConvTranspose gets per-channel scales that its kernel or bias cannot take.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(
         Step(PLAN, _choose),

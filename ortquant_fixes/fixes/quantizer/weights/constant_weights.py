@@ -21,8 +21,7 @@ from ortquant_fixes.graph.opsets import fit_ir_version
 from ortquant_fixes.graph.qdq import EIGHT_BITS
 from ortquant_fixes.graph.snapshot import is_preprocessed
 from ortquant_fixes.graph.types import FLOAT_TYPES
-from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.patching.fix import Fix, Step
 
 _DENSE = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _DYNAMIC_SLOTS = {"MatMul": (1,), "Gemm": (1,), "Conv": (1,), "Attention": (1,), "LSTM": (1, 2), "Gather": (0,)}
@@ -119,11 +118,9 @@ def _probe() -> bool:
     return probing.lacks(probing.dynamic(probing.model(text)), "MatMulInteger")
 
 
-FIX = Fix(
+CONSTANT_WEIGHTS = Fix(
     name="constant-weights",
-    kind=Kind.CORRECTNESS,
     fault="A weight or bias from a Constant, Identity or Cast node is skipped in silence, or crashes the quantizer.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(
         Step(REWRITE, _lift),

@@ -9,8 +9,7 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.job import REWRITE
 from ortquant_fixes.fixes.hosts.request import Request
 from ortquant_fixes.graph.constants import densify_initializers
-from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.patching.fix import Fix, Step
 
 
 def _densify(model: ModelProto, _request: Request) -> bool:
@@ -27,11 +26,9 @@ def _probe() -> bool:
     return probing.lacks(probing.dynamic(source), "MatMulInteger")
 
 
-FIX = Fix(
+SPARSE_WEIGHTS = Fix(
     name="sparse-weights",
-    kind=Kind.CORRECTNESS,
     fault="A sparse initializer crashes the quantizer.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(REWRITE, _densify),),
 )

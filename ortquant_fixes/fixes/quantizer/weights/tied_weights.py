@@ -11,8 +11,8 @@ from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN
 from ortquant_fixes.fixes.hosts.request import Mode
 from ortquant_fixes.fixes.hosts.roles import Form, Use, Uses, shared_initializers
-from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES, release_is
+from ortquant_fixes.patching.fix import Fix, Step
+from ortquant_fixes.runtime.release import release_is
 
 
 def _serves(plan: Plan, first: Use, later: Use) -> bool:
@@ -67,11 +67,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.static(source, per_channel=True))
 
 
-FIX = Fix(
+TIED_WEIGHTS = Fix(
     name="tied-weights",
-    kind=Kind.CORRECTNESS,
     fault="A weight with several roles or channel axes is quantized for one of them, and is wrong in the others.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(PLAN, _copy_weights),),
 )

@@ -20,8 +20,7 @@ from ortquant_fixes.fixes.hosts.roles import Form, roles
 from ortquant_fixes.graph import dataflow, layers, walk, weights
 from ortquant_fixes.graph.dataflow import Array, Dataflow
 from ortquant_fixes.passes.weight_only import store_weights
-from ortquant_fixes.patching.fix import Fix, Kind, Step
-from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
+from ortquant_fixes.patching.fix import Fix, Step
 
 # With the largest channel this many times the median one, the latter keeps 4 of its 8 bits, and half keep fewer.
 _MOST_CONV_SPREAD = 16
@@ -138,11 +137,9 @@ def _probe() -> bool:
     return probing.differs(source, probing.dynamic(source))
 
 
-FIX = Fix(
+WIPED_CHANNELS = Fix(
     name="wiped-channels",
-    kind=Kind.CORRECTNESS,
     fault="Dynamic quantization gives a weight one scale, which can wipe out most of its channels, rows or columns.",
-    releases=QUANTIZER_RELEASES,
     probe=_probe,
     cure=(Step(PLAN, _store_per_channel),),
 )
