@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ortquant_fixes.errors import OrtQuantError, OrtQuantWarning
 
 if TYPE_CHECKING:
-    from ortquant_fixes.fixes.quantizer.biases.bias_copies import set_name_generator
+    from ortquant_fixes.fixes.quantizer.biases import set_name_generator
     from ortquant_fixes.fixes.subclasses import QDQQuantizer, SymbolicShapeInference
     from ortquant_fixes.measure.comparison import compare
     from ortquant_fixes.measure.results import CompareResult, QuantizeResult
@@ -62,7 +62,7 @@ _LAZY = {
     "quantize_to_target": "search.api",
     "record": "samples.recording",
     "register_custom_ops_library": "runtime.sessions",
-    "set_name_generator": "fixes.quantizer.biases.bias_copies",
+    "set_name_generator": "fixes.quantizer.biases",
 }
 
 

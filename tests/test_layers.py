@@ -11,7 +11,7 @@ from ortquant_fixes.fixes.catalogue import CATALOGUE
 from ortquant_fixes.patching.fix import Kind
 
 PACKAGE = Path(ortquant_fixes.__file__).parent
-FIX_FOLDERS = ("shapes", "preprocessing", "calibration", "quantizer", "files", "speed", "tools")
+FIX_FOLDERS = ("shapes", "preprocessing", "calibration", "quantizer", "model_files", "speed", "tools")
 LAYERS = [
     ["apply", "preprocess", "__main__"],
     ["cli"],

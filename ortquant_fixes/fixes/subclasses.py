@@ -10,7 +10,7 @@ from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.fixes import seams
 from ortquant_fixes.fixes.catalogue import INSTALLER
 from ortquant_fixes.fixes.hosts.shape_loop import infer
-from ortquant_fixes.fixes.quantizer.biases.bias_copies import NameGenerator
+from ortquant_fixes.fixes.quantizer.biases import NameGenerator
 from ortquant_fixes.patching.subclass import fixed_subclass
 from ortquant_fixes.runtime import release
 

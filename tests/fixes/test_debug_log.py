@@ -8,8 +8,8 @@ from support import dense, every_mode, needs_quantizer
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.catalogue import CATALOGUE
 from ortquant_fixes.fixes.diagnosis import shows_fault
-from ortquant_fixes.fixes.quantizer.biases import bias_copies
-from ortquant_fixes.fixes.shapes import constant_attributes
+from ortquant_fixes.fixes.quantizer import biases
+from ortquant_fixes.fixes.shapes import declarations
 from ortquant_fixes.patching.fix import Kind
 from ortquant_fixes.runtime.release import release_is
 
@@ -54,13 +54,13 @@ def test_each_cure_of_the_quantizer_is_listed_on_its_own_probe(log):
 
 @needs_quantizer
 def test_an_error_in_a_step_names_its_fix_and_keeps_its_class(monkeypatch):
-    monkeypatch.setattr(bias_copies, "shared_initializers", {}.__getitem__)
+    monkeypatch.setattr(biases, "shared_initializers", {}.__getitem__)
     with pytest.raises(KeyError, match="in the fix bias-copies"):
         probing.static(dense())
 
 
 def test_an_error_in_a_patch_names_its_fix(monkeypatch):
-    monkeypatch.setattr(constant_attributes, "constant_tensor", int)
+    monkeypatch.setattr(declarations, "constant_tensor", int)
     inference = seams.upstream("tools.symbolic_shape_infer").SymbolicShapeInference(9, False, False, 0)
     with pytest.raises(TypeError, match="in the fix constant-attributes"):
         inference._infer_Constant(probing.model(CONSTANT).graph.node[0])

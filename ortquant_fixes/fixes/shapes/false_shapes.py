@@ -15,7 +15,7 @@ from onnx import NodeProto, TensorProto, TypeProto
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts import shape_loop
 from ortquant_fixes.fixes.hosts.shape_view import View
-from ortquant_fixes.fixes.shapes import oracles, slices
+from ortquant_fixes.fixes.shapes import second_opinions, slices
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.functions import called_key, local_functions
 from ortquant_fixes.graph.types import dims_of, is_typed
@@ -146,7 +146,7 @@ def _is_unreliable(view: View, node: NodeProto) -> bool:
     if node.domain and not node.domain.startswith(_RULE_DOMAINS):
         # Rules are found by operator name alone. Vendors' copies of onnxruntime's own operators keep theirs.
         is_local = called_key(node) in local_functions(view.inference.out_mp_)
-        return is_local or bool(oracles.by_session(view, node))
+        return is_local or bool(second_opinions.by_session(view, node))
     return node.op_type in _UNRELIABLE and _UNRELIABLE[node.op_type](view, node)
 
 
@@ -200,7 +200,7 @@ def _correct(view: View, node: NodeProto, without_constants: list[TypeProto]) ->
     opinion = dict(zip(node.output, without_constants, strict=True))
     takes_indices = any(view.type(name).tensor_type.elem_type in _INDEX_TYPES for name in node.input[1:])
     if node.op_type != "Slice" and (takes_indices or node.op_type == "Resize" or not is_typed(without_constants[0])):
-        opinion = oracles.by_onnx(view, node)
+        opinion = second_opinions.by_onnx(view, node)
     if any(_contradicts(view.type(name), kind) for name, kind in opinion.items()):
         shape_loop.forget_outputs(view, node)
 

@@ -20,7 +20,7 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts import shape_loop
 from ortquant_fixes.fixes.hosts.shape_view import MOST_VALUES, View, is_number
 from ortquant_fixes.fixes.shapes import slices
-from ortquant_fixes.fixes.shapes.sampling import same
+from ortquant_fixes.fixes.shapes.slices import same
 from ortquant_fixes.graph import walk
 from ortquant_fixes.patching.fix import Fix, Step
 

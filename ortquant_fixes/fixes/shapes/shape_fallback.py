@@ -15,7 +15,7 @@ from onnx import NodeProto, TensorProto, TypeProto, helper
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts import shape_loop, shape_merging
 from ortquant_fixes.fixes.hosts.shape_view import View, method
-from ortquant_fixes.fixes.shapes import oracles, ranks
+from ortquant_fixes.fixes.shapes import second_opinions
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.functions import called_key, inline_functions, local_functions
 from ortquant_fixes.graph.types import dims_of, is_ranked, is_typed
@@ -27,7 +27,7 @@ Opinion = dict[str, TypeProto]  # What one source says of a node's outputs.
 def _by_inlining(view: View, node: NodeProto) -> Opinion:
     if called_key(node) not in local_functions(view.inference.out_mp_):
         return {}
-    model = oracles.lone_model(view, node)
+    model = second_opinions.lone_model(view, node)
     inline_functions(model)
     model = shape_loop.infer_what_is_known(shape_loop.subgraph_class(view.inference), model)
     outer = {size for name in walk.reads(node) for size in view.dims(name) or ()}
@@ -40,10 +40,10 @@ def _by_inlining(view: View, node: NodeProto) -> Opinion:
 def _by_spec(view: View, node: NodeProto) -> Opinion:
     if not node.domain.startswith("ai.onnx") and node.domain:
         return {}
-    dims = ranks.known_dims(view, node)
+    dims = second_opinions.known_dims(view, node)
     opinion = {}
     for index, name in enumerate(node.output[:]):
-        same_as = ranks.like_input(node, index)
+        same_as = second_opinions.like_input(node, index)
         opinion[name] = view.type(same_as) if same_as else helper.make_tensor_type_proto(TensorProto.UNDEFINED, dims)
     return opinion
 
@@ -63,10 +63,10 @@ def _by_guess(view: View, node: NodeProto) -> Opinion:
 
 # The first two may also know single sizes, so they are always asked. The others are asked for a missing rank.
 _SOURCES: tuple[Callable[[View, NodeProto], Opinion], ...] = (
-    oracles.by_onnx,
+    second_opinions.by_onnx,
     _by_spec,
     _by_inlining,
-    oracles.by_session,
+    second_opinions.by_session,
     _as_declared,
     _by_guess,
 )
@@ -111,7 +111,7 @@ def _complete(view: View, node: NodeProto, has_rule: bool) -> None:
         for _, name in _outputs(node):
             if name in opinion:
                 _adopt(view.type(name), opinion[name])
-        if source is not oracles.by_onnx and all_ranked():
+        if source is not second_opinions.by_onnx and all_ranked():
             break
     for index, name in _outputs(node):
         if dims := view.dims(name):

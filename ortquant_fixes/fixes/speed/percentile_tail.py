@@ -14,8 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ortquant_fixes.fixes import probing, seams
-from ortquant_fixes.fixes.hosts.binning import histogram
-from ortquant_fixes.fixes.hosts.first_pass import FIRST_PASS, TensorSummary
+from ortquant_fixes.fixes.hosts.first_pass import FIRST_PASS, TensorSummary, histogram
 from ortquant_fixes.fixes.hosts.job import JOB, job_of
 from ortquant_fixes.patching.fix import Fix, Kind, Step
 

@@ -16,7 +16,7 @@ from support import assert_close, assert_parity, dense, needs_quantizer, refuses
 
 import ortquant_fixes
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.calibration.folds import Extremes, Mean
+from ortquant_fixes.fixes.calibration.minmax import Extremes, MeanMinMax
 from ortquant_fixes.fixes.speed import direct_minmax
 from ortquant_fixes.runtime.release import release_is
 
@@ -100,7 +100,7 @@ def test_ranges_per_channel_are_upstreams(average):
 def test_a_moving_average_holds_a_bounded_number_of_samples():
     def peak(count):
         with tempfile.TemporaryFile() as spool:
-            fold, row = Mean(spool), Extremes({}, np.zeros(1000, "f"), np.ones(1000, "f"))
+            fold, row = MeanMinMax(spool), Extremes({}, np.zeros(1000, "f"), np.ones(1000, "f"))
             tracemalloc.start()
             for _ in range(count):
                 fold.add(row)

@@ -10,8 +10,8 @@ from onnxruntime.quantization import CalibrationMethod
 from support import assert_parity, needs_quantizer
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.calibration import histogram_samples
-from ortquant_fixes.fixes.hosts import binning
+from ortquant_fixes.fixes.calibration import histograms
+from ortquant_fixes.fixes.hosts import first_pass
 from ortquant_fixes.fixes.speed import percentile_tail
 from ortquant_fixes.runtime.release import release_is
 
@@ -43,19 +43,19 @@ def test_counts_are_numpys(seed, value_type, edge_type, bins, ends, scale, with_
     values = random.permutation(values).reshape(1, -1)
     # In float64, which holds them exactly: with AVX-512, numpy's float16 sort can turn the tiniest values into zero.
     wanted = np.histogram(values.astype(np.float64), edges.astype(np.float64))[0]
-    with mock.patch.object(binning, "_BLOCK", 700):
-        np.testing.assert_array_equal(binning.histogram(values, edges), wanted)
+    with mock.patch.object(first_pass, "_BLOCK", 700):
+        np.testing.assert_array_equal(first_pass.histogram(values, edges), wanted)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
 def test_even_bins_are_counted_without_sorting(dtype):
     values, edges = np.arange(1001, dtype=dtype), np.array([0, 250, 500, 750, 1000], dtype)
     with mock.patch.object(np, "histogram", side_effect=AssertionError):
-        assert binning.histogram(values, edges).tolist() == [250, 250, 250, 251]
+        assert first_pass.histogram(values, edges).tolist() == [250, 250, 250, 251]
 
 
 def test_uneven_bins_are_counted_too():
-    assert binning.histogram(np.arange(1001, dtype="f"), np.array([0, 1, 10, 1000], "f")).tolist() == [1, 9, 991]
+    assert first_pass.histogram(np.arange(1001, dtype="f"), np.array([0, 1, 10, 1000], "f")).tolist() == [1, 9, 991]
 
 
 def quantized(feeds, method, **options):
@@ -107,7 +107,7 @@ PASSES = {
 def test_the_second_pass_runs_only_where_it_can_change_a_range(method, options, passes):
     if "CalibPercentile" in options and release_is("<1.20"):
         pytest.skip("the option came later")
-    with mock.patch.object(histogram_samples, "run", wraps=histogram_samples.run) as run:
+    with mock.patch.object(histograms, "run", wraps=histograms.run) as run:
         quantized(samples(0, 1000), method, **options)
     assert run.call_count == 3 * passes
 

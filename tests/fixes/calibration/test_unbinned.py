@@ -9,7 +9,7 @@ from support import dense, needs_quantizer
 
 import ortquant_fixes
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.calibration import calibration_table
+from ortquant_fixes.fixes.calibration import calibrators
 from ortquant_fixes.runtime import release
 
 pytestmark = needs_quantizer
@@ -60,6 +60,6 @@ def test_the_repair_of_the_table_leaves_the_callers_ranges_alone(method, monkeyp
     ranges["x"].lowest = scalar = np.float32(-2)
     for version, table in (("1.19.0", ranges), ("1.20.0", ranges), ("1.20.0", ranges.data), ("1.19.0", {"x": [1, 2]})):
         monkeypatch.setattr(release, "version", lambda version=version: version)
-        calibration_table._write(lambda table, folder, *, more: written.append(table), table, ".", more=1)
+        calibrators._write_table(lambda table, folder, *, more: written.append(table), table, ".", more=1)
     assert written[0]["x"] == [-2, ranges["x"].highest.item()] and written[3] == {"x": [1, 2]}
     assert [type(each["x"].lowest) for each in written[1:3]] == [np.ndarray] * 2 and ranges["x"].lowest is scalar

@@ -9,10 +9,9 @@ from onnx import helper
 from support import assert_close, assert_parity, dense, files, needs_quantizer, no_warning, op_types, refuses, warns
 
 import ortquant_fixes
-from ortquant_fixes.fixes import probing, seams
-from ortquant_fixes.fixes.files import release_check
+from ortquant_fixes.fixes import model_files, probing, seams
 from ortquant_fixes.fixes.hosts import pipeline
-from ortquant_fixes.fixes.preprocessing import foldable_if, preprocess_stages, verification
+from ortquant_fixes.fixes.preprocessing import optimizer_faults, preprocess_stages, validity
 from ortquant_fixes.graph import walk, weights
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.runtime import optimizer, release, sessions
@@ -136,12 +135,12 @@ def test_a_model_that_preprocessing_spoilt_is_not_written(run):
     spoilt = dense()
     spoilt.graph.node[1].input[0] = "nothing"
     with refuses(r"^Preprocessing made 'in.onnx' invalid, so nothing was written: .*nothing.* Try skip_optimization"):
-        verification._verify(spoilt, run)
+        validity._verify(spoilt, run)
 
 
 def test_a_model_that_only_onnx_rejects_gets_a_note(run):
     run.source.graph.name = ""
-    verification._verify(run.source, run)
+    validity._verify(run.source, run)
     (note,) = run.notes
     assert note.startswith("The model fails onnx's verification, though a runtime may accept it: Field 'name'")
 
@@ -158,7 +157,7 @@ def test_a_model_that_only_onnx_rejects_gets_a_note(run):
 def test_a_missing_library_or_kernel_says_nothing_against_a_model(kind, node, is_accepted, run):
     model = probing.model(f"g ({kind}[2] x) => ({kind}[2] y) {{ y = {node} }}")
     model.opset_import.append(helper.make_opsetid("example", 1))
-    assert verification._is_refused(model, run) != is_accepted
+    assert validity._is_refused(model, run) != is_accepted
 
 
 def test_an_output_keeps_its_declared_type_and_no_annotation_is_empty():
@@ -203,11 +202,11 @@ def test_branch_constants_move_only_if_that_makes_the_model_load(loads, is_hoist
     source = probing.model("""g (float[2] x, bool c) => (float[2] y) { y = If(c) <
         then_branch = a () => (float[2] u) <float[2] k = {3, 4}> { u = Mul(x, k) },
         else_branch = b () => (float[2] v) { v = Neg(x) }> }""")
-    assert foldable_if._loads_optimized(source) and not foldable_if._loads_optimized(onnx.ModelProto())
+    assert optimizer_faults._loads_optimized(source) and not optimizer_faults._loads_optimized(onnx.ModelProto())
     answers = iter(loads)
-    monkeypatch.setattr(foldable_if, "_loads_optimized", lambda model: model.HasField("graph") and next(answers))
-    assert bool(foldable_if._hoist_in_unoptimized(source, run).graph.initializer) == is_hoisted
-    assert not foldable_if._hoist_if_it_helps(dense(), run)
+    monkeypatch.setattr(optimizer_faults, "_loads_optimized", lambda model: model.HasField("graph") and next(answers))
+    assert bool(optimizer_faults._hoist_in_unoptimized(source, run).graph.initializer) == is_hoisted
+    assert not optimizer_faults._hoist_if_it_helps(dense(), run)
 
 
 def too_new(ir_version=8, opset=17, ml_opset=1, body="y = Neg(x)"):
@@ -218,28 +217,28 @@ def too_new(ir_version=8, opset=17, ml_opset=1, body="y = Neg(x)"):
 
 def test_all_that_is_too_new_is_named():
     with refuses("newer") as caught:
-        release_check._check(too_new(99, 98, 97, "y = ai.onnx.ml.Binarizer(x)"), "'m'", False)
+        model_files._check_versions(too_new(99, 98, 97, "y = ai.onnx.ml.Binarizer(x)"), "'m'", False)
     assert str(caught.value) == (
         f"'m' has IR version 99 and opset 98 and opset 97 ai.onnx.ml, newer than onnxruntime {release.version()} "
         "supports. Upgrade onnxruntime, or export the model for an older version."
     )
     with no_warning():
-        release_check._check(too_new(ml_opset=97), "'m'", True)  # No node uses that domain.
-        release_check._check(too_new(body="y = ai.onnx.ml.Binarizer(x)"), "'m'", True)
+        model_files._check_versions(too_new(ml_opset=97), "'m'", True)  # No node uses that domain.
+        model_files._check_versions(too_new(body="y = ai.onnx.ml.Binarizer(x)"), "'m'", True)
 
 
 def test_a_model_that_onnx_knows_is_refused_only_if_a_session_is_needed(monkeypatch):
-    monkeypatch.setattr(release_check, "_is_supported", lambda *_: False)
+    monkeypatch.setattr(model_files, "_is_supported", lambda *_: False)
     newest = too_new(onnx.IR_VERSION, onnx.defs.onnx_opset_version())
     with warns("newer than"):
-        release_check._check(newest, "'m'", False)
+        model_files._check_versions(newest, "'m'", False)
     with refuses("newer than"):
-        release_check._check(newest, "'m'", True)
+        model_files._check_versions(newest, "'m'", True)
     with no_warning():
-        release_check._check(too_new(7, 13), "'m'", True)  # Every supported release takes these.
+        model_files._check_versions(too_new(7, 13), "'m'", True)  # Every supported release takes these.
     with warns("newer than"):
         probing.preprocessed(newest, **NOTHING)
-    monkeypatch.setattr(release_check, "release_is", lambda releases: release.covers(releases, "1.30.0"))
+    monkeypatch.setattr(model_files, "release_is", lambda releases: release.covers(releases, "1.30.0"))
     with refuses("newer than"):
         probing.preprocessed(newest)
 

@@ -6,7 +6,7 @@ from onnx import TensorProto
 from support import assert_close, assert_parity, needs_quantizer, no_warning, op_types, static_modes, warns
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.quantizer.ranges.levels import Levels, levels_of
+from ortquant_fixes.fixes.quantizer.clamps import Levels, levels_of
 
 pytestmark = needs_quantizer
 

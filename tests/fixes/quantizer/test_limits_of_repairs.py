@@ -12,9 +12,8 @@ from support import assert_close, assert_parity, needs_quantizer, op_types, refu
 from ortquant_fixes import OrtQuantWarning
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.request import Mode, NameList, Request
-from ortquant_fixes.fixes.quantizer.biases import int32_biases
-from ortquant_fixes.fixes.quantizer.form import untyped_tensors
-from ortquant_fixes.fixes.quantizer.optimizer import clipped_inputs, default_session
+from ortquant_fixes.fixes.quantizer import form, int32_biases, optimized_sessions
+from ortquant_fixes.fixes.quantizer.optimizer import default_session
 from ortquant_fixes.runtime.release import release_is
 
 pytestmark = [needs_quantizer, pytest.mark.filterwarnings("ignore::ortquant_fixes.OrtQuantWarning")]
@@ -96,7 +95,7 @@ def test_a_clamp_whose_output_stays_float_is_kept(clamp):
 )
 def test_only_a_clip_of_an_input_with_a_bound_becomes_max_and_min(clip, is_rewritten):
     source, result = (rows(f"n = Neg(x)  y = {clip}", low=np.array(0.5, "f")) for _ in range(2))
-    assert clipped_inputs._to_max_and_min(result) == is_rewritten == ("Clip" not in op_types(result))
+    assert optimized_sessions._rewrite_clipped_inputs(result) == is_rewritten == ("Clip" not in op_types(result))
     assert_close(source, result, 0)
 
 
@@ -145,7 +144,7 @@ def test_weights_that_are_quantized_at_load_time_are_not_reported():
 def test_the_tensors_whose_types_the_quantizer_needs(mode, extra, needed):
     source = rows("a = MatMul(x, w)  b = Conv(a, w)  c = Gemm(b, w)  d = MatMul(c, w)  e = Relu(d)  y = LSTM(e, w, w)")
     wanted = {"MatMul", "Conv", "Gemm", "Relu"} | ({"LSTM"} if mode is Mode.DYNAMIC else set())
-    assert untyped_tensors._needed(source, Request(mode, NameList(wanted), extra=extra)) == set(needed.split())
+    assert form._tensors_needing_types(source, Request(mode, NameList(wanted), extra=extra)) == set(needed.split())
 
 
 def test_added_types_leave_the_known_annotations_as_they_are():

@@ -11,13 +11,18 @@ from packaging.specifiers import SpecifierSet
 from support import assert_close, needs_quantizer, op_types, warns
 
 from ortquant_fixes.fixes import probing, seams
-from ortquant_fixes.fixes.calibration import calibration_graph
+from ortquant_fixes.fixes.calibration import minmax
 from ortquant_fixes.fixes.hosts import planner
 from ortquant_fixes.fixes.hosts.request import Mode
-from ortquant_fixes.fixes.quantizer.operators import conv_integer, gemm_to_matmul, skipped_softmax, unsupported_nodes
-from ortquant_fixes.fixes.quantizer.optimizer import float8_fusions, unread_pairs
-from ortquant_fixes.fixes.quantizer.subgraphs import subgraph_order
-from ortquant_fixes.fixes.quantizer.weights import channel_axes
+from ortquant_fixes.fixes.quantizer import (
+    float8,
+    gemm,
+    integer_kernels,
+    optimized_sessions,
+    softmax,
+    subgraphs,
+    weight_formats,
+)
 from ortquant_fixes.graph import opsets
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.patching import selection
@@ -54,8 +59,8 @@ def rows(body, outputs="float[4, 4] y", **weights):
 def test_which_releases_run_an_odd_matmul_in_integers(mode, types, index, rank, releases, monkeypatch):
     plan = SimpleNamespace(mode=mode, request=SimpleNamespace(activation_type=types[0], weight_type=types[1]))
     for release in ("1.18", "1.20", "1.31", "1.32"):
-        pretend(monkeypatch, channel_axes, release)
-        assert channel_axes._runs_in_integers(plan, index, rank) == (release in releases)
+        pretend(monkeypatch, weight_formats, release)
+        assert weight_formats._runs_in_integers(plan, index, rank) == (release in releases)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +68,7 @@ def test_which_releases_run_an_odd_matmul_in_integers(mode, types, index, rank, 
 )
 @pytest.mark.usefixtures("unchecked")
 def test_which_releases_refuse_an_asymmetric_conv_per_channel(release, is_per_tensor, monkeypatch):
-    pretend(monkeypatch, channel_axes, release)
+    pretend(monkeypatch, weight_formats, release)
     source = probing.model("g (float[1, 2, 3] x) => (float[1, 2, 3] y) { y = Conv(x, w) }", w=(2, 2, 1))
     result = probing.operators(source, per_channel=True, extra_options={"WeightSymmetric": False})
     assert [not tensor.dims for tensor in result.graph.initializer if tensor.name == "w_scale"] == [is_per_tensor]
@@ -74,10 +79,10 @@ def test_only_the_int8_weights_of_a_dynamic_conv_become_uint8(weight_type, chang
     types = {}
 
     def look(plan):
-        conv_integer._find_weights(plan)
+        weight_formats._find_conv_weights(plan)
         for name in "wv":
             weight = plan.initializers[name]
-            types[name] = conv_integer._use_uint8(lambda _q, _w, kind: kind, plan.quantizer, weight, INT8)
+            types[name] = weight_formats._use_uint8(lambda _q, _w, kind: kind, plan.quantizer, weight, INT8)
 
     with_step(monkeypatch, planner.PLAN, look)
     text = "g (float[1, 2, 3] x) => (float[1, 2, 3] y) { c = Conv(x, w)  y = MatMul(c, v) }"
@@ -95,12 +100,12 @@ def test_only_the_int8_weights_of_a_dynamic_conv_become_uint8(weight_type, chang
     ],
 )
 def test_an_old_release_moves_integers_only_for_readers_that_take_them(reader, outputs, stays_float, monkeypatch):
-    pretend(monkeypatch, unsupported_nodes, "1.20")
+    pretend(monkeypatch, integer_kernels, "1.20")
     reasons = set()
 
     def ask(plan, quantizer, node):
         if node.op_type == "Transpose":
-            reasons.add(unsupported_nodes._veto_moved_activation(plan, done(quantizer, node), node))
+            reasons.add(integer_kernels._veto_moved_activation(plan, done(quantizer, node), node))
 
     def done(quantizer, node):
         return SimpleNamespace(quantized_value_map={node.input[0]}, q_matmul_const_b_only=True)
@@ -114,18 +119,18 @@ def test_an_old_release_moves_integers_only_for_readers_that_take_them(reader, o
 def test_each_node_before_a_float8_quantizer_gets_a_second_reader():
     body = "a = Abs(x)  b = Neg(x)  p = QuantizeLinear(a, s, f)  q = QuantizeLinear(b, s)  r = QuantizeLinear(x, s, f)"
     source = rows(f"{body}  y = Sum(a, b)", s=np.array(1, "f"))
-    assert not float8_fusions._add_second_readers(source)
+    assert not float8._add_second_readers(source)
     source.graph.initializer.add(name="f", data_type=TensorProto.FLOAT8E4M3FN)
-    assert float8_fusions._add_second_readers(source)
+    assert float8._add_second_readers(source)
     assert [(node.input, node.output) for node in source.graph.node if node.op_type == "Size"] == [(["a"], ["a_size"])]
 
 
 def test_a_max_goes_after_each_float8_dequantizer_and_no_other():
     source = rows("a = DequantizeLinear(f, s)  b = DequantizeLinear(i, s)  y = Sum(x, a, b)", s=np.array(1, "f"))
     source.graph.initializer.append(helper.make_tensor("i", INT8, [1], [2]))
-    assert not float8_fusions._separate(source)
+    assert not float8._add_max_after_dequantizing(source)
     source.graph.initializer.add(name="f", data_type=TensorProto.FLOAT8E4M3FN)
-    assert float8_fusions._separate(source)
+    assert float8._add_max_after_dequantizing(source)
     assert op_types(source) == ["DequantizeLinear", "Max", "DequantizeLinear", "Sum"]
     first, between = source.graph.node[:2]
     assert between.input == first.output != ["a"] and between.output == ["a"]
@@ -135,7 +140,7 @@ def test_a_softmax_has_a_range_only_while_upstream_sets_it(monkeypatch):
     seen = []
 
     def look(plan):
-        skipped_softmax._with_placeholder_ranges(lambda _: seen.append(set(plan.ranges)), plan.quantizer)
+        softmax._with_placeholder_ranges(lambda _: seen.append(set(plan.ranges)), plan.quantizer)
         seen.append(set(plan.ranges))
 
     with_step(monkeypatch, planner.PLAN, look)
@@ -155,9 +160,9 @@ def test_a_softmax_has_a_range_only_while_upstream_sets_it(monkeypatch):
     ],
 )
 def test_unread_outputs_are_repaired_if_they_do_harm(body, is_spoilt, is_repaired, monkeypatch):
-    monkeypatch.setattr(unread_pairs, "_is_spoilt", lambda _plan: is_spoilt)
+    monkeypatch.setattr(optimized_sessions, "_second_run_differs", lambda _plan: is_spoilt)
     result = copy_of(source := rows(body))
-    unread_pairs._repair_if_needed(SimpleNamespace(graph=result.graph))
+    optimized_sessions._remove_unread_outputs_if_harmful(SimpleNamespace(graph=result.graph))
     assert (result != source) == is_repaired
     assert_close(source, result, 0)
 
@@ -173,7 +178,7 @@ def test_unread_outputs_are_repaired_if_they_do_harm(body, is_spoilt, is_repaire
 )
 def test_two_runs_show_whether_a_model_is_spoilt(inputs, body, is_spoilt, monkeypatch):
     found = []
-    with_step(monkeypatch, planner.FINISH, lambda plan: found.append(unread_pairs._is_spoilt(plan)))
+    with_step(monkeypatch, planner.FINISH, lambda plan: found.append(optimized_sessions._second_run_differs(plan)))
     probing.static(probing.model(f"g ({inputs}) => (float[?, 4] y) {{ {body} }}", w=(4, 4)))
     assert found == [is_spoilt]
 
@@ -183,7 +188,7 @@ def test_a_graph_that_upstream_cannot_sort_is_sorted_here():
         raise AssertionError("Graph is not a DAG")
 
     source = rows("y = Neg(h)  h = Abs(x)")
-    subgraph_order._sort(failing, SimpleNamespace(model=source))
+    subgraphs._sort_with_subgraph_reads(failing, SimpleNamespace(model=source))
     assert op_types(source) == ["Abs", "Neg"]
 
 
@@ -199,18 +204,18 @@ def test_hardmax_is_flattened_where_the_converter_has_not_done_it(attribute):
 
 
 def test_an_old_release_transposes_a_gemms_only_weight_under_its_own_name(monkeypatch):
-    pretend(monkeypatch, gemm_to_matmul, "1.31")
+    pretend(monkeypatch, gemm, "1.31")
     text = "g (float[2, 4] x, float[3, 4] w) => (float[2, 3] y) { y = Gemm<transB = 1>(x, w) }"
     result = copy_of(source := probing.model(text, w=(3, 4)))
     result.graph.value_info.append(result.graph.input[1])
-    assert gemm_to_matmul._lower(None, SimpleNamespace(model=result)) == {}
+    assert gemm._replace_gemms(None, SimpleNamespace(model=result)) == {}
     assert [(tensor.name, list(tensor.dims)) for tensor in result.graph.initializer] == [("w", [4, 3])]
     assert [value.name for value in (*result.graph.input, *result.graph.value_info)] == ["x"]
     assert_close(source, result, 1e-6)
 
 
 def test_an_old_release_calibrates_an_empty_tensor(monkeypatch):
-    pretend(monkeypatch, calibration_graph, "1.20")
+    pretend(monkeypatch, minmax, "1.20")
     source = probing.model("g (float[N, 2] x) => (float[N, 2] y) { y = Neg(x) }")
     with probing.saved(source) as (path, augmented):
         seams.upstream().create_calibrator(path, ["Neg"], augmented_model_path=augmented)
@@ -224,7 +229,7 @@ def test_an_old_release_calibrates_an_empty_tensor(monkeypatch):
 
 
 def test_the_user_hears_of_uint8_for_an_int8_conv(monkeypatch):
-    with_step(monkeypatch, planner.PLAN, conv_integer._find_weights)
+    with_step(monkeypatch, planner.PLAN, weight_formats._find_conv_weights)
     source = probing.model("g (float[1, 2, 3] x) => (float[1, 2, 3] y) { y = Conv(x, w) }", w=(2, 2, 1))
     with warns("Quantized to uint8, as this onnxruntime has no ConvInteger for int8: weight 'w'"):
         probing.dynamic(source, weight_type=QuantType.QInt8)

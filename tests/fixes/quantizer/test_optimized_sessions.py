@@ -7,7 +7,7 @@ from onnxruntime.quantization import QuantType
 from support import assert_close, assert_parity, needs_quantizer, no_warning, op_types, python, run, warns
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.quantizer.optimizer import unread_pairs
+from ortquant_fixes.fixes.quantizer import optimized_sessions
 from ortquant_fixes.runtime.release import release_is
 
 pytestmark = needs_quantizer
@@ -95,7 +95,7 @@ def test_an_unread_output_of_a_needed_node_gets_a_reader():
     text = "g (float[2, 4] x) => (float[2, 2] y) { y, rest = Split<axis = 1>(x)  a = Neg(rest)  b = Neg(a) }"
     source = probing.model(text)
     result = onnx.ModelProto.FromString(source.SerializeToString())
-    unread_pairs._repair(result.graph)
+    optimized_sessions._remove_unread_outputs(result.graph)
     assert op_types(result) == ["Split", "Size", "Cast"] and result.graph.node[1].input == ["rest"]
     assert_close(source, result, 0)
 
@@ -104,7 +104,7 @@ def test_an_unread_output_of_a_needed_node_gets_a_reader():
 def test_a_shape_that_the_session_folds_reads_the_integers(rows, read):
     body = "q = QuantizeLinear(x, s)  y = DequantizeLinear(q, s)  dims = Shape(y)"
     source = probing.model(f"g (float[{rows}, 4] x) => (float[?, 4] y, int64[2] dims) {{ {body} }}", s=np.array(1, "f"))
-    unread_pairs._repair(source.graph)
+    optimized_sessions._remove_unread_outputs(source.graph)
     assert source.graph.node[-1].input == [read]
 
 
@@ -113,7 +113,7 @@ def test_a_folded_shape_does_not_spoil_later_runs():
         h = Gemm(x, w, b)  dims = Shape(h)  a = Reshape(h, dims)
         again = Shape(h)  g = Reshape(h, again)  y = MatMul(g, v) }"""
     result = probing.static(probing.model(text, w=(4, 8), b=(8,), v=(8, 8)), extra_options={"UseQDQContribOps": True})
-    assert unread_pairs._repeats_its_results(result, result.SerializeToString())
+    assert optimized_sessions._repeats_its_results(result, result.SerializeToString())
 
 
 @pytest.mark.filterwarnings("ignore::ortquant_fixes.OrtQuantWarning")
@@ -124,7 +124,7 @@ def test_a_preprocessed_float16_normalization_gives_the_same_on_every_run(quanti
         n = LayerNormalization(x, gain)  h = MatMul(n, w)  y = Add(h, n) }"""
     source = probing.model(text, gain=np.ones(8, "f2"), w=np.eye(8, dtype="f2"))
     result = quantize(probing.preprocessed(source))
-    assert unread_pairs._repeats_its_results(result, result.SerializeToString())
+    assert optimized_sessions._repeats_its_results(result, result.SerializeToString())
     assert run(result, probing.samples(source)[0])[0].shape == (2, 8)
 
 

@@ -8,14 +8,8 @@ import pytest
 from support import assert_close, assert_parity, needs_quantizer, no_warning, op_types, warns
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.quantizer.optimizer import (
-    captured_pairs,
-    clipped_inputs,
-    default_session,
-    explicit_pairs,
-    unread_pairs,
-)
-from ortquant_fixes.fixes.quantizer.small_floats import float8_clamps
+from ortquant_fixes.fixes.quantizer import float8, optimized_sessions
+from ortquant_fixes.fixes.quantizer.optimizer import default_session
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.names import Names
 
@@ -42,8 +36,8 @@ def model(body, **more):
 def test_a_pair_is_written_after_values_that_were_only_moved(body, offered):
     source, asked = model(f"{PAIR}  {body}"), []
     result = copy_of(source)
-    assert not explicit_pairs.write_pairs(result, lambda *_: False) and result == source
-    assert explicit_pairs.write_pairs(result, lambda *choice: not asked.append(choice)) == bool(offered)
+    assert not optimized_sessions._write_pairs(result, lambda *_: False) and result == source
+    assert optimized_sessions._write_pairs(result, lambda *choice: not asked.append(choice)) == bool(offered)
     assert asked == [(name, onnx.TensorProto.INT8) for name in offered]
     assert len(result.graph.node) == len(source.graph.node) + 2 * len(offered)
     assert_close(source, result, 0)
@@ -53,13 +47,13 @@ def test_only_a_moved_tensor_that_a_branch_reads_gets_a_pair():
     body = """t = Transpose(d)  other = Transpose(d)  y = If(c) <
         then_branch = a () => (float[4, 4] u) { u = Neg(t) }, else_branch = b () => (float[4, 4] v) { v = Neg(x) }>"""
     source = model(f"{PAIR}  {body}", c=np.array(True))
-    captured_pairs._write_pairs(SimpleNamespace(model=source, graph=source.graph))
+    optimized_sessions._write_captured_pairs(SimpleNamespace(model=source, graph=source.graph))
     assert op_types(source).count("DequantizeLinear") == 2
 
 
 def test_nodes_that_nothing_reads_are_removed():
     source = model(f"{PAIR}  n = Neg(x)  r = QuantizeLinear(x, s, z)  y = DequantizeLinear(r, s, z)")
-    unread_pairs._repair_if_needed(SimpleNamespace(graph=source.graph))
+    optimized_sessions._remove_unread_outputs_if_harmful(SimpleNamespace(graph=source.graph))
     assert [node.output[0] for node in source.graph.node] == ["r", "y"]
 
 
@@ -84,7 +78,7 @@ def test_a_harmless_unread_pair_keeps_upstreams_bytes(shape):
 )
 def test_a_few_runs_stand_for_all_only_if_the_batch_size_alone_varies(inputs, body, has_one_plan):
     source = probing.model(f"g ({inputs}) => (float y) {{ {body} }}")
-    assert unread_pairs._has_one_memory_plan(source.graph) is has_one_plan
+    assert optimized_sessions._has_one_memory_plan(source.graph) is has_one_plan
 
 
 @pytest.mark.parametrize(
@@ -101,19 +95,17 @@ def test_a_clamp_as_max_and_min(clamp, expected):
     source.graph.node[0].name = "clamp"
     result = copy_of(source)
     plan, names = SimpleNamespace(graph=result.graph), Names.of_values(result.graph)
-    result.graph.node.extend(
-        float8_clamps._as_max_and_min(plan, result.graph.node.pop(), names, onnx.TensorProto.FLOAT)
-    )
+    result.graph.node.extend(float8._as_max_and_min(plan, result.graph.node.pop(), names, onnx.TensorProto.FLOAT))
     assert op_types(result) == expected and result.graph.node[-1].name == "clamp"
     assert_close(source, result, 0)
     result, has_bounds = copy_of(source), "high" in clamp
-    assert clipped_inputs._to_max_and_min(result) is has_bounds and result.graph.node[-1].name == "clamp"
+    assert optimized_sessions._rewrite_clipped_inputs(result) is has_bounds and result.graph.node[-1].name == "clamp"
     assert op_types(result) == (expected if has_bounds else op_types(source))
     assert_close(source, result, 0)
 
 
 def test_a_clip_of_a_computed_tensor_stays():
-    assert not clipped_inputs._to_max_and_min(model("n = Neg(x)  y = Clip(n, low, high)"))
+    assert not optimized_sessions._rewrite_clipped_inputs(model("n = Neg(x)  y = Clip(n, low, high)"))
 
 
 @pytest.mark.parametrize(

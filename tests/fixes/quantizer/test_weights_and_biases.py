@@ -10,10 +10,7 @@ from support import assert_close, assert_parity, dense, needs_quantizer, no_warn
 import ortquant_fixes
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.request import Mode, NameList, Request, static_op_types
-from ortquant_fixes.fixes.quantizer.biases import bias_copies
-from ortquant_fixes.fixes.quantizer.form import name_clashes, old_opsets
-from ortquant_fixes.fixes.quantizer.small_floats import float16_ranges
-from ortquant_fixes.fixes.quantizer.weights import constant_weights
+from ortquant_fixes.fixes.quantizer import biases, float16, form, name_clashes, stored_weights
 from ortquant_fixes.graph import verify, walk
 from ortquant_fixes.runtime.release import release_is
 
@@ -29,7 +26,7 @@ def request(mode=Mode.QDQ, **fields):
 
 
 def test_copies_are_numbered_past_every_number_in_use():
-    number = bias_copies._Numbering(["b", "b7", "b2", "c_1", "d10"])
+    number = biases._NumberedNames(["b", "b7", "b2", "c_1", "d10"])
     assert [number(name, {"b9", "b10"}) for name in ("b", "b", "c", "c_", "d1", "e")] == [
         "b8",
         "b11",
@@ -42,7 +39,7 @@ def test_copies_are_numbered_past_every_number_in_use():
 
 @pytest.mark.parametrize("name", ["", "w", 7])
 def test_a_name_generator_must_give_a_free_name(name, monkeypatch):
-    monkeypatch.setattr(bias_copies, "_chosen", None)
+    monkeypatch.setattr(biases, "_name_generator", None)
     ortquant_fixes.set_name_generator(lambda _name, _taken: name)
     with refuses(f"^The name generator gave {name!r} for a copy of 'b'"):
         probing.static(rows("h = Gemm(x, w, b)  y = Gemm(h, w, b)", w=(4, 4), b=(4,)))
@@ -137,7 +134,7 @@ def test_a_weight_that_cannot_have_channels_is_named(quantize, body, shapes, rea
     ],
 )
 def test_which_inputs_must_be_initializers(op_type, asked, slots):
-    assert constant_weights._slots(helper.make_node(op_type, [], []), asked) == slots
+    assert stored_weights._weight_slots(helper.make_node(op_type, [], []), asked) == slots
 
 
 def test_a_weight_is_followed_through_casts_and_its_source_goes_unless_it_is_read():
@@ -202,7 +199,7 @@ def test_only_a_float16_scale_near_the_limits_is_computed_in_float32(dtype, scal
         assert (low.dtype, low, high, extra, option) == (high.dtype, -1, 2, 3, 4)
         return [7, scale if high.dtype == np.float32 else "upstream's"]
 
-    found = float16_ranges._float16_scale(compute, np.array(-1, dtype), np.array(2, dtype), 3, option=4)
+    found = float16._float16_scale(compute, np.array(-1, dtype), np.array(2, dtype), 3, option=4)
     assert found == [7, expected] and getattr(found[1], "dtype", dtype) == dtype
 
 
@@ -232,19 +229,19 @@ AXIS = {"TensorQuantOverrides": {"w": [{"axis": 0}]}}
     ],
 )
 def test_the_opset_that_the_quantized_nodes_need(body, kind, opset, asked, needed):
-    assert old_opsets._needed_opset(rows(body, kind, w=(4, 4), b=(4,)), asked, opset) == needed
+    assert form._needed_opset(rows(body, kind, w=(4, 4), b=(4,)), asked, opset) == needed
 
 
 def test_a_failed_upgrade_is_a_warning_only_where_per_tensor_scales_will_do(monkeypatch):
     def fail(_model, version):
         raise ortquant_fixes.OrtQuantError(f"Cannot reach {version}.")
 
-    monkeypatch.setattr(old_opsets, "upgraded", fail)
+    monkeypatch.setattr(form, "upgraded", fail)
     with warns("^Cannot reach 13"):
-        assert old_opsets._upgrade(rows("y = MatMul(x, w)", opset=10, w=(4, 4)), request(per_channel=True)) is False
+        assert form._upgrade_opset(rows("y = MatMul(x, w)", opset=10, w=(4, 4)), request(per_channel=True)) is False
     for kind, opset in (("float", 9), ("float16", 17)):
         with refuses("^Cannot reach"):
-            old_opsets._upgrade(rows("y = MatMul(x, w)", kind, opset, w=(4, 4)), request(per_channel=True))
+            form._upgrade_opset(rows("y = MatMul(x, w)", kind, opset, w=(4, 4)), request(per_channel=True))
 
 
 @pytest.mark.parametrize("mode", ["dynamic", "static"])

@@ -13,7 +13,7 @@ from shape_support import feed, model, shape
 from support import false_annotations
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.shapes import sampling, slices
+from ortquant_fixes.fixes.shapes import slices
 
 HUGE = 2**63 - 1
 
@@ -205,8 +205,8 @@ def test_the_length_of_a_slice_of_a_symbol(start, end, step, expected):
 
 def test_sizes_are_compared_by_trying_numbers():
     n, m = sympy.symbols("n m", integer=True, positive=True)
-    assert sampling.same(n // 2 + (n + 1) // 2, n) and sampling.same((n * n - 1) / (n - 1), n + 1)
-    assert not any(sampling.same(n, other) for other in (m, -n, n + sympy.Rational(1, 2), sympy.Min(n, 512)))
+    assert slices.same(n // 2 + (n + 1) // 2, n) and slices.same((n * n - 1) / (n - 1), n + 1)
+    assert not any(slices.same(n, other) for other in (m, -n, n + sympy.Rational(1, 2), sympy.Min(n, 512)))
 
 
 def test_a_slice_with_attributes():

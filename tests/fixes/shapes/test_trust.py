@@ -6,7 +6,7 @@ from onnxruntime.tools.symbolic_shape_infer import SymbolicShapeInference
 from shape_support import feed, model, shape
 from support import false_annotations
 
-from ortquant_fixes.fixes.shapes import false_shapes, ranks
+from ortquant_fixes.fixes.shapes import false_shapes, second_opinions
 
 BODY = "body = b (float[2] a, float[{0}] e) => (float[2] r) {{ r = Identity(a) }}"
 FILL = "y = ConstantOfShape<value = {}[1] {{1}}>(s)"
@@ -130,7 +130,9 @@ def test_only_two_different_facts_contradict_each_other(first, second, contradic
 @pytest.mark.parametrize(("operator", "states"), [("Adagrad", 1), ("Momentum", 1), ("Adam", 2)])
 def test_each_result_of_an_optimizer_is_like_one_of_its_parameters(operator, states):
     node = helper.make_node(operator, ["rate", "step", "a", "b", "c", "more"], list(map(str, range(3 + 3 * states))))
-    assert [ranks.like_input(node, index) for index in range(len(node.output))] == ["a", "b", "c"] * (1 + states)
+    assert [second_opinions.like_input(node, index) for index in range(len(node.output))] == ["a", "b", "c"] * (
+        1 + states
+    )
 
 
 def test_a_loop_loosens_each_carried_value_on_its_own():

@@ -1,1 +1,0 @@
-"""Fixes for how models are read and written."""

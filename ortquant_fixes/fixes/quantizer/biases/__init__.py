@@ -1,1 +1,0 @@
-"""Biases that get the wrong scale, overflow or vanish."""

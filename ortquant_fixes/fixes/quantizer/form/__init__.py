@@ -1,1 +1,0 @@
-"""The form of a model: its opsets, IR version, types and names."""

@@ -1,1 +1,0 @@
-"""Operators whose quantized form computes something else than the float one."""

@@ -1,1 +1,0 @@
-"""Tensors whose calibrated range gives a scale that cannot hold their values."""

@@ -1,1 +1,0 @@
-"""float16 models, and float8 results."""

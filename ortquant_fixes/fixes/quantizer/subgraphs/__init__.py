@@ -1,1 +1,0 @@
-"""Models with If, Loop and Scan nodes."""

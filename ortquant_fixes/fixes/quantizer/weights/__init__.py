@@ -1,1 +1,0 @@
-"""Weights that upstream misses, or quantizes in a form that does not fit their readers."""
