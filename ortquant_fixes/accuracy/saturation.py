@@ -95,7 +95,8 @@ class _Rewrite:
         return self.nodes
 
 
-def _risky_matrices(model: ModelProto) -> dict[str, TensorProto]:
+def risky_matrices(model: ModelProto) -> dict[str, TensorProto]:
+    """Return the int8 weights of MatMulInteger nodes that can saturate, by name."""
     stored = Pairs(model.graph).constants
     layers = (node for node in walk.nodes(model.graph) if walk.is_op(node, "MatMulInteger") and walk.operand(node, 3))
     signed = {n.input[1]: stored[n.input[1]] for n in layers if n.input[1] in stored}
@@ -111,7 +112,7 @@ def as_on_processor(model: ModelProto, store: weights.Weights, saturates: bool) 
     with weights.using(store):
         if saturates == saturates_here() or (walk.default_opset(model) or 0) < _FIRST_OPSET:
             return model
-        if not (matrices := _risky_matrices(model)):
+        if not (matrices := risky_matrices(model)):
             return model
         rewrite = _Rewrite(model := store.set_aside(model), matrices)
         replace_nodes(

@@ -28,6 +28,8 @@ _MOST_OF_A_KIND, _MOST_BYTES = 8, 2**25  # The bytes are those of one kind. A si
 _LONG_AXIS = 256  # A fixed axis this long is likely time, and may end in padding.
 _FEW_SETTINGS = 4  # A float vector this short holds settings, such as a temperature.
 _SAMPLE_RATE = 16000
+# Beside tokens, a float input is another model's result. Noise that is larger than the real one makes attention erratic.
+_HIDDEN_SIZE = 0.25
 _TO_INDEXES = {*dataflow.MOVERS, "Add", "Sub", "Clip", "Min", "Max", "Where", "Concat", "Pad", "Abs"}
 Outputs = dict[str, Any]
 
@@ -107,6 +109,7 @@ class _Maker:
         self.inputs, self.random = inputs, np.random.default_rng(0)
         ids = [each for each in inputs if each.table_rows and not each.is_named("mask|type|segment|pos")]
         decoded = next((each for each in ids if each.is_named("decoder")), ids[0] if ids else None)
+        self.takes_tokens = any(each.table_rows for each in inputs)
         self.has_cache = any(each.is_cache for each in inputs)
         # The name of the axis that shrinks to one token in a decoder's later steps.
         self.step_axis = decoded.dims[-1] if decoded and decoded.dims and self.has_cache else None
@@ -143,8 +146,6 @@ class _Maker:
         return {each.name: tuple(size(each, *pair) for pair in enumerate(each.dims)) for each in self.inputs}
 
     def _floats(self, shape: tuple[int, ...], kind: str) -> NDArray[Any]:
-        if len(shape) < 2 and math.prod(shape) <= _FEW_SETTINGS:
-            return self.random.uniform(0.7, 1, shape)
         if kind == UNIT_RANGE and len(shape) < 4:
             return self.random.random(shape)
         values = _picture(self.random, shape) if len(shape) >= 4 else self.random.standard_normal(shape)
@@ -153,7 +154,11 @@ class _Maker:
     def _values(self, each: _Input, shape: tuple[int, ...], sizes: _Sizes, kind: str, longest: int) -> NDArray[Any]:
         if each.is_named("mask") or (each.dtype.kind == "b" and not each.is_switch):
             return np.full(shape, not each.is_named("pad"))
-        if each.dtype.kind == "f" and not each.table_rows:
+        if each.dtype.kind == "f" and not each.table_rows and len(shape) < 2 and math.prod(shape) <= _FEW_SETTINGS:
+            return self.random.uniform(0.7, 1, shape)
+        if each.dtype.kind == "f" and not each.table_rows and (each.is_cache or (self.takes_tokens and len(shape) < 4)):
+            values = self.random.standard_normal(shape) * _HIDDEN_SIZE
+        elif each.dtype.kind == "f" and not each.table_rows:
             values = self._floats(shape, kind)
         elif each.is_named("position|^pos"):
             return np.broadcast_to(np.arange(shape[-1] if shape else 1).reshape(shape[-1:]) + sizes.past, shape)
@@ -176,8 +181,8 @@ class _Maker:
         return int(np.argmax(shape)) if is_signal and 0 < len(shape) < 4 and max(shape) >= _LONG_AXIS else None
 
     def kinds(self, shapes: Mapping[str, tuple[int, ...]]) -> tuple[str, ...]:
-        """Return the kinds that differ for this model. Where tokens come in, the float inputs are another model's."""
-        if any(each.table_rows for each in self.inputs) or all(each.dtype.kind != "f" for each in self.inputs):
+        """Return the kinds that differ for this model."""
+        if self.takes_tokens or all(each.dtype.kind != "f" for each in self.inputs):
             return (NOISE,)
         return KINDS if any(self.time_axis(each, shapes[each.name]) for each in self.inputs) else KINDS[:2]
 

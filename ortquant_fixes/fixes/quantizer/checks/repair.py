@@ -262,10 +262,11 @@ class Repair:
         self.best = min(self.best, self.last, key=lambda each: each.damage.score)
         return self.last
 
-    def _keep_if_better(self, recipe: Recipe) -> None:
+    def _keep_if_better(self, recipe: Recipe, share: float = _WORTH_KEEPING) -> None:
+        """Go on from this recipe if it cuts the damage to `share` of the last result's."""
         before, best = self.last, self.best
-        if self._try(recipe).damage.score < _WORTH_KEEPING * before.damage.score:
-            self.recipe = recipe
+        if self._try(recipe).damage.score < share * before.damage.score:
+            self.recipe, self.best = recipe, self.last if best is before else self.best
         else:
             self.last, self.best = before, best
 
@@ -330,7 +331,9 @@ class Repair:
             model, report = equalized(self.recipe.model, samples, self.job.weights, layers)
         if report.changed:
             recipe = replace(self.recipe, model=model, equalized=report.changed)
-            self._keep_if_better(replace(recipe, ranges=self._with_ranges(recipe, bool(recipe.clipped))[0]))
+            recipe = replace(recipe, ranges=self._with_ranges(recipe, bool(recipe.clipped))[0])
+            # Each layer's gain was measured. On made-up inputs, erratic outputs can hide it.
+            self._keep_if_better(recipe, 1 / _WORTH_KEEPING if self.check.is_made_up else _WORTH_KEEPING)
 
     def _scale_rows(self) -> None:
         if self._integer_layers(self.recipe):

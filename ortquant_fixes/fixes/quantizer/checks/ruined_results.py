@@ -17,7 +17,7 @@ from onnx import ModelProto
 
 from ortquant_fixes.accuracy.check import GLANCE, IS_CHECKED, THOROUGH, ChangedModel, Check
 from ortquant_fixes.accuracy.ruin import GOOD, RUINED, Damage
-from ortquant_fixes.accuracy.saturation import as_on_processor
+from ortquant_fixes.accuracy.saturation import as_on_processor, risky_matrices
 from ortquant_fixes.errors import OrtQuantError, one_line
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.calibration import feeds
@@ -76,17 +76,17 @@ class _Checker:
 
     def first_damage(self, plan: Plan) -> Damage:
         """Return the damage of upstream's result. Saturation is left out if the caller has asked for all 8 bits."""
-        damage = self.measure(plan, glances=True)
-        if damage.score > self.line and self.is_dynamic and "reduce_range" in self.job.request.passed:
+        damage, is_chosen = self.measure(plan, glances=True), "reduce_range" in self.job.request.passed
+        if damage.score > self.line and self.is_dynamic and is_chosen:
             self.saturates = False
-            return self.measure(plan, glances=True)
+            return self.measure(plan, glances=True) if risky_matrices(plan.model) else damage
         return damage
 
-    def note_saturation(self, plan: Plan) -> None:
+    def note_saturation(self, plan: Plan, unsaturated: Damage) -> None:
         """Warn if a result that keeps all 8 bits is ruined where they saturate."""
-        if not self.saturates:
+        if not self.saturates and risky_matrices(plan.model):
             self.saturates = True
-            if (damage := self.measure(plan, glances=True)).is_ruined:
+            if (damage := self.measure(plan, glances=True)).score > max(RUINED, 2 * unsaturated.score):
                 cause = f"With reduce_range=False the weights saturate on x86 processors without VNNI ({damage})"
                 plan.note(cause, "for those, pass reduce_range=True")
 
@@ -190,17 +190,20 @@ def _adopt(plan: Plan, repair: Repair, damage: Damage, checker: _Checker) -> Non
     )
 
 
-def _repair(plan: Plan, damage: Damage, checker: _Checker) -> None:
+def _repair(plan: Plan, damage: Damage, checker: _Checker) -> Damage:
+    """Put a repaired result in the plan if one is found, and return the damage of what the plan then holds."""
     repair, samples = Repair(plan, damage, checker.job, checker.check, checker.measure), checker.job.samples
     with _never_failing(plan):  # The best result so far still counts.
         repair.run(samples_are_blank=bool(samples.offered) and samples.are_blank)
     if repair.has_succeeded:
         _adopt(plan, repair, damage, checker)
-    elif not may_leave_nodes_float(checker.job.request):
+        return repair.best.damage
+    if not may_leave_nodes_float(checker.job.request):
         _report(plan, damage, checker, "as your arguments rule out a repair")
     # Made-up inputs on which no int8 model does much better say nothing about this one.
     elif not checker.is_dynamic or damage.score > repair.bound(RUINED):
         _report(plan, damage, checker, "as no repair was found")
+    return damage
 
 
 def _check(may_repair: bool, plan: Plan) -> None:
@@ -209,10 +212,10 @@ def _check(may_repair: bool, plan: Plan) -> None:
     with _never_failing(plan), job_for(plan) as job, weights.using(job.weights if job else None):
         if job and (checker := _checker_for(plan, job)):
             if (damage := checker.first_damage(plan)).score > checker.line and may_repair:
-                _repair(plan, damage, checker)
+                damage = _repair(plan, damage, checker)
             else:
                 _report(plan, damage, checker, "because a subclass or a patch controls the quantizer")
-            checker.note_saturation(plan)
+            checker.note_saturation(plan, damage)
 
 
 def _probe() -> bool:
