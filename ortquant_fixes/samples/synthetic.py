@@ -28,7 +28,7 @@ _MOST_OF_A_KIND, _MOST_BYTES = 8, 2**25  # The bytes are those of one kind. A si
 _LONG_AXIS = 256  # A fixed axis this long is likely time, and may end in padding.
 _FEW_SETTINGS = 4  # A float vector this short holds settings, such as a temperature.
 _SAMPLE_RATE = 16000
-# Beside tokens, a float input is another model's result. Noise that is larger than the real one makes attention erratic.
+# Beside tokens, a float input is the result of another model. Noise larger than the real one makes attention erratic.
 _HIDDEN_SIZE = 0.25
 _TO_INDEXES = {*dataflow.MOVERS, "Add", "Sub", "Clip", "Min", "Max", "Where", "Concat", "Pad", "Abs"}
 Outputs = dict[str, Any]
@@ -157,7 +157,7 @@ class _Maker:
         if each.dtype.kind == "f" and not each.table_rows and len(shape) < 2 and math.prod(shape) <= _FEW_SETTINGS:
             return self.random.uniform(0.7, 1, shape)
         if each.dtype.kind == "f" and not each.table_rows and (each.is_cache or (self.takes_tokens and len(shape) < 4)):
-            values = self.random.standard_normal(shape) * _HIDDEN_SIZE
+            values: NDArray[Any] = self.random.standard_normal(shape) * _HIDDEN_SIZE
         elif each.dtype.kind == "f" and not each.table_rows:
             values = self._floats(shape, kind)
         elif each.is_named("position|^pos"):
