@@ -6,7 +6,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 from ortquant_fixes.fixes import seams
 from ortquant_fixes.fixes.catalogue import FINGERPRINTS
-from ortquant_fixes.fixes.tools import seams as tools
+from ortquant_fixes.fixes.tools import tool_seams as tools
 from ortquant_fixes.runtime import release
 
 FINGERPRINTS.record(

@@ -49,7 +49,7 @@ from ortquant_fixes.fixes.speed import (
     single_numbers,
     subgraph_ranges,
 )
-from ortquant_fixes.fixes.tools import catalogue as tools
+from ortquant_fixes.fixes.tools import tool_catalogue as tools
 from ortquant_fixes.patching.fingerprints import Fingerprints
 from ortquant_fixes.patching.installer import Installer
 from ortquant_fixes.runtime import release

@@ -8,13 +8,9 @@ import onnx
 import pytest
 from support import assert_parity, dense, needs_quantizer, no_warning, upstream
 
-from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.tools import seams
-from ortquant_fixes.fixes.tools.config import calls as config
-from ortquant_fixes.fixes.tools.debugger import calls as debugger
-from ortquant_fixes.fixes.tools.fp16.conversion import converted
-from ortquant_fixes.fixes.tools.nbits import calls as nbits
-from ortquant_fixes.fixes.tools.qnn import calls as qnn
+from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes.tools import config, debugger, nbits, qnn, tool_seams
+from ortquant_fixes.fixes.tools.fp16_conversion import converted
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.runtime.release import release_is
 
@@ -45,7 +41,7 @@ def assert_quiet_parity(job):
     [
         {},
         {"is_symmetric": True, "accuracy_level": 4, "nodes_to_exclude": ["to_t"]},
-        since("1.19", {"quant_format": probing.upstream().QuantFormat.QDQ}),
+        since("1.19", {"quant_format": seams.upstream().QuantFormat.QDQ}),
         since("1.20", {"op_types_to_quantize": ("MatMul", "Gather")}),
         since("1.24", {"bits": 8}),
         since("1.24", {"bits": 2}),
@@ -68,8 +64,8 @@ def test_a_shared_weight_in_the_operator_format():
 def test_rtn_from_file_to_file(algorithm, is_symmetric):
     def files(folder):
         Path(folder).mkdir()
-        settings = {"algo_config": nbits.config(algorithm), "is_symmetric": is_symmetric, "block_size": 32}
-        quantizer = nbits.quantizer("in.onnx", **settings)
+        settings = {"algo_config": nbits.new_config(algorithm), "is_symmetric": is_symmetric, "block_size": 32}
+        quantizer = nbits.new_quantizer("in.onnx", **settings)
         quantizer.process()
         quantizer.model.save_model_to_file(f"{folder}/out.onnx", True)
         return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
@@ -82,7 +78,7 @@ def test_rtn_from_file_to_file(algorithm, is_symmetric):
 
 def test_bnb4():
     def job():
-        quantizer = importlib.import_module(seams.BNB4).MatMulBnb4Quantizer(decoder(), 1, 64)
+        quantizer = importlib.import_module(tool_seams.BNB4).MatMulBnb4Quantizer(decoder(), 1, 64)
         quantizer.process()
         return quantizer.model.model
 
@@ -110,7 +106,7 @@ def test_a_config_with_overrides(excluded):
             "h": [{"rmin": np.array(-3, np.float32), "rmax": np.array(3, np.float32)}],
             "w": [{"rmin": -2.1, "rmax": 2.1}],
         }
-        reader, tool = probing.Reader(probing.samples(dense())), probing.upstream()
+        reader, tool = probing.Reader(probing.samples(dense())), seams.upstream()
         settings = tool.get_qdq_config("in.onnx", reader, nodes_to_exclude=excluded, tensor_quant_overrides=overrides)
         tool.quantize("in.onnx", "out.onnx", settings)
         return onnx.load("out.onnx")
@@ -122,7 +118,9 @@ def test_a_config_with_overrides(excluded):
 @pytest.mark.skipif(not config.has_runner(), reason="came with 1.22")
 def test_the_runner():
     Path("overrides.json").write_text('{"x": [{"scale": 0.03, "zero_point": 128}]}', "utf-8")
-    assert_quiet_parity(lambda: config.run(dense(), "--per_channel", "--tensor_quant_overrides", "overrides.json"))
+    assert_quiet_parity(
+        lambda: config.run_command(dense(), "--per_channel", "--tensor_quant_overrides", "overrides.json")
+    )
 
 
 @pytest.mark.parametrize("per_channel", [False, True])

@@ -75,9 +75,9 @@ import onnxruntime.quantization
 before = set(sys.modules)
 import ortquant_fixes.apply
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.tools import seams
+from ortquant_fixes.fixes.tools import tool_seams
 ortquant_fixes.status()
-tools = {*seams.MODULES, "onnxruntime.transformers", "onnx_ir", "torch"}
+tools = {*tool_seams.MODULES, "onnxruntime.transformers", "onnx_ir", "torch"}
 print((set(sys.modules) - before) & tools, logging.root.handlers)
 import onnx, onnxruntime.transformers
 from float16 import convert_float_to_float16

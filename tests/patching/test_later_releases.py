@@ -8,7 +8,7 @@ from support import assert_parity, dense, needs_quantizer, no_warning, warns
 
 import ortquant_fixes
 from ortquant_fixes.fixes import catalogue, probing, seams
-from ortquant_fixes.fixes.tools import seams as tools
+from ortquant_fixes.fixes.tools import tool_seams as tools
 from ortquant_fixes.patching import fingerprints
 from ortquant_fixes.patching.fix import Fix, Patch, Target
 from ortquant_fixes.patching.selection import Selection, call, entering

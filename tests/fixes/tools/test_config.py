@@ -7,18 +7,18 @@ import pytest
 from onnx import numpy_helper
 from support import assert_close, dense, needs_quantizer, no_warning, refuses, static_modes, warns
 
-from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.tools.config import calls
+from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes.tools import config
 from ortquant_fixes.runtime.release import release_is
 
 pytestmark = needs_quantizer
 needs_config = pytest.mark.skipif(release_is("<1.20.1"), reason="came with 1.20.1")
-needs_runner = pytest.mark.skipif(not calls.has_runner(), reason="came with 1.22")
-QuantType = probing.upstream().QuantType
+needs_runner = pytest.mark.skipif(not config.has_runner(), reason="came with 1.22")
+QuantType = seams.upstream().QuantType
 
 
 def excluded(source, nodes):
-    return probing.upstream().get_qdq_config(source, None, nodes_to_exclude=nodes).nodes_to_exclude
+    return seams.upstream().get_qdq_config(source, None, nodes_to_exclude=nodes).nodes_to_exclude
 
 
 def overriding(**table):
@@ -42,8 +42,8 @@ def test_unnamed_nodes_are_excluded_by_type_or_not_at_all():
     source = probing.model("g (float[2, 4] x) => (float[2, 4] y) { h = MatMul(x, w)  y = MatMul(h, w) }", w=(4, 4))
     assert excluded(source, lambda _, node: True) == [""]
     source.graph.node[0].op_type = "Add"
-    config = probing.upstream().get_qdq_config(source, None, nodes_to_exclude=lambda _, node: node.op_type == "Add")
-    assert (config.nodes_to_exclude, config.op_types_to_quantize) == ([], ["MatMul"])
+    settings = seams.upstream().get_qdq_config(source, None, nodes_to_exclude=lambda _, node: node.op_type == "Add")
+    assert (settings.nodes_to_exclude, settings.op_types_to_quantize) == ([], ["MatMul"])
     source.graph.node[0].op_type = "MatMul"
     with refuses("gives 'y' cannot be excluded alone.*gives 'h'"):
         excluded(source, lambda _, node: node.output[0] == "y")
@@ -55,7 +55,7 @@ def test_a_configuration_reaches_the_layers_in_branches():
         m = ReduceMax<keepdims = 0>(x)  c = Cast<to = 9>(m)  y = If(c) <
         then_branch = a () => (float[2, 16] u) { u = MatMul(x, w) },
         else_branch = b () => (float[2, 16] v) { v = Neg(x) }> }"""
-    source, tools = probing.model(text, w=(16, 16)), probing.upstream()
+    source, tools = probing.model(text, w=(16, 16)), seams.upstream()
     onnx.save(source, "in.onnx")
     tools.quantize("in.onnx", "out.onnx", tools.get_qdq_config("in.onnx", probing.Reader(probing.samples(source))))
     assert "w" not in {tensor.name for tensor in onnx.load("out.onnx").graph.initializer}
@@ -113,7 +113,7 @@ def test_the_runner_reads_each_kind_of_override():
         "t": [{"convert": {"quant_type": "qint8", "recv_nodes": ["second"]}}],
     }
     Path("overrides.json").write_text(json.dumps(table), "utf-8")
-    result = calls.run(dense(), "--tensor_quant_overrides", "overrides.json")
+    result = config.run_command(dense(), "--tensor_quant_overrides", "overrides.json")
     scale, zero_point = parameters(result, "x")
     assert (scale, zero_point.dtype) == (pytest.approx(8 / 255), np.int8)
     assert_close(dense(), result)
@@ -126,13 +126,13 @@ def test_the_runner_reads_each_kind_of_override():
 def test_the_runner_explains_a_bad_file(text, pattern):
     Path("overrides.json").write_text(text, "utf-8")
     with refuses(pattern):
-        calls.run(dense(), "--tensor_quant_overrides", "overrides.json")
+        config.run_command(dense(), "--tensor_quant_overrides", "overrides.json")
 
 
 @needs_runner
 def test_the_runner_explains_a_bad_axis_and_missing_samples():
     with refuses("an operator type and a number"):
-        calls.run(dense(), "--op_per_channel_axis", "MatMul", "last")
+        config.run_command(dense(), "--op_per_channel_axis", "MatMul", "last")
     onnx.save(dense(), "alone.onnx")
     with refuses("no samples beside 'alone.onnx'"):
-        calls.run(dense(), "-i", "alone.onnx")
+        config.run_command(dense(), "-i", "alone.onnx")

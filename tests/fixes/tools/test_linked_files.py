@@ -6,13 +6,13 @@ import onnx
 import pytest
 from support import dense, needs_quantizer, posix
 
-from ortquant_fixes.fixes.tools.fp16.conversion import converted
-from ortquant_fixes.fixes.tools.nbits import calls
+from ortquant_fixes.fixes.tools.fp16_conversion import converted
+from ortquant_fixes.fixes.tools.nbits import quantized
 
 pytestmark = [needs_quantizer, posix]
 
 
-@pytest.mark.parametrize("tool", [converted, calls.quantized])
+@pytest.mark.parametrize("tool", [converted, quantized])
 def test_a_model_whose_data_is_a_link(tool):
     Path("blobs").mkdir(), Path("snapshot").mkdir()
     onnx.save(dense(32), "blobs/in.onnx", save_as_external_data=True, location="data")

@@ -5,7 +5,7 @@ import pytest
 from support import assert_close, needs_quantizer, op_types, run
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.tools.qnn import calls
+from ortquant_fixes.fixes.tools import qnn
 
 pytestmark = needs_quantizer
 AFFINE = "unit = Div(centred, root)  scaled = Mul(unit, gain)  y = Add(scaled, bias)"
@@ -42,7 +42,7 @@ NEAR_MISSES = {
 
 @pytest.mark.parametrize("source", NEAR_MISSES.values(), ids=NEAR_MISSES)
 def test_a_near_miss_keeps_its_results(source):
-    result, feed = calls.preprocessed(source, fuse_layernorm=True), probing.samples(source)[0]
+    result, feed = qnn.preprocessed(source, fuse_layernorm=True), probing.samples(source)[0]
     for wanted, got in zip(run(source, feed), run(result, feed), strict=True):
         np.testing.assert_allclose(got, wanted, atol=1e-5)
 
@@ -50,7 +50,7 @@ def test_a_near_miss_keeps_its_results(source):
 @pytest.mark.parametrize("source", [norm("[-1]"), norm("[2]"), norm("[2]", opset=18)], ids=["-1", "2", "input"])
 def test_the_last_axis_is_still_fused(source):
     # Newer releases fuse it in the session's optimizer, and write the model only if something else has changed too.
-    result = calls.preprocessed(source, fuse_layernorm=True, outputs_to_make_channel_last=["y"])
+    result = qnn.preprocessed(source, fuse_layernorm=True, outputs_to_make_channel_last=["y"])
     assert op_types(result) == ["LayerNormalization", "Transpose"]
 
 
@@ -61,6 +61,6 @@ def test_what_only_a_branch_reads_survives_a_fusion(read):
         y = If(c) <then_branch = t () => (float[2, 8] p) {{ p = Add(h, {read}) }},
                    else_branch = f () => (float[2, 8] q) {{ q = Neg(h) }}> }}"""
     source = probing.model(text, w=(8,))
-    result = calls.preprocessed(source)
+    result = qnn.preprocessed(source)
     assert ("Gelu" in op_types(result)) == (read != "e")
     assert_close(source, result, 1e-5)

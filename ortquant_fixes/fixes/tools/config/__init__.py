@@ -1,1 +1,0 @@
-"""get_qdq_config, tensor overrides and the static_quantize_runner command."""

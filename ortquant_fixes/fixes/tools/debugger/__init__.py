@@ -1,1 +1,0 @@
-"""qdq_loss_debug."""

@@ -1,1 +1,0 @@
-"""The float16 converter of onnxruntime.transformers."""

@@ -1,1 +1,0 @@
-"""MatMulNBitsQuantizer, its predecessor MatMul4BitsQuantizer, and MatMulBnb4Quantizer."""

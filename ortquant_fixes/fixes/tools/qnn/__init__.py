@@ -1,1 +1,0 @@
-"""qnn_preprocess_model and its fusions."""
