@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from onnx import NodeProto
 
+from ortquant_fixes.fixes.hosts.context import StateKey
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import FINISH
 from ortquant_fixes.fixes.hosts.request import Mode
@@ -15,7 +16,8 @@ from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.qdq import Pairs
 from ortquant_fixes.patching.fix import Step
 
-_STATE = "exact tensors"
+# Each entry is a node's first output and one of its input positions, or a graph output and None.
+_UNROUNDED_READS = StateKey[list[tuple[str, int | None]]]()
 
 
 def would_round(plan: Plan, node: NodeProto) -> bool:
@@ -47,10 +49,10 @@ def protect_reads(plan: Plan, reads: list[tuple[NodeProto, int]], tensors: Itera
     if not reads:
         return
     unrounded = set(tensors)
-    plan.state.setdefault(_STATE, []).extend(
+    plan.state.setdefault(_UNROUNDED_READS, []).extend(
         (node.output[0], slot) for node, slot in reads if node.input[slot] in unrounded
     )
-    plan.state[_STATE] += [(value.name, None) for value in plan.graph.output if value.name in unrounded]
+    plan.state[_UNROUNDED_READS] += [(value.name, None) for value in plan.graph.output if value.name in unrounded]
     quantized = {name for name, uses in shared_initializers(plan).items() if uses.quantized}
     copies: dict[str, str] = {}
     for node, slot in reads:
@@ -75,7 +77,8 @@ def _unround_outputs(plan: Plan, outputs: set[str]) -> None:
 
 def _read_unrounded(plan: Plan) -> None:
     """The QDQ format gives every reader the rounded form of a tensor that one of them needs rounded."""
-    reads = set(plan.state.pop(_STATE, ()))
+    reads = set(plan.state.get(_UNROUNDED_READS) or ())
+    plan.state[_UNROUNDED_READS] = []  # Several fixes have this step, and only the first of them does the work.
     if plan.mode is not Mode.QDQ or not reads:
         return
     _unround_outputs(plan, {name for name, slot in reads if slot is None})

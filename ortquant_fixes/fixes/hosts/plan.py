@@ -12,6 +12,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from ortquant_fixes.errors import listing
 from ortquant_fixes.fixes import seams
+from ortquant_fixes.fixes.hosts.context import PlanState
 from ortquant_fixes.fixes.hosts.job import RUNNING_JOB
 from ortquant_fixes.fixes.hosts.request import Mode, Request, mode_of
 from ortquant_fixes.graph import walk, weights
@@ -60,7 +61,7 @@ class Plan:
         self.marks: tuple[str, ...] = ()
         self.float_nodes: set[str] = set()
         self.per_tensor_slots: set[tuple[str, int]] = set()
-        self.state: dict[str, Any] = {}  # What a fix keeps between its steps, under its own name.
+        self.state = PlanState()
         self.load_error: str | None = None  # Of the result, in a default session.
         self.runner: Runner | None = None  # That session, if it was opened for running.
         self._notes: dict[str, dict[str, None]] = {}

@@ -6,9 +6,11 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from onnx import NodeProto, numpy_helper
 
 from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes.hosts.context import StateKey
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN, PLANNER, VETO, root_plan
 from ortquant_fixes.fixes.hosts.request import Mode
@@ -83,6 +85,9 @@ class _Clamps:
         return bounds[0], bounds[1]
 
 
+_CLAMPS = StateKey[_Clamps]()
+
+
 def _clamps_alike(interval: Interval, levels: Levels | None) -> bool:
     return (
         levels is not None
@@ -92,12 +97,12 @@ def _clamps_alike(interval: Interval, levels: Levels | None) -> bool:
 
 
 def _find_intervals(plan: Plan) -> None:
-    plan.state[DROPPED_CLAMPS.name] = _Clamps(plan)
+    plan.state[_CLAMPS] = _Clamps(plan)
 
 
 def _remove_clamp_if_redundant(proceed: Any, quantizer: Any, upstream_output_name: str, output_name: str) -> bool:
     if plan := root_plan(quantizer):
-        clamps, params = plan.state[DROPPED_CLAMPS.name], quantizer.quantization_params.get(output_name)
+        clamps, params = plan.state[_CLAMPS], quantizer.quantization_params.get(output_name)
         interval = clamps.intervals.get(plan.plain(output_name))
         if interval is not None and params is not None:
             is_quantized = {"Relu", "Clip"}.isdisjoint(quantizer.op_types_to_exclude_output_quantization)
@@ -112,7 +117,7 @@ def _remove_clamp_if_redundant(proceed: Any, quantizer: Any, upstream_output_nam
 
 def _veto_dropping_clamp(plan: Plan, quantizer: Any, node: NodeProto) -> str | None:
     """The QOperator format drops these nodes whenever their input is quantized."""
-    interval = plan.state[DROPPED_CLAMPS.name].intervals.get(plan.key(node))
+    interval = plan.state[_CLAMPS].intervals.get(plan.key(node))
     if plan.mode is not Mode.OPERATORS or interval is None or node.op_type not in ("Relu", "Clip"):
         return None
     if node.input[0] not in quantizer.quantized_value_map or quantizer.is_activation_symmetric:
@@ -184,14 +189,17 @@ CLAMPED_OUTPUTS = Fix(
 # --- pad-values ---
 # In the QOperator format a Pad stays float if its value cannot be held at the scale of its input.
 
+# The fill value of each Pad, by the name of its output. It is None if nodes compute it.
+_FILL_VALUES = StateKey[dict[str, NDArray[Any] | None]]()
+
 
 def _find_pad_values(plan: Plan) -> None:
     pads = (node for node in plan.wanted if node.op_type == "Pad" and walk.operand(node, 2))
-    plan.state[PAD_VALUES.name] = {plan.key(node): plan.constant(node.input[2]) for node in pads}
+    plan.state[_FILL_VALUES] = {plan.key(node): plan.constant(node.input[2]) for node in pads}
 
 
 def _veto_pad(plan: Plan, quantizer: Any, node: NodeProto) -> str | None:
-    values, done = plan.state[PAD_VALUES.name], quantizer.quantized_value_map
+    values, done = plan.state[_FILL_VALUES], quantizer.quantized_value_map
     if plan.mode is not Mode.OPERATORS or plan.key(node) not in values or node.input[0] not in done:
         return None
     if walk.attribute(node, "mode", b"constant") != b"constant":

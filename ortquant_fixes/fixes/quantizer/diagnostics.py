@@ -14,6 +14,7 @@ from onnx import ModelProto, NodeProto, TensorProto
 
 from ortquant_fixes.errors import OrtQuantError, listing, warn, warn_of_unknown
 from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes.hosts.context import StateKey
 from ortquant_fixes.fixes.hosts.job import JOB, REWRITE, RUNNING_JOB
 from ortquant_fixes.fixes.hosts.plan import Plan, result_is_final
 from ortquant_fixes.fixes.hosts.planner import CHECK, PLAN, running_retry
@@ -150,15 +151,17 @@ MISSPELT_OPTIONS = Fix(
 # --- last-check ---
 # A valid model that quantization has made invalid is refused, with the checker's reason.
 
+_MODEL_BEFORE = StateKey[ModelProto]()
+
 
 def _remember_float_model(plan: Plan) -> None:
     job = RUNNING_JOB.get()
-    plan.state[LAST_CHECK.name] = job.model if job else verify.stubbed(plan.model)
+    plan.state[_MODEL_BEFORE] = job.model if job else verify.stubbed(plan.model)
 
 
 def _refuse_invalid_result(plan: Plan) -> None:
     after = verify.sorted_stub(plan.model)  # Upstream sorts only when it saves.
-    if fault := verify.new_fault(plan.state[LAST_CHECK.name], after):
+    if fault := verify.new_fault(plan.state[_MODEL_BEFORE], after):
         advice = f"{fault} Leave that node out with nodes_to_exclude, and report this."
         if result_is_final():
             raise OrtQuantError(f"Quantization made the model invalid, so nothing was written: {advice}")
@@ -196,6 +199,7 @@ LAST_CHECK = Fix(
 
 
 _QUANTIZED_OP = re.compile(r"[qQ]uantize|Integer|^Q[A-Z]")
+_COUNT_BEFORE = StateKey[int]()
 
 
 def _count_quantized(plan: Plan) -> int:
@@ -205,11 +209,11 @@ def _count_quantized(plan: Plan) -> int:
 
 
 def _remember_quantized_count(plan: Plan) -> None:
-    plan.state[NOTHING_QUANTIZED.name] = _count_quantized(plan)
+    plan.state[_COUNT_BEFORE] = _count_quantized(plan)
 
 
 def _report_nothing_quantized(plan: Plan) -> None:
-    if _count_quantized(plan) != plan.state[NOTHING_QUANTIZED.name] or running_retry():
+    if _count_quantized(plan) != plan.state[_COUNT_BEFORE] or running_retry():
         return
     if any(plan.key(node) in plan.float_nodes and node.op_type in HEAVY for node in plan.all_nodes):
         plan.note("Nothing was quantized", "the layers have to stay float")
@@ -253,9 +257,12 @@ class _FloatModel(NamedTuple):
     is_preprocessed: bool
 
 
+_BEFORE_QUANTIZING = StateKey[_FloatModel]()
+
+
 def _measure_float_weights(plan: Plan) -> None:
     floats = weight_sizes(plan.graph, _WEIGHT_TYPES).total()
-    plan.state[FLOAT_WEIGHTS.name] = _FloatModel(floats, is_preprocessed(plan.model))
+    plan.state[_BEFORE_QUANTIZING] = _FloatModel(floats, is_preprocessed(plan.model))
 
 
 def _advice_for_weight(plan: Plan, node: NodeProto, weight: tuple[str, int], is_nested: bool) -> str | None:
@@ -266,7 +273,7 @@ def _advice_for_weight(plan: Plan, node: NodeProto, weight: tuple[str, int], is_
         return None
     if kind := _UNQUANTIZED_TYPES.get(weight[1]):
         return f"{weight[0]!r} is {kind}, which onnxruntime does not quantize, so export the model in float32"
-    may_fold = not plan.state[FLOAT_WEIGHTS.name].is_preprocessed
+    may_fold = not plan.state[_BEFORE_QUANTIZING].is_preprocessed
     if op not in default:
         if op in dynamic_op_types():
             return f"{op} is quantized only by quantize_dynamic, so use that"
@@ -285,7 +292,7 @@ def _advice_for_weight(plan: Plan, node: NodeProto, weight: tuple[str, int], is_
 
 
 def _report_float_weights(plan: Plan) -> None:
-    left, total = weight_sizes(plan.graph, _WEIGHT_TYPES), plan.state[FLOAT_WEIGHTS.name].float_bytes
+    left, total = weight_sizes(plan.graph, _WEIGHT_TYPES), plan.state[_BEFORE_QUANTIZING].float_bytes
     if left.total() <= total / 2:
         return
     types = {name: tensor.data_type for name, tensor in stored_tensors(plan.graph)}

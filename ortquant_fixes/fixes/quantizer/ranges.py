@@ -9,6 +9,7 @@ import numpy as np
 from onnx import NodeProto
 
 from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes.hosts.context import StateKey
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN, VETO
 from ortquant_fixes.fixes.hosts.request import Mode
@@ -30,6 +31,8 @@ from ortquant_fixes.patching.selection import current
 _NOT_FINITE = "a tensor is infinite, NaN or near its type's limit, as a mask is"
 _NOT_CALIBRATED = "a tensor has no calibrated range"
 _SCALE_LOOKUPS = seams.QUANTIZER.only("_get_quantization_params", "_make_tensor_scale_zp_initializers")
+# For each node, by the name of its output, the tensors that have no range.
+_UNCALIBRATED = StateKey[dict[str, list[str]]]()
 
 
 def _keep_unscalable_float(plan: Plan) -> None:
@@ -55,7 +58,7 @@ def _keep_unscalable_float(plan: Plan) -> None:
         *plan.initializers,
         *(n.output[0] for n in plan.graph.node if n.op_type == "DequantizeLinear"),
     }
-    uncalibrated = plan.state[UNSCALABLE_RANGES.name] = {}
+    uncalibrated = plan.state[_UNCALIBRATED] = {}
     for node in list(plan.wanted):
         names = scaled_tensors(plan, node)
         if culprit := next(filter(is_unscalable, names), None):
@@ -73,7 +76,7 @@ def _keep_unscalable_float(plan: Plan) -> None:
 
 def _veto_uncalibrated(plan: Plan, quantizer: Any, node: NodeProto) -> str | None:
     """Only now, as a caller may supply scales after the constructor."""
-    missing = plan.state[UNSCALABLE_RANGES.name].get(plan.key(node))
+    missing = plan.state[_UNCALIBRATED].get(plan.key(node))
     if not missing or current().foreign_in(_SCALE_LOOKUPS):
         return None
     supplied = quantizer.quantization_params or {}

@@ -14,6 +14,7 @@ from typing import Any
 from onnx import GraphProto, ModelProto
 
 from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes.hosts.context import StateKey
 from ortquant_fixes.fixes.hosts.job import REWRITE, RUNNING_JOB
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import FINISH, MAKE_LOADABLE, PLAN
@@ -26,6 +27,8 @@ from ortquant_fixes.graph.names import separate_node_names, separate_scopes
 from ortquant_fixes.graph.types import FLOAT_TYPES
 from ortquant_fixes.patching.fix import Fix, Patch, Step
 from ortquant_fixes.runtime.release import release_is
+
+_FLAT_GRAPH = StateKey[FlatGraph]()
 
 
 def _float_tensors(graph: GraphProto) -> dict[str, int]:
@@ -88,7 +91,7 @@ def _flatten(plan: Plan) -> None:
                 for node in filter(plan.request.wants, branch.node):
                     if any(map(plan.is_float, node.output)):
                         plan.keep_float(node, "no calibration sample takes its branch")
-        plan.state[STATIC_BRANCHES.name] = FlatGraph(plan.graph)
+        plan.state[_FLAT_GRAPH] = FlatGraph(plan.graph)
         plan.refresh()
 
 
@@ -109,8 +112,8 @@ def _report_float_subgraphs(plan: Plan) -> None:
 
 
 def _restore_branches(plan: Plan) -> None:
-    if STATIC_BRANCHES.name in plan.state:
-        plan.state[STATIC_BRANCHES.name].restore()
+    if (flat := plan.state.get(_FLAT_GRAPH)) is not None:
+        flat.restore()
 
 
 def _hoist_weights(model: ModelProto) -> bool:

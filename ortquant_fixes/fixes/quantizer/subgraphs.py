@@ -10,6 +10,7 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes.hosts.context import StateKey
 from ortquant_fixes.fixes.hosts.job import REWRITE
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import FINISH, MAKE_LOADABLE, PLAN
@@ -100,10 +101,12 @@ SUBGRAPH_WEIGHTS = Fix(
 
 
 _CONTRIB = "com.microsoft"
+# The domain of each operator type that has subgraphs.
+_DOMAINS = StateKey[dict[str, str]]()
 
 
 def _remember_domains(plan: Plan) -> None:
-    plan.state[SUBGRAPH_DOMAINS.name] = {
+    plan.state[_DOMAINS] = {
         node.op_type: node.domain for node in plan.all_nodes if node.domain and walk.subgraphs(node)
     }
 
@@ -111,8 +114,8 @@ def _remember_domains(plan: Plan) -> None:
 def _restore_domains(plan: Plan) -> None:
     """Upstream rebuilds a node that has subgraphs without its domain, and imports none for nodes inside."""
     for node in walk.nodes(plan.graph):
-        if node.op_type in plan.state[SUBGRAPH_DOMAINS.name] and walk.subgraphs(node):
-            node.domain = plan.state[SUBGRAPH_DOMAINS.name][node.op_type]
+        if node.op_type in plan.state[_DOMAINS] and walk.subgraphs(node):
+            node.domain = plan.state[_DOMAINS][node.op_type]
         if node.domain == _CONTRIB and all(entry.domain != _CONTRIB for entry in plan.model.opset_import):
             plan.model.opset_import.append(helper.make_opsetid(_CONTRIB, 1))
 

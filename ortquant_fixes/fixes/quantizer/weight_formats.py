@@ -8,7 +8,7 @@ from typing import Any
 from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
 from ortquant_fixes.fixes import probing, seams
-from ortquant_fixes.fixes.hosts.context import swapped
+from ortquant_fixes.fixes.hosts.context import StateKey, swapped
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import PLAN, plan_of, root_plan
 from ortquant_fixes.fixes.hosts.request import Mode
@@ -21,6 +21,9 @@ from ortquant_fixes.runtime.release import release_is
 
 # --- channel-axes ---
 # A weight gets one scale where its kernel cannot take a scale per channel.
+
+_PER_TENSOR_INPUTS = StateKey[list[tuple[NodeProto, int]]]()
+_PER_TENSOR_NAMES = StateKey[set[str]]()
 
 
 def _runs_in_integers(plan: Plan, index: int, rank: int) -> bool:
@@ -70,18 +73,18 @@ def _choose_per_tensor_weights(plan: Plan) -> None:
         for index, role in found.items():
             if role.form is Form.CHANNELS and (reason := _why_not_per_channel(plan, node, index, found)):
                 plan.per_tensor_slots.add((plan.key(node), index))
-                plan.state.setdefault(CHANNEL_AXES.name, []).append((node, index))
+                plan.state.setdefault(_PER_TENSOR_INPUTS, []).append((node, index))
                 plan.note(f"Quantized per tensor, not per channel, as {reason}", f"weight {node.input[index]!r}")
 
 
 def _is_per_tensor(quantizer: Any, name: str) -> bool:
     plan = plan_of(quantizer)
-    if plan is None or CHANNEL_AXES.name not in plan.state:
+    if plan is None or not (inputs := plan.state.get(_PER_TENSOR_INPUTS)):
         return False
-    slots = plan.state[CHANNEL_AXES.name]
-    if isinstance(slots, list):  # The names are read only now, as later steps may give a node a copy of its weight.
-        plan.state[CHANNEL_AXES.name] = {plan.plain(node.input[index]) for node, index in slots}
-    return plan.plain(name) in plan.state[CHANNEL_AXES.name]
+    # The names are read only now, because later steps may give a node a copy of its weight.
+    if plan.state.get(_PER_TENSOR_NAMES) is None:
+        plan.state[_PER_TENSOR_NAMES] = {plan.plain(node.input[index]) for node, index in inputs}
+    return plan.plain(name) in plan.state[_PER_TENSOR_NAMES]
 
 
 def _qdq_axis(proceed: Any, quantizer: Any, tensor_name: str, *args: Any, **kwargs: Any) -> Any:
@@ -122,6 +125,8 @@ CHANNEL_AXES = Fix(
 #
 # Upstream has blocks only for integer matrices. A bias beside such a matrix stays float: no one scale fits it.
 
+_WEIGHTS_WITH_FLOAT_BIAS = StateKey[set[str]]()
+
 
 def _takes_blocks(quantizer: Any, name: str) -> bool:
     weight = quantizer.model.get_initializer(name)
@@ -146,7 +151,7 @@ def _block_parameters(proceed: Any, quantizer: Any) -> Any:
 
 def _find_unscalable_biases(plan: Plan) -> None:
     size = getattr(plan.quantizer, "block_size", 0)
-    found = plan.state[BLOCK_WEIGHTS.name] = set()
+    found = plan.state[_WEIGHTS_WITH_FLOAT_BIAS] = set()
     for node in plan.wanted:
         if size and has_bias(roles(plan, node)) and _takes_blocks(plan.quantizer, node.input[1]):
             rows, columns = plan.initializers[node.input[1]].dims
@@ -167,7 +172,7 @@ def _keep_bias_float(
     **kwargs: Any,
 ) -> None:
     plan = root_plan(quantizer)
-    if plan is None or plan.plain(weight_name) not in plan.state[BLOCK_WEIGHTS.name]:
+    if plan is None or plan.plain(weight_name) not in plan.state[_WEIGHTS_WITH_FLOAT_BIAS]:
         proceed(quantizer, node_name, bias_name, input_name, weight_name, *args, **kwargs)
 
 
@@ -193,9 +198,11 @@ BLOCK_WEIGHTS = Fix(
 # --- conv-integer ---
 # These releases have ConvInteger for uint8 weights only, while `quantize_dynamic` defaults to int8.
 
+_UINT8_WEIGHTS = StateKey[set[str]]()
+
 
 def _find_conv_weights(plan: Plan) -> None:
-    found = plan.state[CONV_INTEGER.name] = set()
+    found = plan.state[_UINT8_WEIGHTS] = set()
     if plan.mode is Mode.DYNAMIC and plan.quantizer.weight_qType == TensorProto.INT8:
         for name in (node.input[1] for node in plan.wanted if node.op_type == "Conv"):
             if plan.float_initializer(name) and name not in plan.overrides:
@@ -205,7 +212,7 @@ def _find_conv_weights(plan: Plan) -> None:
 
 def _use_uint8(proceed: Any, quantizer: Any, weight: TensorProto, qType: int, *args: Any, **kwargs: Any) -> Any:
     plan = plan_of(quantizer)
-    is_for_conv = plan and plan.plain(weight.name) in plan.state[CONV_INTEGER.name]
+    is_for_conv = plan and plan.plain(weight.name) in plan.state[_UINT8_WEIGHTS]
     return proceed(quantizer, weight, TensorProto.UINT8 if is_for_conv else qType, *args, **kwargs)
 
 
