@@ -91,15 +91,22 @@ def separate_node_names(graph: GraphProto, across_graphs: bool = False) -> dict[
 
 
 def separate_scopes(graph: GraphProto) -> dict[str, str]:
-    """Rename what a subgraph defines under a name that another graph uses too. Return the old names by new."""
+    """Rename tensors so that no two graphs define the same name. Return the old names by the new ones.
+
+    An optimizer may leave the annotation of a tensor that it removed. If another graph has a tensor of that name, the
+    stale annotation gets a name that no tensor has. Unlike deleting it, that can be undone, which keeps the bytes.
+    """
     if not any(map(walk.subgraphs, graph.node)):
         return {}
     names, seen, old_names = Names.of_values(graph), set[str](), {}
+    defined_anywhere = {name for scope in walk.graphs(graph) for name in walk.defined_names(scope)}
 
     def choose(scope: GraphProto, _around: Container[str]) -> dict[str, str]:
         defined = sorted(walk.defined_names(scope))
         renamed = {name: names.fresh(name) if name in seen else name for name in defined}
         seen.update(defined)
+        if stale := defined_anywhere.intersection(value.name for value in scope.value_info).difference(defined):
+            renamed |= {name: names.fresh(f"{name}_stale") for name in sorted(stale - walk.read_names(scope))}
         old_names.update({new: old for old, new in renamed.items() if new != old})
         return renamed
 

@@ -137,3 +137,16 @@ def test_an_operator_that_only_onnxruntime_knows_stays_as_it_is():
     result, feed = opsets.upgraded(copy_of(source), 13), probing.samples(source)[0]
     assert [(each.domain, each.version) for each in result.opset_import] == [("", 13)]
     np.testing.assert_allclose(probing.run(result, feed), probing.run(source, feed))
+
+
+@pytest.mark.parametrize("holder", [0, 2])
+def test_a_stale_annotation_does_not_land_on_another_graphs_tensor(holder):
+    model = probing.model("""g (float[2] x, bool c) => (float[2] y) { y = If(c) <
+        then_branch = t () => (float[2] u) { h = Neg(x)  u = Abs(h) },
+        else_branch = e () => (float[2] v) { v = Neg(x) }> }""")
+    list(walk.graphs(model.graph))[holder].value_info.append(onnx.helper.make_tensor_value_info("h", 7, [4]))
+    before = model.SerializeToString()
+    old_names = names.separate_scopes(model.graph)
+    assert "h" not in walk.element_types(model.graph)
+    names.rename_values(model.graph, lambda name: old_names.get(name, name))
+    assert model.SerializeToString() == before
