@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -43,6 +44,16 @@ class Inputs:
 
     def takes_text(self) -> bool:
         return any(kind.tensor_type.elem_type == TensorProto.STRING for kind in self.types.values())
+
+    def accepts(self, name: str, value: Any) -> bool:
+        """Return whether the value has a type and a shape that can be made to fit the named input."""
+        trial = copy.copy(self)
+        trial.notices = {}
+        try:
+            trial._shaped(name, trial._typed(name, np.asarray(value), ""), "")
+        except ValueError:  # Ours, or numpy's for a ragged list.
+            return False
+        return True
 
     def label_key(self, keys: Collection[str]) -> str | None:
         return next((key for key in _LABEL_KEYS if key in keys and key not in self.types), None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,20 @@ def _is_group(value: Any) -> bool:
     return isinstance(value, tuple)
 
 
+def _inputs_by_position(parts: Sequence[Any], inputs: Inputs) -> list[str] | None:
+    """Return the inputs that the parts stand for, in order. One more part may follow them, which is a label.
+
+    A part counts as an optional input if it is None or has that input's type and shape.
+    """
+    for count in (len(parts), len(parts) - 1):
+        names = inputs.fed[:count]
+        if len(names) == count and set(inputs.required) <= set(names):
+            optional = ((name, part) for name, part in zip(names, parts, strict=False) if name not in inputs.required)
+            if all(part is None or inputs.accepts(name, _plain(part)) for name, part in optional):
+                return names
+    return inputs.required if len(parts) - len(inputs.required) in (0, 1) else None
+
+
 def _named(given: Any, inputs: Inputs, source: str) -> dict[str, Any]:
     """The arrays by input name, and the label under "label"."""
     if isinstance(given, Mapping):
@@ -52,8 +66,10 @@ def _named(given: Any, inputs: Inputs, source: str) -> dict[str, Any]:
         return {"": _plain(given)}
     if len(given) in (1, 2) and (isinstance(given[0], Mapping) or _is_group(given[0]) or _is_encoding(given[0])):
         arrays, rest = _named(given[0], inputs, source), given[1:]
-    elif len(given) - len(inputs.required) in (0, 1):
-        arrays, rest = dict(zip(inputs.required, map(_plain, given), strict=False)), given[len(inputs.required) :]
+    elif (names := _inputs_by_position(given, inputs)) is not None:
+        pairs = zip(names, given, strict=False)
+        arrays = {name: _plain(part) for name, part in pairs if part is not None or name in inputs.required}
+        rest = given[len(names) :]
     else:
         raise OrtQuantError(
             f"{source} has {len(given)} parts, and the model takes {listing([repr(n) for n in inputs.required], 10)}. "

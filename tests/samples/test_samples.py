@@ -253,3 +253,13 @@ def test_a_loaders_samples_are_kept_in_the_scratch_folder_which_the_caller_remov
     Path("scratch").mkdir()
     samples = read_samples(({"x": x, "i": i} for x, i in zip(X, IDS, strict=True)), Inputs(MODEL), Path("scratch"))
     assert len(list(Path("scratch").rglob("*.npz"))) == len(samples) == 12
+
+
+@pytest.mark.parametrize(
+    ("parts", "names", "label"),
+    [((X[1],), "x m", None), ((X[1], 7), "x m", 7), ((7,), "x", 7), ((None,), "x", None), ((None, 7), "x", 7)],
+)
+def test_a_part_that_fits_an_optional_input_is_no_label(parts, names, label):
+    model = probing.model("g (float[N, 3] x, optional(float[N, 3]) m) => (float[N, 3] y) { y = Neg(x) }")
+    sample = read_samples([(X[0], *parts)], Inputs(model), Path()).load(0)
+    assert list(sample.feed) == names.split() and sample.label == label
