@@ -16,7 +16,6 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto
 
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.constants import constant_tensor
-from ortquant_fixes.graph.weights import to_array
 
 Array = NDArray[Any]
 # Before this version every initializer is listed as an input. From it on, one that is listed can be overridden.
@@ -79,40 +78,6 @@ class Node:
 
     def attribute(self, name: str, default: Any = None) -> Any:
         return walk.attribute(self.proto, name, default)
-
-    def constant(self, slot: int) -> Constant | None:
-        return _constant(self.inputs[slot]) if slot in self.inputs else None
-
-
-@dataclass(frozen=True)
-class Constant:
-    """A stored tensor as a node sees it: directly, or through Identity and Transpose nodes."""
-
-    stored: Value
-    tensor: TensorProto = field(compare=False)
-    axes: tuple[int, ...]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.tensor.dims[axis] for axis in self.axes)
-
-    def read(self) -> Array:
-        return to_array(self.tensor).transpose(self.axes)
-
-
-def _constant(value: Value) -> Constant | None:
-    transposes = []
-    while value.tensor is None:
-        node = value.producer
-        if node is None or not node.is_op("Identity", "Transpose") or 0 not in node.inputs:
-            return None
-        if node.is_op("Transpose"):
-            transposes.append(node)
-        value = node.inputs[0]
-    axes = tuple(range(len(value.tensor.dims)))
-    for node in reversed(transposes):
-        axes = tuple(axes[axis] for axis in node.attribute("perm", reversed(range(len(axes)))))
-    return Constant(value, value.tensor, axes)
 
 
 class Dataflow:

@@ -10,17 +10,17 @@ from typing import NamedTuple
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.dataflow import Node, Value
+from ortquant_fixes.graph.dataflow import Array, Node, Value
 from ortquant_fixes.graph.edit import remove_named, remove_where
 from ortquant_fixes.graph.types import FLOAT_TYPES
-from ortquant_fixes.graph.weights import LARGE_BYTES, byte_size, is_external, outline
+from ortquant_fixes.graph.weights import LARGE_BYTES, byte_size, is_external, outline, to_array
 
-_VIEWS = ("Identity", "Transpose", "Cast")
+VIEWS = ("Identity", "Transpose", "Cast")
 _WEIGHT_SLOTS = {"Conv": 1, "ConvTranspose": 1, "Gemm": 1, "MatMul": 1, "Gather": 0}
 
 
 class Weight(NamedTuple):
-    """A stored float tensor, as one input of a node sees it."""
+    """A stored tensor, as one input of a node sees it."""
 
     node: Node
     slot: int
@@ -28,6 +28,24 @@ class Weight(NamedTuple):
     tensor: TensorProto
     views: tuple[Node, ...]  # The Identity, Transpose and Cast nodes from the stored tensor to the node, in order.
     axes: tuple[int, ...]  # For each axis that the node sees, the stored tensor's axis.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.tensor.dims[axis] for axis in self.axes)
+
+    @property
+    def last_cast(self) -> Node | None:
+        """onnxruntime's optimizer puts a Cast between a float16 weight and a node that it computes in float32."""
+        return next((view for view in reversed(self.views) if view.is_op("Cast")), None)
+
+    @property
+    def data_type(self) -> int:
+        """The type in which the node gets the weight, which may differ from the stored one."""
+        return int(cast.attribute("to") if (cast := self.last_cast) else self.tensor.data_type)
+
+    def read(self) -> Array:
+        """Return the values in their stored type, with the axes in the order in which the node sees them."""
+        return to_array(self.tensor).transpose(self.axes)
 
     @property
     def channel_axis(self) -> int:
@@ -53,22 +71,28 @@ def fan_in(layer: NodeProto, shape: Sequence[int], slot: int = 1) -> int:
     return math.prod(shape) // max(shape[channel_axis(layer, len(shape), slot)], 1)
 
 
-def weight_at(node: Node, slot: int) -> Weight | None:
-    """Return the float initializer or Constant behind one input of a node, or None if that input is computed."""
+def stored_at(node: Node, slot: int) -> Weight | None:
+    """Return the initializer or Constant of any type behind one input of a node, or None if that input is computed."""
     value, views = node.inputs.get(slot), list[Node]()
     while value is not None and value.tensor is None:
         view = value.producer
-        if view is None or not view.is_op(*_VIEWS) or view.attribute("to", TensorProto.FLOAT) not in FLOAT_TYPES:
+        if view is None or not view.is_op(*VIEWS) or view.attribute("to", TensorProto.FLOAT) not in FLOAT_TYPES:
             return None
         views.insert(0, view)
         value = view.inputs.get(0)
-    if value is None or value.tensor is None or value.tensor.data_type not in FLOAT_TYPES:
+    if value is None or value.tensor is None:
         return None
     axes = tuple(range(len(value.tensor.dims)))
     for view in views:
         if view.is_op("Transpose"):
             axes = tuple(axes[axis] for axis in view.attribute("perm", reversed(range(len(axes)))))
     return Weight(node, slot, value, value.tensor, tuple(views), axes)
+
+
+def weight_at(node: Node, slot: int) -> Weight | None:
+    """Return the float initializer or Constant behind one input of a node, or None if it has none."""
+    found = stored_at(node, slot)
+    return found if found and found.tensor.data_type in FLOAT_TYPES else None
 
 
 def weight_of(node: Node) -> Weight | None:
@@ -83,15 +107,22 @@ def drop_unread(graph: GraphProto, names: Iterable[str]) -> None:
     """Remove those of the named constants that nothing reads, with the nodes and tensors that served only them."""
     candidates = set(names)
     for scope in reversed(list(walk.graphs(graph))):  # Inner graphs first, as they read from the outer ones.
-        while unread := (candidates & walk.defined_names(scope)) - walk.read_names(scope):
-            dead = {n.output[0]: n for n in scope.node if walk.is_op(n, "Constant", *_VIEWS) and n.output[0] in unread}
-            gone = dead.keys() | unread.intersection(tensor.name for tensor in scope.initializer)
-            if not gone:
-                break
-            candidates.update(name for node in dead.values() for name in node.input)
-            remove_where(scope.node, lambda node: not gone.isdisjoint(node.output))  # noqa: B023
-            for field in (scope.initializer, scope.input, scope.value_info):
-                remove_named(field, gone)
+        if not (pending := list(candidates & walk.defined_names(scope))):
+            continue
+        reads = Counter(name for node in scope.node for name in set(walk.reads(node)))
+        reads.update(value.name for value in scope.output)
+        makers = {node.output[0]: node for node in scope.node if walk.is_op(node, "Constant", *VIEWS)}
+        removable, gone = {*makers, *(tensor.name for tensor in scope.initializer)}, set[str]()
+        while pending:
+            if (name := pending.pop()) in removable and name not in gone and not reads[name]:
+                gone.add(name)
+                sources = makers[name].input[:] if name in makers else []
+                reads.subtract(sources)
+                candidates.update(sources)
+                pending += sources
+        remove_where(scope.node, lambda node: not gone.isdisjoint(node.output))  # noqa: B023
+        for field in (scope.initializer, scope.input, scope.value_info):
+            remove_named(field, gone)
 
 
 def stored_tensors(graph: GraphProto) -> Iterator[tuple[str, TensorProto]]:

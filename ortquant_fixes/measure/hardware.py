@@ -13,6 +13,7 @@ from onnx import ModelProto, TensorProto
 from ortquant_fixes.errors import OrtQuantError, listing
 from ortquant_fixes.graph.dataflow import Dataflow
 from ortquant_fixes.graph.edit import copy_of, set_nodes
+from ortquant_fixes.graph.layers import stored_at
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.weights import current_or_scratch
 from ortquant_fixes.measure import htp_emulator, rules
@@ -35,7 +36,12 @@ def _unshare_weights(model: ModelProto) -> None:
         for node in scope.nodes:
             for slot, value in node.inputs.items():
                 source = value.producer
-                if source and source.proto.op_type == "DequantizeLinear" and source.constant(0) and len(value.uses) > 1:
+                if (
+                    source
+                    and source.proto.op_type == "DequantizeLinear"
+                    and stored_at(source, 0)
+                    and len(value.uses) > 1
+                ):
                     nodes.append(twin := copy_of(source.proto))
                     twin.name, twin.output[0] = "", names.fresh(value.name)
                     node.proto.input[slot] = twin.output[0]

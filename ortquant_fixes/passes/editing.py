@@ -9,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from ortquant_fixes.graph.dataflow import OVERRIDABLE_IR_VERSION, Array, Constant, Dataflow, Node, Scope, Use, Value
+from ortquant_fixes.graph.dataflow import OVERRIDABLE_IR_VERSION, Array, Dataflow, Node, Scope, Use, Value
 from ortquant_fixes.graph.edit import remove_named, set_nodes
+from ortquant_fixes.graph.layers import VIEWS, Weight, drop_unread, weight_at
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.weights import LARGE_BYTES, Weights
-from ortquant_fixes.passes.layers import APPENDED, Operand, computing_type, float_constant, widening_cast
+from ortquant_fixes.passes.layers import APPENDED, Operand, computing_type
 
 
 class Elementwise(NamedTuple):
@@ -47,7 +48,7 @@ class Editor:
         self._before: dict[Node, list[NodeProto]] = defaultdict(list)
         self._after: dict[Node, list[NodeProto]] = defaultdict(list)
         self._casts: dict[Scope, dict[str, NodeProto]] = defaultdict(dict)
-        self._gone: dict[Scope, set[str]] = defaultdict(set)
+        self._gone: dict[Scope, set[str]] = defaultdict(set)  # The names that no tensor has any more.
 
     def edit(self, operand: Operand, op_type: str, array: Array) -> None:
         """Edits to one operand apply in the order of the calls. A bias that is absent counts as zeros."""
@@ -87,26 +88,28 @@ class Editor:
             reader.proto.input[0] = nodes[-1].output[0]
 
     def finish(self) -> None:
-        variants: dict[Hashable, tuple[Constant, list[Elementwise], list[Use]]] = {}
+        variants: dict[Hashable, tuple[list[Elementwise], list[Weight]]] = {}
+        released: set[str] = set()
         for use, steps in self._edits.items():
-            if constant := float_constant(*use):
-                key = constant, *((step.op_type, step.operand.shape, step.operand.tobytes()) for step in steps)
-                variants.setdefault(key, (constant, steps, []))[2].append(use)
-                self._release(use)
+            if weight := weight_at(*use):
+                edits = ((step.op_type, step.operand.shape, step.operand.tobytes()) for step in steps)
+                variants.setdefault((weight.stored, weight.axes, *edits), (steps, []))[1].append(weight)
+                released.add(use.node.inputs[use.slot].name)
             elif any(step.op_type in ("Add", "Sub") for step in steps):
                 self._add_bias(*use, _computed(np.zeros((), np.float32), steps))
         # All are computed before any is stored, as several may start from one tensor.
         tensors = [
-            self._tensor(_computed(constant.read(), steps), constant.tensor.data_type)
-            for constant, steps, _ in variants.values()
+            self._tensor(_computed(readers[0].read(), steps), readers[0].tensor.data_type)
+            for steps, readers in variants.values()
         ]
-        for tensor, (constant, _, uses) in zip(tensors, variants.values(), strict=True):
-            name = self._replace(constant.stored, tensor)
-            for node, slot in uses:
-                cast = widening_cast(node, slot)
-                node.proto.input[slot] = self._widened(name, tensor, cast.scope) if cast else name
+        free = set(filter(self._has_only_edited_readers, {readers[0].stored for _, readers in variants.values()}))
+        for tensor, (_, readers) in zip(tensors, variants.values(), strict=True):
+            name = self._replace(readers[0].stored, tensor, free)
+            for weight in readers:
+                weight.node.proto.input[weight.slot] = self._cast_as_before(name, tensor, weight)
         for scope in reversed(self.flow.scopes):  # Inner graphs first: rebuilding a graph copies its nodes.
             self._rebuild(scope)
+        drop_unread(self.flow.model.graph, released)
 
     def _new_value(self, like: Value, scope: Scope) -> str:
         name = self._value_names.fresh(f"{like.name}_{self.suffix}")
@@ -147,26 +150,43 @@ class Editor:
             graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
         return tensor.name
 
-    def _replace(self, stored: Value, tensor: TensorProto) -> str:
-        """An initializer that nothing else needs keeps its name, by which users give it quantization options."""
+    def _has_only_edited_readers(self, stored: Value) -> bool:
+        pending = [stored]
+        while pending:
+            if (value := pending.pop()).is_output or not value.uses:
+                return False
+            for use in value.uses:
+                if use not in self._edits:
+                    if not use.node.is_op(*VIEWS) or not weight_at(*use):
+                        return False
+                    pending += use.node.outputs
+        return True
+
+    def _replace(self, stored: Value, tensor: TensorProto, free: set[Value]) -> str:
+        """Store an edited tensor, and return its name.
+
+        An initializer that nothing else needs keeps its name, by which users give it quantization options.
+        """
         assert stored.tensor is not None
-        gone = self._gone[self.flow.main]
-        is_free = stored.scope is self.flow.main and stored.producer is None and stored.name in gone
+        is_free = stored.scope is self.flow.main and stored.producer is None and stored in free
         if not is_free or stored.tensor.dims != tensor.dims:
             return self._new_initializer(tensor, f"{stored.name}_{self.suffix}")
-        gone.remove(stored.name)
+        free.remove(stored)
         tensor.name = stored.name
         stored.tensor.CopyFrom(tensor)
         return stored.name
 
-    def _widened(self, name: str, tensor: TensorProto, scope: Scope) -> str:
-        """A float16 weight stays float16, behind a Cast of its own."""
-        casts = self._casts[scope]
-        if name not in casts:
-            result, label = self._value_names.fresh(f"{name}_float32"), self._node_names.fresh(f"{name}_Cast")
-            casts[name] = helper.make_node("Cast", [name], [result], label, to=TensorProto.FLOAT)
-            scope.graph.value_info.append(helper.make_tensor_value_info(result, TensorProto.FLOAT, tensor.dims))
-        return str(casts[name].output[0])
+    def _cast_as_before(self, name: str, tensor: TensorProto, weight: Weight) -> str:
+        """Return what a node reads of its edited weight. That keeps its stored type, behind a Cast if it had one."""
+        if not weight.last_cast:
+            return name
+        scope, to = weight.last_cast.scope, weight.data_type
+        casts, wanted = self._casts[scope], f"{name}_{helper.tensor_dtype_to_np_dtype(to)}"
+        if wanted not in casts:
+            result, label = self._value_names.fresh(wanted), self._node_names.fresh(f"{name}_Cast")
+            casts[wanted] = helper.make_node("Cast", [name], [result], label, to=to)
+            scope.graph.value_info.append(helper.make_tensor_value_info(result, to, tensor.dims))
+        return str(casts[wanted].output[0])
 
     def _add_bias(self, node: Node, slot: int, bias: Array) -> None:
         if slot == APPENDED:
@@ -176,23 +196,9 @@ class Editor:
             tensor = self._tensor(bias, computing_type(node))
             node.proto.input.append(self._new_initializer(tensor, f"{node.outputs[0].name}_bias"))
 
-    def _release(self, use: Use) -> None:
-        """Drop a constant that has lost its last reader, and the nodes that led to it."""
-        value = use.node.inputs[use.slot]
-        value.uses.remove(use)
-        while not value.uses and not value.is_output:
-            self._gone[value.scope].add(value.name)
-            if not value.producer or not value.producer.inputs:
-                break
-            use, value = Use(value.producer, 0), value.producer.inputs[0]
-            value.uses.remove(use)
-
     def _rebuild(self, scope: Scope) -> None:
-        graph, gone = scope.graph, self._gone[scope]
-        for field in (graph.initializer, graph.input, graph.value_info):
-            remove_named(field, gone)
+        remove_named(scope.graph.value_info, self._gone[scope])
         nodes = list(self._casts[scope].values())
         for node in scope.nodes:
-            if gone.isdisjoint(node.proto.output[:]):
-                nodes += [*self._before.get(node, []), node.proto, *self._after.get(node, [])]
-        set_nodes(graph, nodes)
+            nodes += [*self._before.get(node, []), node.proto, *self._after.get(node, [])]
+        set_nodes(scope.graph, nodes)

@@ -30,17 +30,22 @@ class Opened:
     source: Path | None
     output: Path
 
-    def save(self, result: ModelProto, external_data: bool) -> None:
-        saving.save(result, self.output, self.weights, saving.External() if external_data else None, self.source)
+    def save(self, result: ModelProto, external_data: bool, attributes: bool = False) -> None:
+        """Write the result. With `attributes`, the tensors in attributes go to the external data file too."""
+        external = saving.External(attributes=attributes) if external_data else None
+        saving.save(result, self.output, self.weights, external, self.source)
 
 
 @contextmanager
-def opened(source: ModelSource, output: str | os.PathLike[str], data: Any) -> Iterator[Opened]:
+def opened(
+    source: ModelSource, output: str | os.PathLike[str], data: Any, needs_samples: bool = True
+) -> Iterator[Opened]:
     path = None if isinstance(source, ModelProto) else Path(source)
     refuse_overwrites([path] if path else [], [data], output=Path(output))
     with scratch() as weights:
         model = weights.set_aside(load(source, weights))
         inputs = Inputs(model)
-        yield Opened(model, read_samples(data, inputs, weights.folder), weights, path, Path(output))
+        samples = read_samples(data, inputs, weights.folder) if needs_samples or data is not None else Samples({})
+        yield Opened(model, samples, weights, path, Path(output))
     for notice in inputs.notices:
         warn(notice)

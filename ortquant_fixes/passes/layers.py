@@ -9,30 +9,17 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto
 
-from ortquant_fixes.graph.dataflow import Array, Constant, Dataflow, Node, Scope, Value
-from ortquant_fixes.graph.layers import channel_axis
-from ortquant_fixes.graph.types import FLOAT_TYPES
+from ortquant_fixes.graph.dataflow import Array, Dataflow, Node, Scope, Value
+from ortquant_fixes.graph.layers import Weight, channel_axis, weight_at
 
 WEIGHT, BIAS = 1, 2
 APPENDED = -1  # The slot of a bias that an Add after the node would hold.
 
 
-def widening_cast(node: Node, slot: int) -> Node | None:
-    """onnxruntime's optimizer puts one between a float16 weight and a node that it computes in float32."""
-    cast = node.inputs[slot].producer if slot in node.inputs else None
-    return cast if cast and cast.is_op("Cast") and cast.attribute("to") == TensorProto.FLOAT else None
-
-
-def float_constant(node: Node, slot: int) -> Constant | None:
-    cast = widening_cast(node, slot)
-    constant = cast.constant(0) if cast else node.constant(slot)
-    return constant if constant and constant.tensor.data_type in FLOAT_TYPES else None
-
-
 def computing_type(node: Node) -> int:
-    """Of a node with a constant weight."""
-    weight = node.constant(WEIGHT)
-    return weight.tensor.data_type if weight else TensorProto.FLOAT
+    """Return the float type that a node with a stored weight computes in."""
+    weight = weight_at(node, WEIGHT)
+    return weight.data_type if weight else TensorProto.FLOAT
 
 
 class Operand(NamedTuple):
@@ -51,7 +38,7 @@ class Layer:
     """`output_axis` is the weight's axis of output channels. `groups` is a Conv's, and otherwise 1."""
 
     node: Node
-    weight: Constant
+    weight: Weight
     output_axis: int
     groups: int = 1
 
@@ -100,7 +87,7 @@ class Layer:
 
     @property
     def has_computed_bias(self) -> bool:
-        return BIAS in self.node.inputs and not float_constant(self.node, BIAS)
+        return BIAS in self.node.inputs and not weight_at(self.node, BIAS)
 
     @property
     def bias(self) -> Operand:
@@ -110,7 +97,7 @@ class Layer:
             return Operand(node, BIAS)
         if len(result.uses) == 1 and not result.is_output:
             reader, slot = result.uses[0]
-            if reader.is_op("Add") and float_constant(reader, 1 - slot):
+            if reader.is_op("Add") and weight_at(reader, 1 - slot):
                 return Operand(reader, 1 - slot, self.channel_axis)
         return Operand(node, APPENDED, self.channel_axis)
 
@@ -121,7 +108,7 @@ def largest_magnitudes(filters: Array, axes: tuple[int, int]) -> Array:
 
 
 def as_layer(node: Node) -> Layer | None:
-    weight = float_constant(node, WEIGHT) if node.is_op("MatMul", "Gemm", "Conv") else None
+    weight = weight_at(node, WEIGHT) if node.is_op("MatMul", "Gemm", "Conv") else None
     if weight is None or 0 in weight.shape:
         return None
     if not node.is_op("Conv") and (len(weight.shape) != 2 or node.attribute("transA")):
@@ -173,7 +160,7 @@ def _layers(scope: Scope) -> Iterator[Layer]:
     """Those of Loop and Scan bodies are left out: their inputs cannot be fetched."""
     for node in scope.nodes:
         layer = as_layer(node)
-        if layer and not float_constant(node, 0):
+        if layer and not weight_at(node, 0):
             yield layer
         if node.is_op("If"):
             for branch in node.branches:

@@ -9,8 +9,9 @@ from __future__ import annotations
 import numpy as np
 
 from ortquant_fixes.graph.dataflow import Dataflow, Node, Value
+from ortquant_fixes.graph.layers import weight_at
 from ortquant_fixes.graph.types import FLOAT_TYPES
-from ortquant_fixes.passes.layers import BIAS, float_constant
+from ortquant_fixes.passes.layers import BIAS
 
 _MOVES = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Slice", "Split", "Gather")
 _BIASED = ("Gemm", "Conv", "LayerNormalization", "BatchNormalization")
@@ -29,7 +30,7 @@ _LEAST_SPREAD = 1e-4
 
 def _fills_rows(node: Node, slot: int, filled: set[Value]) -> bool:
     """A constant must vary along each row: an epsilon fills none, and a LayerNormalization takes an even bias away."""
-    if constant := float_constant(node, slot):
+    if constant := weight_at(node, slot):
         rows = np.atleast_1d(constant.read().squeeze())
         return bool(rows.size and np.ptp(rows, axis=-1).min() > _LEAST_SPREAD)
     return node.inputs.get(slot) in filled
@@ -39,7 +40,7 @@ def _has_no_zero_row(node: Node, filled: set[Value]) -> bool:
     if node.is_op("Add", "Sum"):
         return any(_fills_rows(node, slot, filled) for slot in node.inputs)
     if node.is_op("Mul", "MatMul", "Div"):
-        computed = [value for slot, value in node.inputs.items() if not float_constant(node, slot)]
+        computed = [value for slot, value in node.inputs.items() if not weight_at(node, slot)]
         return bool(computed) and filled.issuperset(computed)
     if node.is_op(*_POSITIVE) or (node.is_op(*_BIASED) and _fills_rows(node, BIAS, filled)):
         return True
@@ -49,7 +50,7 @@ def _has_no_zero_row(node: Node, filled: set[Value]) -> bool:
 def _keeps_noise_small(node: Node) -> bool:
     if node.is_op("Cast"):
         return node.attribute("to") in FLOAT_TYPES
-    return node.is_op(*_KEEP_NOISE_SMALL) or (node.is_op("Div") and float_constant(node, 1) is not None)
+    return node.is_op(*_KEEP_NOISE_SMALL) or (node.is_op("Div") and weight_at(node, 1) is not None)
 
 
 def fragile_values(flow: Dataflow) -> set[Value]:

@@ -12,6 +12,7 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.graph import order, verify, walk, weights
 from ortquant_fixes.graph.dataflow import Dataflow
 from ortquant_fixes.graph.edit import replace_nodes, set_nodes
+from ortquant_fixes.graph.layers import weight_at
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.storage import limits
 from ortquant_fixes.storage.streaming import InlineModel
@@ -49,7 +50,7 @@ def test_a_constant_is_found_behind_a_chain_of_any_length():
     chain = " ".join(f"w{i + 1} = Identity(w{i})" for i in range(2000))
     turns = "a = Transpose<perm = [1, 0, 2]>(w2000)  b = Transpose(a)"
     model = probing.model(f"g (float[1] x) => (float[1] y) {{ {chain} {turns}  y = Add(x, b) }}", w0=(2, 3, 4))
-    assert Dataflow(model).main.nodes[-1].constant(1).shape == (4, 2, 3)
+    assert weight_at(Dataflow(model).main.nodes[-1], 1).shape == (4, 2, 3)
 
 
 def test_a_cycle_is_named():

@@ -8,6 +8,7 @@ import pytest
 from support import assert_close, needs_quantizer, no_warning, refuses, run, warns
 
 from ortquant_fixes import quantize_blocks
+from ortquant_fixes.accuracy.check import without_repair
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.graph import walk
 from ortquant_fixes.passes.blocks import formats, products, quantization, rounding
@@ -97,7 +98,7 @@ def test_working_in_parts_changes_little(quantize, monkeypatch):
 )
 def test_poor_statistics_do_little_harm_elsewhere(quantize, x):
     source, other = probing.model(LAYER, w=(64, 24)), normal(200, 64, seed=5)
-    with no_warning():
+    with no_warning(), without_repair():
         result = quantize(source, [{"x": x.astype(np.float32)}])
     assert error(source, result, x=other) < 1.5 * error(source, quantize(source), x=other)
 
@@ -310,3 +311,64 @@ def test_a_damaged_cache_is_built_again(quantize, tmp_path, damage, files):
         damage(path)
     with no_warning():
         assert quantize(source, data, cache=tmp_path / "cache") == wanted
+
+
+def bits_by_layer(model):
+    """On releases without an 8-bit kernel, a layer of 8 bits has twice the input channels."""
+    layers = [node for node in model.graph.node if node.op_type in ("MatMul", "MatMulNBits")]
+    return [walk.attribute(node, "bits", 32) * walk.attribute(node, "K", 64) // 64 for node in layers]
+
+
+def in_own_units():
+    """The inputs differ by five orders of magnitude, and the first layer's weight makes up for that."""
+    units = np.float32(10 ** np.linspace(-1, 4, 64)[np.random.default_rng(0).permutation(64)])
+    source = probing.model(TWO_LAYERS, v=normal(64, 64) / 8 / units[:, None], w=normal(64, 24, seed=1) / 8)
+    return source, [{"x": normal(64, 64, seed=seed) * units} for seed in range(2, 11)]
+
+
+@pytest.mark.parametrize("bits", formats.BITS)
+def test_a_ruined_result_is_repaired_by_equalization(quantize, bits):
+    source, feeds = in_own_units()
+    with no_warning(), without_repair():
+        assert error(source, quantize(source, feeds[1:], bits=bits), **feeds[0]) > 0.4
+    with warns("was ruined .* is repaired .* outlier channels equalized") as told:
+        result = quantize(source, feeds[1:], bits=bits)
+    assert error(source, result, **feeds[0]) < 0.2 and bits_by_layer(result)[1] == bits and len(told) == 1
+
+
+def test_a_repair_keeps_the_callers_choices(quantize):
+    source, feeds = in_own_units()
+    with warns("equalized"):
+        assert bits_by_layer(quantize(source, feeds, exclude=["y"], in_8_bits=["h"])) == [8, 32]
+
+
+@pytest.mark.parametrize("weight", ["u", "t"], ids=["plain", "transposed"])
+@pytest.mark.parametrize(("offset", "bits", "words"), [(10, 8, "in 8 bits"), (300, 32, "left in float")])
+def test_only_the_sensitive_layer_gets_more_bits(quantize, weight, offset, bits, words):
+    """The two halves of the middle layer's result share a large part, which cancels."""
+    text = f"""g (float[N, 64] x) => (float[N, 24] y) {{ t = Transpose(turned)  a = MatMul(x, v)
+        b = MatMul(a, {weight})  p, q = Split<axis = 1>(b, halves)  c = Sub(p, q)  y = MatMul(c, w) }}"""
+    u = (normal(64, 128, seed=1) + offset * np.tile(normal(64, 64, seed=2), 2)) / 8
+    stored = {"v": normal(64, 64) / 8, "u": u, "turned": u.T.copy(), "w": normal(64, 24, seed=3) / 64}
+    source = probing.model(text, halves=np.array([64, 64], np.int64), **stored)
+    feeds = [{"x": normal(64, 64, seed=seed)} for seed in range(4, 13)]
+    with warns(f"1 of 3 weights {words} \\('b'\\)"):
+        result = quantize(source, feeds[1:])
+    assert bits_by_layer(result) == [4, bits, 4] and error(source, result, **feeds[0]) < 0.25
+
+
+@pytest.mark.parametrize(("rows", "is_repaired"), [(1024, False), (1000, True)], ids=["tokens", "classes"])
+def test_a_language_model_may_lose_more_at_4_bits(quantize, rows, is_repaired):
+    """The total variation is about 0.14. The outputs are scores for the tokens only if the table has 1,024 rows."""
+    text = "g (int64[N] ids) => (float[N, 1024] logits) { h = Gather(table, ids)  logits = MatMul(h, w) }"
+    source = probing.model(text, table=normal(rows, 64), w=normal(64, 1024, seed=1) * 0.8)
+    with warns("repaired") if is_repaired else no_warning():
+        result = quantize(source, [{"ids": np.arange(start, 1000, 8, dtype=np.int64)} for start in range(8)])
+    assert (bits_by_layer(result) != [4]) == is_repaired
+
+
+def test_a_sound_result_is_not_changed_by_the_check(quantize):
+    source, feeds = probing.model(TWO_LAYERS, v=normal(64, 64) / 8, w=normal(64, 24) / 8), [{"x": normal(99, 64)}]
+    with without_repair():
+        unchecked = quantize(source, feeds)
+    assert quantize(source, feeds) == unchecked

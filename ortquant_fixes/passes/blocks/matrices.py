@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ortquant_fixes.graph.dataflow import Array, Constant, Dataflow, Node
-from ortquant_fixes.passes.layers import WEIGHT, computing_type, float_constant
+from ortquant_fixes.graph.dataflow import Array, Dataflow, Node
+from ortquant_fixes.graph.layers import Weight, weight_at
+from ortquant_fixes.passes.layers import WEIGHT
 
 
 @dataclass(eq=False)
@@ -16,21 +17,20 @@ class Matrix:
     """`weight` has a row per input channel, however it is stored. `data_type` is the one that its layers compute in."""
 
     number: int
-    weight: Constant
-    data_type: int
+    weight: Weight
     layers: list[Node] = field(default_factory=list)
     lookups: list[Node] = field(default_factory=list)  # Gather nodes that take its columns, as embeddings.
 
 
-def _weight(node: Node) -> Constant | None:
-    weight = float_constant(node, WEIGHT) if node.is_op("MatMul", "Gemm") else None
+def _weight(node: Node) -> Weight | None:
+    weight = weight_at(node, WEIGHT) if node.is_op("MatMul", "Gemm") else None
     if weight is None or len(weight.shape) != 2 or 0 in weight.shape:
         return None
-    return Constant(weight.stored, weight.tensor, weight.axes[::-1]) if node.attribute("transB") else weight
+    return weight._replace(axes=weight.axes[::-1]) if node.attribute("transB") else weight
 
 
-def _table(node: Node) -> Constant | None:
-    table = float_constant(node, 0) if node.is_op("Gather") and node.attribute("axis", 0) in (0, -2) else None
+def _table(node: Node) -> Weight | None:
+    table = weight_at(node, 0) if node.is_op("Gather") and node.attribute("axis", 0) in (0, -2) else None
     return table if table and len(table.shape) == 2 else None
 
 
@@ -44,8 +44,8 @@ def find_matrices(flow: Dataflow) -> list[Matrix]:
     matrices: dict[Hashable, Matrix] = {}
     for node in nodes:
         if weight := _weight(node):
-            key = weight, computing_type(node)
-            matrices.setdefault(key, Matrix(len(matrices), *key)).layers.append(node)
+            key = weight.stored, weight.axes, weight.data_type
+            matrices.setdefault(key, Matrix(len(matrices), weight)).layers.append(node)
     for node in nodes:
         if table := _table(node):
             alike = (matrix for matrix in matrices.values() if matrix.weight.shape == table.shape[::-1])

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto, TensorProto, helper
+from onnx import NodeProto, helper
 
-from ortquant_fixes.graph.dataflow import Array, Dataflow, Node, Scope, Use
-from ortquant_fixes.graph.edit import remove_named, set_nodes
+from ortquant_fixes.graph.dataflow import Array, Dataflow, Node
+from ortquant_fixes.graph.edit import set_nodes
+from ortquant_fixes.graph.layers import drop_unread, weight_at
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.opsets import fit_ir_version
 from ortquant_fixes.graph.weights import from_array
@@ -29,7 +30,7 @@ class Rewriter:
         self._flow, self._accuracy_level = flow, accuracy_level
         self._names = Names.of_values(flow.model.graph)
         self._replacements: dict[Node, list[NodeProto]] = defaultdict(list)
-        self._gone: dict[Scope, set[str]] = defaultdict(set)
+        self._released: set[str] = set()
         self._constants: dict[tuple[str, bytes], str] = {}
 
     def replace(
@@ -46,18 +47,15 @@ class Rewriter:
     def finish(self) -> None:
         model = self._flow.model
         for scope in reversed(self._flow.scopes):  # Inner graphs first: rebuilding a graph copies its nodes.
-            graph, gone = scope.graph, self._gone[scope]
-            for field in (graph.initializer, graph.input, graph.value_info):
-                remove_named(field, gone)
-            kept = (node for node in scope.nodes if gone.isdisjoint(node.proto.output[:]))
-            set_nodes(graph, (new for node in kept for new in self._replacements.get(node, [node.proto])))
+            set_nodes(scope.graph, (new for node in scope.nodes for new in self._replacements.get(node, [node.proto])))
+        drop_unread(model.graph, self._released)
         if self._replacements and all(entry.domain != _DOMAIN for entry in model.opset_import):
             model.opset_import.append(helper.make_opsetid(_DOMAIN, 1))
         avoid_kernel_faults(model.graph, on_any_release=True)
         fit_ir_version(model)
 
     def _multiply(self, node: Node, matrix: Matrix, form: Format, stored: list[str]) -> None:
-        (rows, columns), dtype = matrix.weight.shape, helper.tensor_dtype_to_np_dtype(matrix.data_type)
+        (rows, columns), dtype = matrix.weight.shape, helper.tensor_dtype_to_np_dtype(matrix.weight.data_type)
         source = node.proto.input[0]
         if node.attribute("transA"):
             source = self._add(node, "Transpose", source)
@@ -73,9 +71,9 @@ class Rewriter:
 
     def _look_up(self, node: Node, matrix: Matrix, form: Format, stored: list[str]) -> None:
         (levels, scales), indexes = stored, node.proto.input[1]
-        width, dtype = matrix.weight.shape[0], helper.tensor_dtype_to_np_dtype(matrix.data_type)
+        width, dtype = matrix.weight.shape[0], helper.tensor_dtype_to_np_dtype(matrix.weight.data_type)
         blocks = self._add(node, "Gather", levels, indexes, name=node.proto.name)
-        blocks = self._add(node, "Cast", blocks, to=matrix.data_type)
+        blocks = self._add(node, "Cast", blocks, to=matrix.weight.data_type)
         blocks = self._add(node, "Sub", blocks, np.array(form.default_zero_point, dtype))
         blocks = self._times(node, blocks, 1 / form.scale_factor, dtype)
         shape, count = self._add(node, "Shape", indexes), form.block_count(width)
@@ -88,9 +86,8 @@ class Rewriter:
         rows = reshaped(blocks, count * form.block_size)
         if width % form.block_size:
             rows = self._add(node, "Gather", rows, np.arange(width, dtype=np.int64), axis=-1)
-        table = node.constant(0)  # None if a Cast widens it.
-        if (data_type := table.tensor.data_type if table else TensorProto.FLOAT) != matrix.data_type:
-            self._add(node, "Cast", rows, to=data_type)
+        if (table := weight_at(node, 0)) and table.data_type != matrix.weight.data_type:
+            self._add(node, "Cast", rows, to=table.data_type)
         self._hand_over(node, 0)
 
     def _times(self, node: Node, source: str, factor: float, dtype: np.dtype[Any]) -> str:
@@ -117,13 +114,4 @@ class Rewriter:
 
     def _hand_over(self, node: Node, weight_slot: int) -> None:
         self._replacements[node][-1].output[0] = node.proto.output[0]
-        self._release(Use(node, weight_slot))
-
-    def _release(self, use: Use) -> None:
-        """Drop a constant that has lost its last reader, and the nodes that led to it."""
-        value = use.node.inputs[use.slot]
-        value.uses.remove(use)
-        if not value.uses and not value.is_output:
-            self._gone[value.scope].add(value.name)
-            if value.producer and value.producer.inputs:
-                self._release(Use(value.producer, 0))
+        self._released.add(node.proto.input[weight_slot])

@@ -6,8 +6,9 @@ from collections.abc import Container
 from dataclasses import dataclass, field, replace
 
 from ortquant_fixes.graph.dataflow import Node, Use, Value
+from ortquant_fixes.graph.layers import weight_at
 from ortquant_fixes.graph.types import FLOAT_TYPES
-from ortquant_fixes.passes.layers import BIAS, WEIGHT, Activation, Operand, as_layer, float_constant
+from ortquant_fixes.passes.layers import BIAS, WEIGHT, Activation, Operand, as_layer
 
 # Further than this no exporter puts a normalization or a weight, and the search may branch at each Mul.
 _MOST_NODES = 8
@@ -103,7 +104,7 @@ class _Finder:
         return fold and replace(fold, shifted=None)
 
     def _has_channels(self, node: Node, slot: int, axis: int) -> bool:
-        constant = float_constant(node, slot)
+        constant = weight_at(node, slot)
         return constant is not None and len(constant.shape) >= -axis and constant.shape[axis] == self.channels
 
     def _into_affine(self, node: Node, axis: int, has_bias: bool) -> Fold | None:
@@ -113,12 +114,12 @@ class _Finder:
         if BIAS in node.inputs:
             return Fold((scale, bias), shifted=bias) if self._has_channels(node, BIAS, axis) else None
         # A new bias is a vector, and must have the scale's shape.
-        weight = float_constant(node, WEIGHT)
+        weight = weight_at(node, WEIGHT)
         return Fold((scale, bias), shifted=bias if has_bias and weight and len(weight.shape) == 1 else None)
 
     def _into_sum(self, node: Node, axis: int, depth: int) -> Fold | None:
         for slot in (1, 0):
-            if float_constant(node, slot):
+            if weight_at(node, slot):
                 fold, bias = self._through(node, 1 - slot, axis, depth), Operand(node, slot, axis)
                 return fold and replace(fold, divided=(bias, *fold.divided), shifted=bias)
         return None
