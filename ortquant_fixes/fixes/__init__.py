@@ -1,1 +1,1 @@
-"""The only code that touches onnxruntime's internals: a module per fault, grouped by stage."""
+"""The fixes, grouped by the tool that they apply to. This is the only code that touches onnxruntime's internals."""

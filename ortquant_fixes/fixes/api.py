@@ -1,4 +1,4 @@
-"""All that the layers above may use of the fixes."""
+"""The names that the layers above `fixes` may import from it."""
 
 from ortquant_fixes.accuracy.check import without_repair
 from ortquant_fixes.fixes.catalogue import INSTALLER

@@ -1,4 +1,4 @@
-"""Every fix, in the order in which its steps and patches run. Within one seam, earlier wraps later."""
+"""The list of all fixes, in the order in which they run. Where several patch one function, earlier wraps later."""
 
 from __future__ import annotations
 
@@ -69,8 +69,8 @@ CATALOGUE = (
     model_files.INPUT_FOLDER,
     model_files.CALLERS_OBJECTS,
     model_files.WHOLE_OUTPUTS,
-    # Rewrites. The user's names are checked before any changes, and types come before the opset, as float16 needs a
-    # later one.
+    # Rewrites of the float model. The user's options are checked before any name changes. Types are added before the
+    # opset is upgraded, because float16 needs a later opset.
     diagnostics.UNSUPPORTED_TYPES,
     diagnostics.MISSPELT_OPTIONS,
     form.OPSET_IMPORTS,
@@ -92,7 +92,7 @@ CATALOGUE = (
     form.OLD_OPSETS,
     gemm.GEMM_TO_MATMUL,
     gemm.LISTED_GEMMS,
-    # The plan: first which nodes are quantized, then their operands, then the copies that these need.
+    # The quantizer's plan: first which nodes are quantized, then how their inputs are, then the copies that those need.
     static_branches.STATIC_BRANCHES,
     optimized_sessions.CAPTURED_PAIRS,
     default_session.DEFAULT_SESSION,
@@ -154,7 +154,7 @@ CATALOGUE = (
     form.MISSING_KERNELS,
     form.IR_VERSION,
     diagnostics.SLOW_CONVOLUTIONS,
-    # Around `quantize_model`: what follows the marks may rely on names being unique.
+    # Patches around `quantize_model`. Those after `name-clashes` may rely on names being unique.
     form.PASSED_INPUTS,
     name_clashes.NAME_CLASHES,
     int32_biases.BIAS_SATURATION,
@@ -168,7 +168,7 @@ CATALOGUE = (
     histograms.HISTOGRAM_SAMPLES,
     histograms.HISTOGRAM_BINS,
     calibrators.CALIBRATION_TABLE,
-    # The last of the checks, as it may put another result in place of the one that they have seen.
+    # This is the last check, because it may replace the result that the others have seen.
     ruined_results.RUINED_RESULTS,
     # Speed
     shape_lookups.SHAPE_LOOKUPS,

@@ -21,12 +21,13 @@ _SIBLINGS = re.compile(r"onnxruntime(?:[-_](?:gpu|openvino|directml|training|sil
 
 
 def versions() -> dict[str, str]:
+    """Return the versions of Python and of the packages that affect the fixes."""
     found = {name: importlib.import_module(name).__version__ for name in ("onnxruntime", "onnx", "numpy", "sympy")}
     return found | {"python": platform.python_version()}
 
 
 def onnxruntime_distributions() -> list[str]:
-    """Each of them writes the same `onnxruntime` folder, so more than one means a mix of their files."""
+    """Return the installed distributions of onnxruntime. They share one folder, so several mean mixed files."""
     providers = metadata.packages_distributions().get("onnxruntime", [])
     found = ((each.metadata["Name"] or "", each.version) for each in metadata.distributions())
     return sorted({f"{name} {version}" for name, version in found if name in providers or _SIBLINGS.fullmatch(name)})
@@ -34,7 +35,7 @@ def onnxruntime_distributions() -> list[str]:
 
 @contextlib.contextmanager
 def _contained() -> Iterator[None]:
-    """Unfixed, onnxruntime logs, prints and leaves files in the working directory. Some tools also set up logging."""
+    """Hide the logs, output and stray files of unfixed onnxruntime, and undo its changes to the logging setup."""
     home, level = os.getcwd(), logging.root.manager.disable
     handlers, root_level = logging.root.handlers[:], logging.root.level
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
@@ -51,7 +52,7 @@ def _contained() -> Iterator[None]:
 
 
 def shows_fault(fix: Fix) -> bool | None:
-    """Run a probe under whichever fixes are installed. None where the releases at hand cannot run it."""
+    """Return whether a fix's probe shows its fault under the installed fixes, or None if it cannot run here."""
     if not (release.release_is(release.QUANTIZER_RELEASES) or release.release_is(fix.releases)):
         return None
     with _contained():

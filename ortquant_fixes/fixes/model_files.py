@@ -31,7 +31,8 @@ from ortquant_fixes.storage import saving
 from ortquant_fixes.storage.loading import read
 
 # --- release-check ---
-# A model that is newer than the installed onnxruntime is named at once, and refused if the job cannot go on.
+# A model whose IR version or opset is newer than the installed onnxruntime supports is reported at once. That is an
+# error if the call needs a session, and otherwise a warning.
 
 
 _OLD_IR_VERSION, _OLD_OPSET = 7, 13
@@ -40,7 +41,7 @@ _IDENTITY = "g (float[1] x) => (float[1] y) { y = Identity(x) }"
 
 @functools.cache
 def _is_supported(ir_version: int, domain: str, opset: int) -> bool:
-    """Whether onnxruntime loads a tiny model of these versions. It has no function that states its limits."""
+    """Return whether onnxruntime loads a tiny model with these versions. It has no function that states its limits."""
     model = probing.model(_IDENTITY, _OLD_OPSET if domain else opset)
     model.ir_version = ir_version
     if domain:
@@ -87,7 +88,8 @@ def _probe_release_check() -> bool:
 RELEASE_CHECK = Fix(
     name="release-check",
     kind=Kind.DIAGNOSIS,
-    fault="A model that is too new for the installed onnxruntime fails late, under a temporary name, or not at all.",
+    fault="A model that is too new for the installed onnxruntime fails late and under a temporary name, or is not "
+    "reported at all.",
     releases=">=1.16",
     probe=_probe_release_check,
     cure=(
@@ -98,7 +100,7 @@ RELEASE_CHECK = Fix(
 
 
 # --- input-folder ---
-# Upstream's loader writes `<name>-inferred.onnx` beside the input, and deletes it. Ours only reads.
+# Upstream's loader writes `<name>-inferred.onnx` beside the input, and then deletes it. This replacement only reads.
 
 
 def _load(_proceed: Any, model_path: Path) -> ModelProto:
@@ -132,14 +134,14 @@ INPUT_FOLDER = Fix(
 
 
 # --- callers-objects ---
-# The caller's model and options come back as they were.
-#
-# Upstream adds to the options, and strips the weights from a model that it saves on the way.
+# Upstream adds entries to `extra_options`, and strips the weights from a ModelProto when it saves it on the way. So it
+# gets copies, and the caller's objects stay as they were.
 
 
 def _pass_copies(proceed: Any, *args: Any, **kwargs: Any) -> Any:
     call = bind(proceed, *args, **kwargs)
-    # Not a deep copy: an option may hold anything, and someone's operator class may share it with the caller.
+    # The copy is shallow, because an option may hold any object, which a custom operator class may share with the
+    # caller.
     call.arguments["extra_options"] = copy.copy(call.arguments["extra_options"])
     if isinstance(call.arguments["model_input"], ModelProto):
         call.arguments["model_input"] = copy_of(call.arguments["model_input"])
@@ -181,11 +183,11 @@ CALLERS_OBJECTS = Fix(
 
 
 # --- whole-outputs ---
-# A quantized model and its data appear whole or not at all.
+# A quantized model and its external data are written atomically: both appear complete, or neither changes.
 
 
 def _is_left_to_upstream(wrapper: Any, output_path: Any) -> bool:
-    """Whether upstream should save: into a stream, or a model whose external data the caller has not loaded.
+    """Return whether upstream should do the saving: into a stream, or of a model whose external data is not loaded.
 
     For a stream, this also reads the weights that are on disk back into the model.
     """
@@ -203,7 +205,7 @@ def _write_quantized(model: ModelProto, output_path: Any, store: Weights, is_ext
 
 
 def _weight_store() -> AbstractContextManager[Weights]:
-    """The running job's weights if there is one, as they know the input files, which must not be replaced."""
+    """Return the running call's weight store if there is one, as it knows which input files must not be replaced."""
     job = RUNNING_JOB.get()
     return nullcontext(job.weights) if job else weights.current_or_scratch()
 
@@ -237,7 +239,8 @@ def _probe_whole_outputs() -> bool:
 
 WHOLE_OUTPUTS = Fix(
     name="whole-outputs",
-    fault="Quantization writes straight into its output files, so a failure spoils them and a rerun doubles the data.",
+    fault="Quantization writes straight into its output files, so a failure corrupts them and a rerun doubles the "
+    "external data.",
     probe=_probe_whole_outputs,
     cure=(Patch(seams.SAVE, _save, replaces=True),),
     relies_on=(seams.QUANTIZER.only("_check_init"),),
@@ -247,7 +250,7 @@ WHOLE_OUTPUTS = Fix(
 
 
 # --- preprocess-outputs ---
-# A preprocessed model and its data appear whole or not at all.
+# A preprocessed model and its external data are written atomically too.
 
 
 def _write_preprocessed(model: ModelProto, path: Path, external: saving.External | None, run: Run) -> None:
@@ -264,7 +267,8 @@ def _probe_preprocess_outputs() -> bool:
 
 PREPROCESS_OUTPUTS = Fix(
     name="preprocess-outputs",
-    fault="Preprocessing writes straight into its output files, so a failure spoils them and a rerun doubles the data.",
+    fault="Preprocessing writes straight into its output files, so a failure corrupts them and a rerun doubles the "
+    "external data.",
     releases=">=1.16",
     probe=_probe_preprocess_outputs,
     cure=(Step(WRITE, _write_preprocessed),),
@@ -272,7 +276,7 @@ PREPROCESS_OUTPUTS = Fix(
 
 
 # --- grown-files ---
-# Preprocessing that makes a model much larger says so, and names the tensors that it has added.
+# If constant folding makes a model much larger, a warning names the tensors that it has added.
 
 
 _MOST_GROWTH = 0.5
@@ -301,7 +305,7 @@ def _probe_grown_files() -> bool:
 GROWN_FILES = Fix(
     name="grown-files",
     kind=Kind.DIAGNOSIS,
-    fault="Preprocessing stores a table that the model computed, and the file grows severalfold without a word.",
+    fault="Preprocessing folds a computed table into the file, which can grow severalfold without a warning.",
     releases=">=1.16",
     probe=_probe_grown_files,
     cure=(Step(AFTER, _report_growth),),

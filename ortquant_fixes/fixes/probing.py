@@ -1,4 +1,7 @@
-"""What probes share. They call upstream's entry points, and so meet whichever fixes are installed."""
+"""Helpers for probes, which are the small tests that show whether the installed onnxruntime has a fix's fault.
+
+They call upstream's entry points, so whichever fixes are installed take effect.
+"""
 
 from __future__ import annotations
 
@@ -19,14 +22,14 @@ import onnxruntime
 from numpy.typing import NDArray
 from onnx import ModelProto, helper, numpy_helper
 
-from ortquant_fixes.fixes.seams import upstream as upstream
+from ortquant_fixes.fixes.seams import upstream
 from ortquant_fixes.graph import walk
 
 Feed = dict[str, NDArray[Any]]
 
 
 def model(text: str, opset: int = 17, ir_version: int = 8, **weights: tuple[int, ...] | NDArray[Any]) -> ModelProto:
-    """A model from ONNX text. A weight is an array, or the shape of a random one."""
+    """Return a model parsed from ONNX text. Each weight is given as an array, or as the shape of a random one."""
     domains = "".join(f', "{domain}": 1' for domain in ("com.microsoft", "local") if f"{domain}." in text)
     result = onnx.parser.parse_model(f'<ir_version: {ir_version}, opset_import: ["": {opset}{domains}]> {text}')
     random = np.random.default_rng(0)
@@ -37,7 +40,7 @@ def model(text: str, opset: int = 17, ir_version: int = 8, **weights: tuple[int,
 
 
 def samples(source: ModelProto, count: int = 3, open_size: int = 4) -> list[Feed]:
-    """Random inputs. Each size that the model leaves open is `open_size`."""
+    """Return random inputs for a model. Each dynamic axis gets the size `open_size`."""
     random = np.random.default_rng(1)
     constants = {tensor.name for tensor in source.graph.initializer}
     inputs = {value.name: value.type.tensor_type for value in source.graph.input if value.name not in constants}
@@ -62,7 +65,7 @@ class Reader:
 
 @contextmanager
 def saved(source: ModelProto) -> Iterator[tuple[str, str]]:
-    """The path of the model, and a path beside it for the result."""
+    """Save the model in a temporary folder, and yield its path and a path beside it for the result."""
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(source, Path(folder, "in.onnx"))
         yield str(Path(folder, "in.onnx")), str(Path(folder, "out.onnx"))
@@ -90,7 +93,7 @@ def static(source: ModelProto, feeds: Sequence[Feed] | None = None, **options: A
 
 
 def operators(source: ModelProto, **options: Any) -> ModelProto:
-    """Static quantization in the QOperator format."""
+    """Return the model statically quantized in the QOperator format."""
     unsigned = upstream().QuantType.QUInt8
     form = upstream().QuantFormat.QOperator
     return static(source, **{"quant_format": form, "activation_type": unsigned, "weight_type": unsigned, **options})
@@ -117,7 +120,7 @@ def run(source: ModelProto, feed: Feed, optimize: bool = False) -> list[NDArray[
 
 
 def differs(source: ModelProto, result: ModelProto, optimize: bool = False) -> bool:
-    """Whether a result is far from its source. An invalid one raises."""
+    """Return whether a result's outputs are over 10% off those of its source. An invalid result raises."""
     onnx.checker.check_model(result)
     feed = samples(source)[0]
     pairs = zip(run(source, feed), run(result, feed, optimize), strict=True)
@@ -129,9 +132,9 @@ def lacks(result: ModelProto, op_type: str) -> bool:
 
 
 def calls(action: Callable[[], object], name: str, most: float = math.inf) -> int:
-    """How often an action calls a function of that name. Speed probes count work, as a clock would be noisy.
+    """Return how often an action calls a function of that name. Speed probes count calls, as timing is noisy.
 
-    Past `most` calls the action is cut short with a TimeoutError.
+    After `most` calls, the action is stopped with a TimeoutError.
     """
     found = 0
 
@@ -152,7 +155,7 @@ def calls(action: Callable[[], object], name: str, most: float = math.inf) -> in
 
 
 def complains(action: Callable[[], object], word: str) -> bool:
-    """Whether an action raises, warns or logs a warning, in words that contain `word`."""
+    """Return whether an action raises an error, warns or logs a warning whose text contains `word`."""
     log, disabled = io.StringIO(), logging.root.manager.disable
     handler = logging.StreamHandler(log)
     handler.setLevel(logging.WARNING)

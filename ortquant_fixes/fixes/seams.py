@@ -1,4 +1,4 @@
-"""Names for the places in onnxruntime at which fixes meet, and for the parts of it that they rely on."""
+"""Names for the functions of onnxruntime that fixes patch ("seams"), and for the code that they rely on."""
 
 from __future__ import annotations
 
@@ -32,11 +32,11 @@ QUANTIZER = Code(
     + _code("tensor_quant_overrides").modules
     + _OPERATOR_CLASSES.modules
 )
-# Whoever takes these over holds the whole model while it is quantized, and may edit it after our last step.
+# Code that overrides one of these has the whole model during quantization, and may edit it after our last step.
 MODEL_HOLDERS = QUANTIZER.only("QDQQuantizer", "ONNXQuantizer", "ONNXModel", "quantize_model", "save_model_to_file")
-# With these, someone else may write nodes that we do not know, or that only another runtime does.
+# Code that overrides one of these may write nodes that we do not know, or that only another runtime supports.
 NODE_WRITERS = (MODEL_HOLDERS, _OPERATOR_CLASSES, QUANTIZER.only("CreateOpQuantizer", "CreateQDQQuantizer"))
-# Whoever takes these over decides what the ranges are.
+# Code that overrides one of these decides the calibrated ranges.
 RANGE_GIVERS = CALIBRATION.only("compute_data", "merge_range", "compute_collection_result")
 EVERYTHING = (SHAPES, PREPROCESSING, CALIBRATION, QUANTIZER)
 
@@ -46,7 +46,7 @@ def seam(module: str, path: str, parameters: str = "", is_helper: bool = False) 
 
 
 def base(name: str, parameters: str = "") -> Target:
-    """BaseQuantizer, from which both quantizers inherit."""
+    """Return the seam for a method of BaseQuantizer, from which both quantizers inherit."""
     return seam("base_quantizer", f"BaseQuantizer.{name}", parameters)
 
 
@@ -55,7 +55,7 @@ def qdq(name: str, parameters: str = "") -> Target:
 
 
 def operators(name: str, parameters: str = "") -> Target:
-    """ONNXQuantizer, which serves the QOperator format and dynamic quantization."""
+    """Return the seam for a method of ONNXQuantizer, which does the QOperator format and dynamic quantization."""
     return seam("onnx_quantizer", f"ONNXQuantizer.{name}", parameters)
 
 

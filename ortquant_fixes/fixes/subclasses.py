@@ -1,4 +1,4 @@
-"""The fixes as subclasses, for programs that want no other call changed. They run the very same patches."""
+"""Subclasses of onnxruntime's classes with the fixes built in, for programs that want nothing else patched."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _Model: Any = fixed_subclass(
 
 
 class SymbolicShapeInference(_Inference):  # type: ignore[misc]
-    """onnxruntime's SymbolicShapeInference with the shape fixes."""
+    """Works like onnxruntime's SymbolicShapeInference, with the shape fixes."""
 
     @classmethod
     def infer_shapes(cls, in_mp: ModelProto, *args: Any, **kwargs: Any) -> ModelProto:
@@ -31,7 +31,7 @@ class SymbolicShapeInference(_Inference):  # type: ignore[misc]
 
 
 class QDQQuantizer(_Quantizer):  # type: ignore[misc]
-    """onnxruntime's QDQQuantizer with the quantizer's fixes. `name_generator` is as for `set_name_generator`."""
+    """Works like onnxruntime's QDQQuantizer, with the fixes. For `name_generator`, see `set_name_generator`."""
 
     def __init__(self, *args: Any, name_generator: NameGenerator | None = None, **kwargs: Any) -> None:
         if not release.release_is(release.QUANTIZER_RELEASES):

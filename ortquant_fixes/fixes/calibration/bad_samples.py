@@ -54,7 +54,7 @@ def _wrong_value(name: str, value: Any, declared: TypeProto) -> str | None:
 
 
 def _mismatch(model: ModelProto, feed: Feed) -> str | None:
-    """How a sample differs from the model's inputs, worded to follow "Calibration sample 3"."""
+    """Return how a sample differs from the model's inputs, in words that follow "Calibration sample 3", or None."""
     if problem := _wrong_names(model, feed):
         return problem
     declared = {value.name: value.type for value in model.graph.input}
@@ -114,6 +114,7 @@ def _require_numbers(calibrator: Any, reader: _WatchedReader) -> None:
 
 
 def _collect(proceed: Any, calibrator: Any, data_reader: Any) -> None:
+    """Run `collect_data`, and if it fails, raise an error that names the sample and what is wrong with it."""
     if not hasattr(data_reader, "get_next"):
         raise OrtQuantError(f"The calibration data reader needs a get_next(); got a {type(data_reader).__name__}.")
     earlier_samples = getattr(calibrator, "_ortquant_samples", 0)
@@ -126,7 +127,7 @@ def _collect(proceed: Any, calibrator: Any, data_reader: Any) -> None:
         if reader.in_use is not None and not isinstance(error, OrtQuantError):
             problem = _problem(calibrator.model, reader.in_use, error)
             raise explained(
-                error, f"Calibration sample {reader.count - 1} {problem}. Mend the reader's samples."
+                error, f"Calibration sample {reader.count - 1} {problem}. Correct the reader's samples."
             ) from error
         if reader.is_used_up and reader.count == earlier_samples:
             inputs = listing([repr(value.name) for value in calibrator.model.graph.input])

@@ -17,11 +17,11 @@ from ortquant_fixes.runtime import sessions
 from ortquant_fixes.runtime.release import release_is
 
 # --- custom-operators ---
-# Calibration sessions load the registered custom operator libraries.
+# Calibration sessions load the libraries that were given to `register_custom_ops_library`.
 
 
 def _probe_custom_operators() -> bool:
-    """The fault is gone if `quantize_static` has a parameter for a library, or calibration opens a registered one."""
+    """Return False if `quantize_static` has a parameter for a library, or if calibration opens a registered one."""
     if re.search("custom_op|sess(ion)?_opt", " ".join(inspect.signature(seams.upstream().quantize_static).parameters)):
         return False
     from unittest import mock  # Slow to import, and only needed here.
@@ -46,10 +46,10 @@ CUSTOM_OPERATORS = Fix(
 
 
 # --- memory-pattern ---
-# Turn off the memory pattern in calibration sessions of onnxruntime 1.18.
+# Calibration sessions of onnxruntime 1.18 run without the memory pattern optimization.
 #
-# A session plans one block of memory for all tensors, and uses that plan from its second run on. If some node has an
-# output that nothing reads, 1.18 can put two tensors that are needed at the same time in the same place.
+# With it, a session plans one block of memory for all tensors, and uses that plan from its second run on. If some node
+# has an output that nothing reads, 1.18 can put two tensors that are needed at the same time in the same place.
 
 
 def _disable_memory_pattern(settings: Any) -> bool:
@@ -69,7 +69,8 @@ def _probe_memory_pattern() -> bool:
 
 MEMORY_PATTERN = Fix(
     name="memory-pattern",
-    fault="Where a node has an output that nothing reads, calibration can overwrite others and record wrong ranges.",
+    fault="If a node has an output that nothing reads, calibration can overwrite other tensors and record wrong "
+    "ranges.",
     releases=">=1.18,<1.19",
     probe=_probe_memory_pattern,
     cure=(Step(SESSION_OPTIONS, _disable_memory_pattern),),
@@ -77,11 +78,12 @@ MEMORY_PATTERN = Fix(
 
 
 # --- calibration-table ---
-# Make `write_calibration_table` accept the ranges that a calibrator of the same release returns.
+# The ranges that a calibrator returns are converted to the form that `write_calibration_table` of the same release
+# expects.
 
 
 def _with_arrays(entry: Any) -> Any:
-    """Upstream's JSON encoder knows numpy arrays, but not numpy scalars."""
+    """Return a copy of a range with arrays in place of numpy scalars, which upstream's JSON encoder cannot write."""
     entry = copy.copy(entry)
     vars(entry).update({key: np.array(value) for key, value in vars(entry).items() if isinstance(value, np.generic)})
     return entry

@@ -21,7 +21,8 @@ from ortquant_fixes.patching.fix import Fix, Patch
 from ortquant_fixes.patching.selection import steps
 
 # --- histogram-samples ---
-# Histogram calibration in constant memory, for samples of any shapes, with exactly upstream's counts.
+# This replaces the histogram methods' `collect_data`. It needs constant memory, takes samples of any shapes, and gives
+# exactly upstream's counts.
 #
 # Upstream keeps every activation of every sample in memory, because the bin edges depend on the extremes over all of
 # them. Here a first pass finds those extremes, and writes the samples to a temporary file. Upstream's own collector
@@ -52,7 +53,7 @@ class _SampleFile:
 
 
 def _as_arrays(value: Any) -> Any:
-    """An input as an array or a list, which can be pickled. None if it has no such form."""
+    """Return an input as an array or a list, which can be pickled, or None if it has no such form."""
     if hasattr(value, "is_tensor"):  # An OrtValue.
         return value.numpy() if value.is_tensor() else None
     if isinstance(value, list):
@@ -96,9 +97,9 @@ def _lay_out_bins(collector: Any, name: str, summary: TensorSummary, extremes: N
 
 
 def _gets_histogram(calibrator: Any, name: str, summary: TensorSummary) -> bool:
-    """A tensor gets none if it is always empty or NaN, or if its range is too wide to become a scale.
+    """Return whether a tensor can have a histogram: it has values other than NaN, and its range can give a scale.
 
-    The range of such a tensor is noted on the calibrator instead, where `_compute_ranges` finds it.
+    The range of any other tensor is stored on the calibrator instead, where `_compute_ranges` finds it.
     """
     unbinned: dict[str, NDArray[Any]] = vars(calibrator).setdefault("_ortquant_unbinned", {})
     histograms = calibrator.collector.histogram_dict
@@ -164,7 +165,7 @@ def _collect_histograms(proceed: Any, calibrator: Any, data_reader: Any) -> None
 
 
 def _join_samples(proceed: Any, collector: Any, name_to_arr: dict[str, Any]) -> Any:
-    """The fallback. Upstream stacks a tensor's samples, which fails if their shapes differ, so those are joined."""
+    """Concatenate a tensor's samples if their shapes differ, as upstream's collector would fail to stack them."""
 
     def joined(arrays: Any) -> Any:
         shapes_differ = isinstance(arrays, list) and len(set(map(np.shape, arrays))) > 1
@@ -174,7 +175,7 @@ def _join_samples(proceed: Any, collector: Any, name_to_arr: dict[str, Any]) -> 
 
 
 def _compute_ranges(proceed: Any, calibrator: Any) -> Any:
-    """Upstream's ranges, with those of the tensors that have no histogram, and each in its tensor's own type."""
+    """Return upstream's ranges and those of the tensors without a histogram, each in its tensor's float type."""
     module = seams.upstream("quantization.calibrate")
     if calibrator.collector and not calibrator.collector.histogram_dict:  # Upstream would raise.
         ranges = module.TensorsData(module.CalibrationMethod[calibrator.method.capitalize()], {})
@@ -201,7 +202,8 @@ def _probe_histogram_samples() -> bool:
 
 HISTOGRAM_SAMPLES = Fix(
     name="histogram-samples",
-    fault="Histogram methods bin all samples as one array, which fills memory and fails on varying shapes.",
+    fault="Histogram calibration stacks all activations in one array, which exhausts memory and fails if their shapes "
+    "vary.",
     probe=_probe_histogram_samples,
     cure=(
         Patch(seams.HISTOGRAM_COLLECT, _collect_histograms, replaces=True),
@@ -217,7 +219,7 @@ HISTOGRAM_SAMPLES = Fix(
 
 
 # --- histogram-bins ---
-# `extra_options={"CalibNumBins": n}` sets the number of histogram bins.
+# The new option `extra_options={"CalibNumBins": n}` sets the number of histogram bins.
 #
 # Entropy calibration searches for the best window of at least 128 bins. `quantize_static` gives its histogram just 128
 # and has no option for more, so the only window is the whole range, and the result is that of MinMax.
@@ -243,7 +245,7 @@ def _probe_histogram_bins() -> bool:
 
 HISTOGRAM_BINS = Fix(
     name="histogram-bins",
-    fault="`quantize_static` cannot give Entropy calibration enough bins to search anything.",
+    fault="`quantize_static` gives Entropy calibration too few bins to search, so its result is that of MinMax.",
     probe=_probe_histogram_bins,
     cure=(JOB, Patch(seams.CREATE_CALIBRATOR, _pass_on_bins)),
     options=(NUM_BINS_OPTION,),

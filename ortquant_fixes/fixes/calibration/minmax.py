@@ -28,7 +28,7 @@ from ortquant_fixes.patching.selection import steps
 from ortquant_fixes.runtime.release import release_is
 
 # --- calibration-graph ---
-# Build the augmented graph of MinMax calibration, with names that cannot clash with the model's.
+# This replaces the function that builds the augmented graph of MinMax calibration.
 #
 # As in upstream, each calibrated tensor `x` gets a ReduceMin and a ReduceMax node, whose flattened results are the new
 # outputs `x_ReduceMin` and `x_ReduceMax`. Upstream uses those names even if the model has them already, and searches
@@ -50,7 +50,7 @@ def _augment(_proceed: Any, calibrator: Any) -> None:
 
     @functools.cache
     def neutral_element(element_type: int, op_type: str) -> str:
-        """A constant that does not change the result of that reduction."""
+        """Add a constant that does not change the result of that reduction, and return its name."""
         dtype = helper.tensor_dtype_to_np_dtype(element_type)
         return add_constant(np.array([np.inf if op_type == "ReduceMin" else -np.inf], dtype))
 
@@ -93,7 +93,7 @@ def _augment(_proceed: Any, calibrator: Any) -> None:
 
 
 def _augment_if_names_clash(proceed: Any, calibrator: Any, *args: Any, **kwargs: Any) -> Any:
-    """The fallback, for when other code takes part in calibration: upstream builds the graph wherever it can."""
+    """Let upstream build the graph unless a name would clash. This is used when a subclass or a patch takes part."""
     graph = calibrator.model.graph
     values = Names.of_values(graph).taken
     generated = (_GENERATED.fullmatch(name) for name in values | Names.of_nodes(graph).taken)
@@ -119,11 +119,10 @@ CALIBRATION_GRAPH = Fix(
 )
 
 
-# --- folds ---
-# Combine the minima and maxima of any number of samples into one range per tensor, in bounded memory.
-#
-# `RunningMinMax` is plain MinMax calibration, and `MeanMinMax` its moving average. Both get one `Extremes` per sample,
-# in which a tensor is a slice of the columns.
+# --- Combining the ranges of many samples ---
+# These classes combine the minima and maxima of any number of samples into one range per tensor, in bounded memory.
+# `RunningMinMax` is plain MinMax calibration, and `MeanMinMax` is its moving average. Both get one `Extremes` per
+# sample, in which each tensor is a slice of the columns.
 
 
 Range = tuple[NDArray[Any], NDArray[Any]]
@@ -131,7 +130,7 @@ _SAMPLES_PER_PAGE = 64
 
 
 class RunningMinMax:
-    """The lowest minimum and the highest maximum. NaN is ignored, unless there is nothing else."""
+    """Keeps the lowest minimum and the highest maximum. NaN is ignored, unless there is no other value."""
 
     def __init__(self) -> None:
         self.so_far: Range | None = None
@@ -144,14 +143,14 @@ class RunningMinMax:
         self.so_far = np.where(only_nan, np.nan, low), np.where(only_nan, np.nan, high)
 
     def range_of(self, columns: slice, dtype: Any) -> Range | None:
-        """None for a tensor that was always empty."""
+        """Return the range of the tensor in these columns, or None if it was always empty."""
         assert self.so_far is not None
         low, high = self.so_far[0][columns], self.so_far[1][columns]
         return None if (low > high).all() else (low.astype(dtype), high.astype(dtype))
 
 
 class MeanMinMax:
-    """The mean of the minima and the mean of the maxima, over the samples in which a tensor is not empty.
+    """Averages the minima and the maxima over the samples in which a tensor is not empty.
 
     A running sum would round differently from upstream's `np.mean`. So all values are kept, in pages in a temporary
     file, and are read back one tensor at a time.
@@ -180,7 +179,7 @@ class MeanMinMax:
         return np.frombuffer(self.file.read(template.nbytes), np.float32).reshape(template.shape)
 
     def range_of(self, columns: slice, dtype: Any) -> Range | None:
-        """None for a tensor that was always empty."""
+        """Return the range of the tensor in these columns, or None if it was always empty."""
         parts = [self._read(offset, columns) for offset in self.page_offsets]
         parts.append(self.open_page[columns, : self.filled])
         lows, highs = np.concatenate(parts, axis=1).T  # Each has the axes [sample, column].
@@ -196,10 +195,10 @@ class MeanMinMax:
 
 
 # --- minmax-fold ---
-# MinMax calibration that updates the ranges sample by sample, so that every sample counts and none is kept.
+# This replaces MinMax's `collect_data` with one that updates the ranges after each sample, and keeps no outputs.
 #
-# Upstream keeps the outputs of all samples. If `CalibMaxIntermediateOutputs` limits their number, it throws them away
-# at the limit without using them. Its moving average also includes the infinite extremes of an empty tensor.
+# Upstream keeps the outputs of all samples. If `CalibMaxIntermediateOutputs` limits their number, it discards them at
+# the limit without using them. Its moving average also includes the infinite extremes of an empty tensor.
 
 
 def _extremes(calibrator: Any, feed: Feed) -> Extremes:
@@ -212,7 +211,7 @@ def _extremes(calibrator: Any, feed: Feed) -> Extremes:
 
 
 def _batch_ranges(calibrator: Any, reader: Any, dtypes: dict[str, Any]) -> Iterator[tuple[str, Range | None]]:
-    """Each tensor's range over this reader's samples, or None if it was empty in all of them."""
+    """Yield each tensor's name and its range over this reader's samples, or None if it was empty in all of them."""
     with tempfile.TemporaryFile() as file:
         fold = MeanMinMax(file) if calibrator.moving_average else RunningMinMax()
         last_sample = None
@@ -238,7 +237,7 @@ def _merged(calibrator: Any, old: Any, new: Any) -> tuple[Any, Any]:
 
 
 def _collect_without_limit(proceed: Any, calibrator: Any, *args: Any, **kwargs: Any) -> None:
-    """The fallback: upstream's code, without the limit. It keeps only two numbers per tensor and sample."""
+    """Run upstream's `collect_data` without its limit on kept outputs, which are only two numbers per tensor."""
     with swapped(calibrator, max_intermediate_outputs=None):
         proceed(calibrator, *args, **kwargs)
 
@@ -279,7 +278,8 @@ def _probe_minmax_fold() -> bool:
 
 MINMAX_FOLD = Fix(
     name="minmax-fold",
-    fault="MinMax calibration folds its samples wrongly: it forgets some, or lets an empty tensor spoil the mean.",
+    fault="MinMax calibration ignores samples under `CalibMaxIntermediateOutputs`, and an empty tensor corrupts its "
+    "moving average.",
     probe=_probe_minmax_fold,
     cure=(Patch(seams.MINMAX_COLLECT, _collect_minmax, replaces=True),),
     relies_on=(seams.CALIBRATION,),

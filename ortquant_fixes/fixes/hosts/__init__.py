@@ -1,1 +1,1 @@
-"""The machinery that fixes plug into. Each host owns its stages, and is on while an active fix uses it."""
+"""Hosts are the patches that several fixes share. Each runs the steps that fixes add to its stages."""

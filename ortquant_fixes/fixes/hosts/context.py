@@ -32,7 +32,7 @@ def swapped(owner: Any, **attributes: Any) -> Iterator[None]:
 
 
 class StateKey(Generic[T]):
-    """The key of one entry in a `PlanState`. Its type parameter is the type of that entry."""
+    """Identifies one entry in a `PlanState`. Its type parameter is the type of that entry."""
 
 
 class PlanState:

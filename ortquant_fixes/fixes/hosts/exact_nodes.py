@@ -64,7 +64,7 @@ def protect_reads(plan: Plan, reads: list[tuple[NodeProto, int]], tensors: Itera
 
 
 def _unround_outputs(plan: Plan, outputs: set[str]) -> None:
-    """Upstream gives an output's name to its rounded form. Give that name back to the float tensor."""
+    """Make these graph outputs the float tensors again. Upstream gives their names to the dequantized ones."""
     pairs, names, renamed = Pairs(plan.graph), Names.of_values(plan.graph), {}
     computed = {name for node in plan.graph.node for name in node.output}
     for name in sorted(outputs):
@@ -76,7 +76,7 @@ def _unround_outputs(plan: Plan, outputs: set[str]) -> None:
 
 
 def _read_unrounded(plan: Plan) -> None:
-    """The QDQ format gives every reader the rounded form of a tensor that one of them needs rounded."""
+    """Connect the protected inputs to the float tensors. In QDQ, upstream gives all readers the dequantized ones."""
     reads = set(plan.state.get(_UNROUNDED_READS) or ())
     plan.state[_UNROUNDED_READS] = []  # Several fixes have this step, and only the first of them does the work.
     if plan.mode is not Mode.QDQ or not reads:

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from ortquant_fixes.patching.fix import Stage
 
-# --- binning ---
-# Count values into evenly spaced bins, with exactly the result of `np.histogram(values, edges)`.
+# --- Counting values into bins ---
+# `histogram` gives exactly the result of `np.histogram(values, edges)` for evenly spaced edges.
 #
 # Given a list of edges, numpy sorts the values. That is slow unless numpy has a vectorized sort that suits the
 # processor. Here each value is rounded to the nearest edge by arithmetic, and one comparison with that edge then tells
@@ -25,7 +25,7 @@ _FEW_VALUES = 512
 
 
 def _nearest_edge(values: NDArray[Any], edges: NDArray[Any]) -> NDArray[np.intp]:
-    """Each step here keeps the order of the values, however it rounds. `histogram` depends on that."""
+    """Return the index of each value's nearest edge. Every operation is monotonic, which `histogram` relies on."""
     positions = values - edges[0]
     positions *= edges.dtype.type(edges.size - 1) / (edges[-1] - edges[0])
     np.rint(positions, out=positions)
@@ -33,13 +33,13 @@ def _nearest_edge(values: NDArray[Any], edges: NDArray[Any]) -> NDArray[np.intp]
 
 
 def _are_evenly_spaced(edges: NDArray[Any]) -> bool:
-    """Whether each edge is its own nearest edge. Rounding to float16, for one, can make neighbours equal."""
+    """Return whether each edge is its own nearest edge. Rounding to float16 can make neighbouring edges equal."""
     with np.errstate(all="ignore"):
         return bool(np.array_equal(_nearest_edge(edges, edges), np.arange(edges.size)))
 
 
 def histogram(values: NDArray[Any], edges: NDArray[Any]) -> NDArray[np.intp]:
-    """As in numpy, a bin includes its left edge, the last bin also its right, and NaN is in no bin."""
+    """Count the values in each bin. A bin includes its left edge, the last one also its right, and NaN is in none."""
     # This type holds both the values and the edges exactly. numpy's float16 arithmetic is slow.
     dtype = np.result_type(values.dtype, edges.dtype, np.float32)
     values, edges = values.ravel(), edges.astype(dtype)
@@ -58,16 +58,14 @@ def histogram(values: NDArray[Any], edges: NDArray[Any]) -> NDArray[np.intp]:
     return counts[:-1]
 
 
-# --- first_pass ---
-# What the first pass of histogram calibration learns about a tensor.
-#
+# --- What the first pass learns about a tensor ---
 # Histogram calibration runs the samples twice: first to find each tensor's extremes, which fix the bin edges, and then
 # to count the values. A speed fix can learn more in the first pass, with a subclass of `TensorSummary`, and so save the
 # second.
 
 
 class TensorSummary:
-    """The extremes of one tensor, over all samples so far."""
+    """Tracks the extremes of one tensor over the samples so far."""
 
     def __init__(self, calibrator: Any) -> None:
         # Symmetric Percentile calibration counts absolute values. All other methods count the values as they are.
@@ -105,16 +103,16 @@ class TensorSummary:
         self.extremes = np.array([low, high, nearest_zero], self.dtype)
 
     def count(self, values: NDArray[Any], edges: NDArray[Any]) -> NDArray[Any]:
-        """How many of the values upstream would count in each bin."""
+        """Return how many of the values upstream would count in each bin."""
         return histogram(np.abs(values) if self.absolute else values, edges)
 
     def observe(self, values: NDArray[Any]) -> None:
-        """For subclasses: one sample's values as the histogram would count them, flat and without NaN."""
+        """Let a subclass see one sample's values as the histogram would count them, flat and without NaN."""
 
     def equivalent_counts(self, edges: NDArray[Any]) -> NDArray[Any] | None:
-        """For subclasses: counts from which upstream computes the same range as from the true ones.
+        """Return counts that give the same range as the true ones, if a subclass can tell them from the first pass.
 
-        None means that the first pass cannot tell, and the second has to run.
+        None means that the second pass has to run.
         """
         return None
 

@@ -1,4 +1,4 @@
-"""How every entry point takes in the user's model."""
+"""Load the user's model at an entry point, with the same annotations that upstream's loader would add."""
 
 from __future__ import annotations
 
@@ -29,14 +29,14 @@ def source_path(source: ModelSource) -> Path | None:
 
 
 def annotated(model: ModelProto) -> ModelProto:
-    """What upstream's loader returns: a copy with onnx's shape inference, and a note that says so."""
+    """Return a copy with onnx's inferred shapes and the metadata that records this, as upstream's loader does."""
     result = onnx.shape_inference.infer_shapes(model)
     seams.upstream("quantization.quant_utils").add_infer_metadata(result)
     return result
 
 
 def mark_as_reloaded(model: ModelProto) -> None:
-    """Set `data_location: DEFAULT` on each large initializer, for the sake of the same bytes as upstream's.
+    """Set `data_location: DEFAULT` on each large initializer, so that the output has the same bytes as upstream's.
 
     Upstream saves a ModelProto with external data and loads it again, which leaves that field set.
     """
@@ -46,6 +46,6 @@ def mark_as_reloaded(model: ModelProto) -> None:
 
 
 def reloaded(model: ModelProto) -> ModelProto:
-    """What upstream gets by saving a model and loading it again."""
+    """Return the model that upstream would get by saving this one and loading it again."""
     mark_as_reloaded(result := annotated(model))
     return result

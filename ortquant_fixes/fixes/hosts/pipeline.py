@@ -33,7 +33,7 @@ from ortquant_fixes.storage.transaction import require_writable
 
 @dataclass
 class Run:
-    """One call of `quant_pre_process`. `options` are its arguments by name, and all `notes` end up in one warning."""
+    """Describes one call of `quant_pre_process`. `options` are its arguments, and all `notes` go into one warning."""
 
     upstream: Callable[..., None]
     options: dict[str, Any]
@@ -62,7 +62,7 @@ def _by_upstream(model: ModelProto, run: Run) -> ModelProto:
 
 
 def transform(model: ModelProto, run: Run) -> ModelProto:
-    """Shape inference and optimization, as the options ask. The argument may be edited."""
+    """Run shape inference and optimization as the options ask, and return the result. `model` may be edited."""
     ours = steps(TRANSFORM)
     return ours[0](model, run) if ours else _by_upstream(model, run)
 

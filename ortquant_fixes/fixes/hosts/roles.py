@@ -1,4 +1,4 @@
-"""What upstream's quantizers do with each input of a node that they take up."""
+"""Predict how upstream's quantizers will quantize each input of a node. This is called the input's role."""
 
 from __future__ import annotations
 
@@ -18,11 +18,13 @@ from ortquant_fixes.runtime.release import release_is
 
 
 class Form(Enum):
+    """Lists the ways in which an input can be quantized."""
+
     ACTIVATION = auto()  # One scale, in the activation type.
     WEIGHT = auto()  # One scale, in the weight type.
     CHANNELS = auto()  # A scale per slice along an axis.
     BIAS = auto()  # int32, at the product of two other scales.
-    FOLLOWS = auto()  # Passed on quantized only if it already is.
+    FOLLOWS = auto()  # Quantized only if another node has already quantized it.
     PRIVATE = auto()  # Rewritten for this one node.
 
 
@@ -116,13 +118,13 @@ def _operator_roles(plan: Plan, node: NodeProto) -> dict[int, Role]:
 
 @functools.cache
 def _is_unknown(operator_class: Any) -> bool:
-    """Whether a registered class is someone's own, and does not build on upstream's class for any operator."""
+    """Return whether a registered operator class is the user's own, and extends none of upstream's operators."""
     ancestors = (kind for kind in getattr(operator_class, "__mro__", ())[:-1] if not is_foreign(kind))
     return is_foreign(operator_class) and all(kind.__name__.endswith("OperatorBase") for kind in ancestors)
 
 
 def roles(plan: Plan, node: NodeProto) -> dict[int, Role]:
-    """By input position. Inputs that are absent, not float, or read as they are have no entry."""
+    """Return the role of each input by its position. Inputs that are absent, not float or not quantized have none."""
     if (operator_class := plan.operator_class(node)) and _is_unknown(operator_class):
         return {}
     found = (_qdq_roles if plan.mode is Mode.QDQ else _operator_roles)(plan, node)
@@ -137,19 +139,19 @@ def roles(plan: Plan, node: NodeProto) -> dict[int, Role]:
 
 
 def has_bias(found: dict[int, Role]) -> bool:
-    """From a node's roles. The third input of other nodes is an activation."""
+    """Return whether a node with these roles has a bias. The third input of other nodes is an activation."""
     return found.get(2) is _BIAS
 
 
 def bias_meets_scales(plan: Plan) -> bool:
-    """Whether upstream sets a bias against its weight's scales, so that their shapes must agree."""
+    """Return whether upstream combines a bias with its weight's scales, so that their shapes must agree."""
     # From 1.21 on it checks that the bias beside a signed weight would fit int32, even one that is to stay float.
     is_signed = plan.request.weight_type in (TensorProto.INT8, TensorProto.INT16)
     return bool(getattr(plan.quantizer, "quantize_bias", True)) or (is_signed and release_is(">=1.21"))
 
 
 def takes_row_biases(plan: Plan) -> bool:
-    """Whether upstream can quantize a bias of shape [1, channels] beside a weight with a scale per channel."""
+    """Return whether upstream can quantize a bias of shape [1, channels] when the weight has a scale per channel."""
     # From 1.23 on it first checks that the bias beside an int8 weight fits, and that check needs a vector.
     return plan.mode is Mode.OPERATORS and (release_is("<1.23") or plan.request.weight_type != TensorProto.INT8)
 
@@ -163,7 +165,7 @@ def has_own_output_scale(plan: Plan, node: NodeProto) -> bool:
 
 
 def scaled_tensors(plan: Plan, node: NodeProto) -> list[str]:
-    """Those of a node's tensors that need a scale of their own."""
+    """Return those inputs and outputs of a node that get a scale of their own."""
     found = roles(plan, node)
     names = [node.input[index] for index, role in found.items() if role.form is not Form.FOLLOWS]
     if found and has_own_output_scale(plan, node):
@@ -172,7 +174,7 @@ def scaled_tensors(plan: Plan, node: NodeProto) -> list[str]:
 
 
 def keep_tensors_float(plan: Plan, names: Iterable[str], reason: str) -> None:
-    """A tensor stays float only if every node that would give it a scale does. The user's overrides stand."""
+    """Keep in float every node that would quantize one of these tensors, unless the user overrides that tensor."""
     if chosen := set(names).difference(plan.overrides):
         for node in list(plan.wanted):
             if culprit := next(filter(chosen.__contains__, scaled_tensors(plan, node)), None):
@@ -193,7 +195,7 @@ class Uses(NamedTuple):
 
 
 def shared_initializers(plan: Plan) -> dict[str, Uses]:
-    """The float initializers that are read more than once. Subgraphs and graph outputs count."""
+    """Return the uses of each float initializer that is read more than once, also by subgraphs or as an output."""
     readers = dataflow.readers(plan.all_nodes)
     outputs = {value.name for scope in walk.graphs(plan.graph) for value in scope.output}
     wanted = {id(node) for node in plan.wanted}

@@ -41,7 +41,7 @@ from ortquant_fixes.storage.limits import require_within_limits
 
 
 class IncompleteInferenceError(OrtQuantError):
-    """A tensor has no type. `model` holds all that could be inferred."""
+    """Raised when a tensor's type cannot be inferred. `model` holds all that could be."""
 
     model: ModelProto
 
@@ -86,7 +86,7 @@ def forget_outputs(view: View, node: NodeProto) -> None:
 
 
 def _run_foreign_rule(rule: Callable[[NodeProto], None], node: NodeProto) -> None:
-    """Its errors reach its author, unless it only passed the node on to a rule of upstream's, which then failed."""
+    """Run a rule from a subclass or a patch. Its errors propagate, unless they arose in upstream's rule under it."""
     try:
         rule(node)
     except Exception as error:
@@ -123,7 +123,7 @@ def _run_upstream_rule(view: View, node: NodeProto) -> None:
 
 
 def _annotate(view: View, node: NodeProto) -> bool:
-    """Return False when the pass must start again."""
+    """Infer the outputs of one node. Return False if the pass over the graph must start again."""
     _run_upstream_rule(view, node)
     if view.inference.auto_merge_ and shape_merging.merge_and_restart(view, node):
         return False
@@ -133,7 +133,7 @@ def _annotate(view: View, node: NodeProto) -> bool:
 
 
 def _log_node(view: View, node: NodeProto) -> None:
-    """To upstream's logger, which is where callers of `verbose` listen."""
+    """Log a node's inferred types to upstream's logger, where callers who pass `verbose` expect them."""
     log, inference = logging.getLogger(_upstream_module(view.inference).__name__), view.inference
     if inference.verbose_ > 2:
         log.debug("%s: %s", node.op_type, node.name)
@@ -172,7 +172,7 @@ def _infer_graph(_proceed: Any, inference: Any, start_sympy_data: dict[str, Any]
 
 
 def is_needed(node: NodeProto, name: str) -> bool:
-    """Whether an output must get a type. Upstream gives none to the mean and variance of SkipLayerNormalization."""
+    """Return whether an output must get a type. Upstream gives none to SkipLayerNormalization's mean and variance."""
     return not (node.op_type.startswith("Skip") and node.domain == "com.microsoft" and name in node.output[1:3])
 
 
@@ -183,7 +183,7 @@ def _upstream_module(inference: Any) -> Any:
 
 
 def subgraph_class(inference: Any) -> Any:
-    """Upstream's own. A subclass, such as that of onnxruntime.transformers, may have another constructor."""
+    """Return upstream's own class for subgraphs, as a subclass may have a constructor with other parameters."""
     return _upstream_module(inference).SymbolicShapeInference
 
 
@@ -195,7 +195,7 @@ def _infer_subgraph(
     use_node_input: bool = True,
     inc_subgraph_id: bool = True,
 ) -> Any:
-    """Unlike upstream's, this hands over only what the subgraph reads."""
+    """Infer a subgraph. Unlike upstream, this passes in only those outer tensors that the subgraph reads."""
     captured = walk.graph_captures(subgraph)
     model = _empty_model(inference.out_mp_)
     model.graph.node.extend(subgraph.node)
@@ -272,7 +272,7 @@ def infer(
 
 
 def infer_what_is_known(inference_class: Any, model: ModelProto) -> ModelProto:
-    """Like `infer`, but a tensor without a type is no error."""
+    """Return an annotated copy like `infer`, but without an error for tensors whose type stays unknown."""
     try:
         return infer(inference_class, model)
     except IncompleteInferenceError as error:
@@ -298,7 +298,7 @@ def _value_unless_set_aside(proceed: Any, inference: Any, node: NodeProto, idx: 
 
 
 def _observe(view: View, node: NodeProto, *_: Any) -> Callable[[Any], list[str]]:
-    """Until upstream would have failed, the steps only do what it does."""
+    """Return a function that names the node for the debug log if a step changed upstream's result for it."""
 
     def known() -> list[object]:
         return [(str(view.type(name)), str(view.inference.sympy_data_.get(name))) for name in node.output]
@@ -307,7 +307,7 @@ def _observe(view: View, node: NodeProto, *_: Any) -> Callable[[Any], list[str]]
     return lambda skips: [walk.describe(node)] if skips or (view.shared.repaired and known() != before) else []
 
 
-# Lets upstream's rules meet a model whose large weights are on disk.
+# Lets upstream's rules work on a model whose large weights are on disk.
 LIGHT_MODELS = Host("light models", (Patch(method("_try_get_value", "node idx"), _value_unless_set_aside),))
 SHAPE_LOOP = Host(
     "shape loop",

@@ -1,4 +1,4 @@
-"""The size of a result whose operands have different symbols at one axis, as in adding shapes [N] and [M].
+"""Infer the size of a result whose operands have different symbols at one axis, as in adding shapes [N] and [M].
 
 Either symbol may be 1 at run time, so the result gets a new symbol. With `auto_merge` the user asks us to take the two
 for equal instead. They are then merged into one, and inference starts again.
@@ -35,12 +35,12 @@ _MOST_PARTS = 64
 
 
 def unknown_axes(view: View, name: str) -> list[int]:
-    """The axes of a tensor that have no size."""
+    """Return the axes of a tensor that have neither a number nor a symbol as their size."""
     return [axis for axis, size in enumerate(view.dims(name) or ()) if size is None]
 
 
 def _operand_sizes(view: View, node: NodeProto, axis: int, rank: int) -> list[Dim] | None:
-    """The operands' sizes at one axis of the result. None if a rank is unknown, or at a MatMul's matrix axes."""
+    """Return the operands' sizes at one axis of the result, or None for an unknown rank or a MatMul's last two axes."""
     shapes = [view.dims(name) for name in node.input]
     if node.op_type == "Expand":
         target = view.value(node.input[1])
@@ -53,7 +53,7 @@ def _operand_sizes(view: View, node: NodeProto, axis: int, rank: int) -> list[Di
 
 
 def broadcast_size(view: View, node: NodeProto, axis: int, rank: int) -> Dim:
-    """The result's size at one axis of a broadcast, or None. The same operand symbols always give the same symbol."""
+    """Return the size of a broadcast's result at one axis, or None. The same operands always give the same symbol."""
     sizes = _operand_sizes(view, node, axis, rank) if node.op_type in _BROADCASTING else None
     if not sizes or None in sizes:
         return None
@@ -72,7 +72,7 @@ def broadcast_size(view: View, node: NodeProto, axis: int, rank: int) -> Dim:
 
 
 def _is_capped_other(view: View, size: Dim, sizes: list[Dim]) -> bool:
-    """Whether `size` is Min(number, n) for another operand's size n, as after slicing a table of positions.
+    """Return whether `size` is Min(number, n) for another operand's size n, as after slicing a position table.
 
     The two broadcast only when they are equal, so the result has size n.
     """

@@ -31,7 +31,7 @@ def is_number(value: Any) -> bool:
 
 @dataclass
 class Shared:
-    """What the inferences of a model's main graph and of its subgraphs have in common."""
+    """Holds the state that the inferences of a model's main graph and of its subgraphs share."""
 
     declared: dict[str, TypeProto]  # The types that the model came with.
     # True once upstream would have failed or stated something false. Until then our output must equal upstream's, so
@@ -67,7 +67,7 @@ class View:
         return walk.default_opset(self.inference.out_mp_) or 0
 
     def type(self, name: str) -> TypeProto:
-        """The live annotation of a value; an empty one for an absent input."""
+        """Return the annotation of a value, which can be edited in place, or an empty one for an absent input."""
         value = self.inference.known_vi_.get(name) if name else None
         return TypeProto() if value is None else value.type
 
@@ -75,7 +75,7 @@ class View:
         return dims_of(self.type(name))
 
     def length(self, name: str) -> int | None:
-        """The number of elements, where it is fixed."""
+        """Return the number of elements of a tensor, or None if it is not fixed."""
         dims = self.dims(name)
         if dims is None or not all(isinstance(dim, int) for dim in dims):
             return None
@@ -94,19 +94,19 @@ class View:
                 dim.Clear()
 
     def fresh(self, node: NodeProto, output: int, axis: int) -> Dim:
-        """A new symbol for one axis of an output, or the size that `auto_merge` has merged that symbol with."""
+        """Return a new symbol for one axis of an output, or the size that `auto_merge` has merged that symbol with."""
         symbol = self.inference._new_symbolic_dim_from_output(node, output, axis)
         return int(symbol) if is_number(symbol) and not isinstance(symbol, str) else str(symbol)
 
     def label(self, size: Any) -> Dim:
-        """The annotation for a number or a sympy expression."""
+        """Return the annotation for a size that is a number or a sympy expression."""
         if is_number(size):
             return int(size)
         self.inference.symbolic_dims_.setdefault(str(size), size)
         return str(size)
 
     def value(self, name: str) -> NDArray[Any] | None:
-        """The known contents of a small tensor, as an object array of numbers and sympy expressions."""
+        """Return the contents of a small tensor as an object array of numbers and sympy expressions, or None."""
         data, tensor = self.inference.sympy_data_.get(name), self.inference.initializers_.get(name)
         if data is None and (tensor is None or is_external(tensor)):
             return None
@@ -117,7 +117,7 @@ class View:
         return array.reshape(self.dims(name)) if array.size == length else None  # type: ignore[arg-type]
 
     def numbers(self, name: str) -> NDArray[Any] | None:
-        """The contents of a small numeric tensor, when none of them is symbolic."""
+        """Return the contents of a small numeric tensor, or None if any of them is unknown or symbolic."""
         array, element = self.value(name), self.type(name).tensor_type.elem_type
         if array is None or not element or not all(map(is_number, array.flat)):
             return None

@@ -1,1 +1,1 @@
-"""Fixes for `quant_pre_process`. `pipeline` holds the order of its work."""
+"""Fixes for `quant_pre_process`. `hosts/pipeline.py` gives the order of its stages."""

@@ -1,4 +1,4 @@
-"""Operators inside model-local functions get typed and quantized like any others."""
+"""Inline model-local functions, so that the operators inside them get types and are quantized like any others."""
 
 from __future__ import annotations
 
@@ -37,9 +37,9 @@ def _inline_for_optimizer(model: ModelProto, _run: Run) -> bool:
 
 
 def _require_library(model: ModelProto, run: Run) -> bool:
-    """Refuse a model whose optimization failed for want of a custom operator library.
+    """Refuse a model whose optimization failed because a custom operator library is missing.
 
-    That is clear for an operator of onnxruntime-extensions, or one inside a function. Any other unknown operator may
+    That is certain for an operator of onnxruntime-extensions, or one inside a function. Any other unknown operator may
     belong to an execution provider that is not installed here, and only gets a warning.
     """
     node = sessions.unregistered_node(model, run.optimizer_error) if run.optimizer_error else None
@@ -50,7 +50,7 @@ def _require_library(model: ModelProto, run: Run) -> bool:
 
 
 def _inline_what_is_left(model: ModelProto, run: Run) -> ModelProto:
-    """Inline the functions that the optimizer left. It goes first, so that what it inlines keeps upstream's names."""
+    """Inline the functions that the optimizer left. It runs first, so that its nodes get upstream's names."""
     if _needs_inlining(model):
         inline_functions(model)
         return transform(model, run)
@@ -62,7 +62,7 @@ def _inline_what_is_left(model: ModelProto, run: Run) -> ModelProto:
 
 
 def _nodes_of_call(producers: dict[str, NodeProto], call: NodeProto) -> list[NodeProto]:
-    """The nodes that a function call became: those between its inputs and its outputs."""
+    """Return the nodes that an inlined function call became, which are those between its inputs and its outputs."""
     found, pending, seen = [], list(call.output), set(call.input)
     while pending:
         name = pending.pop()
@@ -82,7 +82,7 @@ def _inline_for_quantizer(model: ModelProto, request: Request) -> bool:
     inline_functions(model)
     names = Names.of_nodes(model.graph)
     producers = dataflow.producers(walk.nodes(model.graph))
-    for call in listed:  # A call that the user listed stands for its whole body.
+    for call in listed:  # Listing a call in the options selects all nodes of its body.
         for node in _nodes_of_call(producers, call):
             node.name = node.name or names.fresh(f"{call.name}_{node.op_type}")
             request.alias(call.name, [node.name])
@@ -97,7 +97,8 @@ def _probe() -> bool:
 
 LOCAL_FUNCTIONS = Fix(
     name="local-functions",
-    fault="Operators inside local functions stay float without a word, and a function around a custom one has no type.",
+    fault="Operators inside local functions stay float without a warning, and a function that wraps a custom operator "
+    "gets no type.",
     releases=">=1.16",
     probe=_probe,
     cure=(

@@ -25,7 +25,8 @@ from ortquant_fixes.runtime import sessions
 from ortquant_fixes.runtime.release import release_is
 
 # --- foldable-if ---
-# Some releases fail at session load when they fold an If whose branch holds a large constant.
+# Some releases fail to load a model when they inline an If branch that holds a large constant. Such constants are moved
+# to the main graph.
 
 
 def _loads_optimized(model: ModelProto) -> bool:
@@ -79,9 +80,8 @@ FOLDABLE_IF = Fix(
 
 
 # --- folded-pad ---
-# A Pad with zeros is kept apart from the pool after it.
-#
-# The optimizer folds it into the pool's own padding. But a MaxPool ignores that, so a negative border stays negative.
+# The optimizer folds a Pad with zeros into the padding of the pool after it. But a MaxPool ignores its own padding, so
+# a negative border stays negative where it should become 0. Such a Pad is kept from being folded.
 
 
 def _never_negative(nodes: list[NodeProto], constants: dict[str, TensorProto]) -> set[str]:
@@ -143,9 +143,8 @@ FOLDED_PAD = Fix(
 
 
 # --- lost-sign ---
-# A DequantizeLinear of signed integers gets its zero point spelt out, where a node that moves values follows it.
-#
-# The optimizer carries the scale across that node, and without a zero point takes the values for unsigned.
+# The optimizer propagates a DequantizeLinear across a node that only moves values, such as Transpose. If it has no zero
+# point, the optimizer takes the values for unsigned. So signed integers get an explicit zero point there.
 
 
 _CROSSED = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "MaxPool")
@@ -192,10 +191,10 @@ LOST_SIGN = Fix(
 
 
 # --- shadowed-names ---
-# After preprocessing, a name that several graphs use cannot be taken for another graph's tensor.
-#
-# The optimizer gives its float16 Casts in a subgraph names that an outer graph has. And it keeps the shape annotation
-# of a tensor that it removes from one If branch, while the other branch may have a different tensor of that name.
+# The optimizer confuses tensors of different graphs that have the same name, in two ways. It gives the float16 Casts
+# that it adds to a subgraph names that an outer graph has; those are renamed. And it keeps the shape annotation of a
+# tensor that it removes from one If branch, while the other branch may have a different tensor of that name; that
+# annotation is removed.
 
 
 _CAST_PREFIXES = ("InsertedPrecisionFreeCast_", "InsertedCast_")
@@ -247,7 +246,8 @@ def _probe_shadowed_names() -> bool:
 
 SHADOWED_NAMES = Fix(
     name="shadowed-names",
-    fault="Preprocessing makes a float16 model with subgraphs invalid, by using a name twice.",
+    fault="Preprocessing a model with subgraphs gives a float16 Cast a name that is in use, or keeps stale shapes in "
+    "If branches.",
     releases=">=1.16",
     probe=_probe_shadowed_names,
     cure=(Step(AFTER, _resolve_shadowed_names),),

@@ -1,7 +1,8 @@
-"""The stages of `quant_pre_process`, written afresh so that the model passes between them in memory.
+"""A replacement for the stages of `quant_pre_process` that passes the model between them in memory.
 
-In order: the release's opset upgrade, symbolic inference, the optimizer, onnx's inference. Upstream hands the model on
-through files. On the way it loses external weights, the optimizer's work or its failure, and it stops at 2 GB.
+The stages are the release's opset upgrade, symbolic shape inference, the optimizer, and onnx's shape inference.
+Upstream passes the model on through files. On the way it loses external weights, discards the optimizer's result or
+hides its failure, and it cannot handle models above 2 GB.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ _LOG = logging.getLogger("onnxruntime.quantization.shape_inference")
 
 
 def _upgrade_as_release_does(model: ModelProto, run: Run) -> ModelProto:
-    """Upstream upgrades old models to opset 11. Which opsets count as old depends on the release."""
+    """Upgrade an old model to opset 11, as upstream does. Which opsets count as old depends on the release."""
     if release_is(">=1.24"):
         newest_upgraded = 10
     elif release_is(">=1.23"):
@@ -117,7 +118,8 @@ def _probe() -> bool:
 
 PREPROCESS_STAGES = Fix(
     name="preprocess-stages",
-    fault="Between its stages, preprocessing loses external weights, the optimizer's work or its failure.",
+    fault="Between its stages, preprocessing loses external weights, discards the optimizer's result or hides its "
+    "failure.",
     releases=">=1.16",
     probe=_probe,
     cure=(Step(TRANSFORM, _transform),),

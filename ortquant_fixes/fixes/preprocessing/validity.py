@@ -20,7 +20,7 @@ from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.runtime import sessions
 
 # --- repeated-node-names ---
-# Nodes that share a name get one each. onnx allows that, and onnxruntime does not.
+# onnx allows several nodes to have the same name, but onnxruntime does not. Such nodes are renamed.
 
 
 def _rename_repeated_nodes(model: ModelProto, request: Request) -> bool:
@@ -43,7 +43,7 @@ def _probe_repeated_node_names() -> bool:
 
 REPEATED_NODE_NAMES = Fix(
     name="repeated-node-names",
-    fault="Two nodes of one name stop the optimizer and calibration.",
+    fault="Two nodes with the same name make the optimizer and calibration fail.",
     releases=">=1.16",
     probe=_probe_repeated_node_names,
     cure=(
@@ -54,7 +54,7 @@ REPEATED_NODE_NAMES = Fix(
 
 
 # --- unsorted-nodes ---
-# Nodes are put in topological order. onnxruntime runs them in any order, but inference and the quantizer do not.
+# A session runs nodes in any order, but shape inference and the quantizer need them sorted topologically.
 
 
 def _sort_topologically(model: ModelProto, _context: Run | Request) -> bool:
@@ -79,7 +79,7 @@ UNSORTED_NODES = Fix(
 
 
 # --- model-inputs ---
-# A preprocessed model takes the same inputs and gives the same outputs.
+# A preprocessed model must have the same inputs and outputs as the original, so changes to them are undone.
 
 
 def _restore_interface(model: ModelProto, run: Run) -> ModelProto:
@@ -115,7 +115,7 @@ MODEL_INPUTS = Fix(
 
 
 # --- verification ---
-# A preprocessed model is checked, and what is wrong with it or unknown about it is said.
+# A preprocessed model is checked. An invalid one is an error, and an unknown shape or type gets a warning.
 
 
 def _first_node_without_shape(model: ModelProto) -> NodeProto | None:
@@ -127,7 +127,7 @@ def _first_node_without_shape(model: ModelProto) -> NodeProto | None:
 
 
 def _is_refused(model: ModelProto, run: Run) -> bool:
-    """Whether onnxruntime refuses the model for more than the want of a library or a kernel."""
+    """Return whether onnxruntime fails to load the model for a reason other than a missing library or kernel."""
     error = sessions.load_error(run.weights.stage(model))
     if error is None or sessions.unregistered_node(model, error) is not None:
         return False
@@ -145,7 +145,7 @@ def _verify(model: ModelProto, run: Run) -> ModelProto:
     if fault := structure or verify.type_fault(after):
         # onnx's checker is stricter than onnxruntime, which runs some models that it rejects.
         if _is_refused(model, run):
-            raise OrtQuantError(f"{run.label} fails verification, so nothing was written: {fault} Mend that node.")
+            raise OrtQuantError(f"{run.label} fails verification, so nothing was written: {fault} Correct that node.")
         run.notes.append(f"The model fails onnx's verification, though a runtime may accept it: {fault}")
     if not run.options["skip_symbolic_shape"] and (node := _first_node_without_shape(model)) is not None:
         run.notes.append(f"The shape or type from the {walk.describe(node)} is unknown; what follows may stay float.")
@@ -162,7 +162,7 @@ def _probe_verification() -> bool:
 VERIFICATION = Fix(
     name="verification",
     kind=Kind.DIAGNOSIS,
-    fault="A model with wrong types or an invalid node is passed on in silence.",
+    fault="Preprocessing writes a model with wrong types or an invalid node without a warning.",
     releases=">=1.16",
     probe=_probe_verification,
     cure=(Step(AFTER, _verify),),

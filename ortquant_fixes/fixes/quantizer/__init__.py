@@ -1,1 +1,1 @@
-"""Fixes for QDQQuantizer and ONNXQuantizer. `catalogue.py` holds the order in which they work."""
+"""Fixes for QDQQuantizer and ONNXQuantizer, by subject. `catalogue.py` gives the order in which they run."""

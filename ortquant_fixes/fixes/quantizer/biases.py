@@ -28,7 +28,8 @@ from ortquant_fixes.patching.runner import log_change
 from ortquant_fixes.runtime.release import release_is
 
 # --- empty-bias ---
-# A bias that is left out by an empty name is left out altogether. Upstream only counts the inputs.
+# ONNX lets a node leave out its bias by giving it an empty name. Upstream only counts the node's inputs and takes that
+# name for a tensor, so the empty input is removed.
 
 
 def _drop_empty_biases(model: ModelProto, request: Request) -> bool:
@@ -47,14 +48,14 @@ def _probe_empty_bias() -> bool:
 
 EMPTY_BIAS = Fix(
     name="empty-bias",
-    fault="A Conv or Gemm whose bias has an empty name crashes the quantizer, or comes out invalid.",
+    fault="A Conv or Gemm whose bias has an empty name crashes the quantizer, or gives an invalid model.",
     probe=_probe_empty_bias,
     cure=(Step(REWRITE, _drop_empty_biases),),
 )
 
 
 # --- bias-copies ---
-# Each layer that shares a bias gets its own copy of it, under a name that is free.
+# Each layer that shares a bias gets its own copy of it, under a name that is not in use.
 #
 # A bias is stored as int32 at the product of its layer's input scale and weight scale, so two layers cannot share one.
 # Before 1.20.1 upstream gives them all the first layer's scale. Later releases make copies, but under names that may be
@@ -67,13 +68,16 @@ _name_generator: NameGenerator | None = None
 
 
 def set_name_generator(generator: NameGenerator | None) -> None:
-    """Name the copies of a shared bias with `generator(name, taken)`. None brings back the default."""
+    """Name the copies of a shared bias with `generator(name, taken)`. Pass None to restore the default."""
     global _name_generator
     _name_generator = generator
 
 
 class _NumberedNames:
-    """Upstream's name when it is free: the bias's name, and one more than any number after it in an initializer's."""
+    """Names a copy as upstream does, but skips names that are taken.
+
+    The name is the bias's name followed by a number, one higher than any that follows it in an initializer's name.
+    """
 
     def __init__(self, initializers: Iterable[str]) -> None:
         self.largest: dict[str, int] = {}
@@ -96,6 +100,7 @@ class _NumberedNames:
 
 
 def _copy_namer(quantizer: Any, names: Names) -> Callable[[str], str]:
+    """Return a function that names the copy of a bias, with the user's name generator if there is one."""
     generator = getattr(quantizer, "name_generator", None) or _name_generator
     generate = generator or _NumberedNames(tensor.name for tensor in quantizer.model.initializer())
 
@@ -109,7 +114,7 @@ def _copy_namer(quantizer: Any, names: Names) -> Callable[[str], str]:
 
 
 def _groups_to_copy(plan: Plan, name: str, uses: Uses) -> list[list[Use]]:
-    """The uses of the initializer `name` that need a copy, in groups that can share one."""
+    """Return the uses of the initializer `name` that need a copy, in groups that can share one."""
     biases = [use for use in uses.quantized if use.role.form is Form.BIAS]
     has_other_role = len(biases) < len(uses.quantized)
     is_qdq = plan.mode is Mode.QDQ
@@ -132,13 +137,17 @@ def _groups_to_copy(plan: Plan, name: str, uses: Uses) -> list[list[Use]]:
 
 
 def _upstream_copies_correctly(plan: Plan, uses: Uses) -> bool:
-    """Upstream finds each layer by its node's name, and expects every reader to take the tensor as a bias."""
+    """Return whether upstream's own copies are right, which needs named nodes that all read the tensor as a bias."""
     are_named_biases = all(use.role.form is Form.BIAS and use.node.name for use in uses.quantized)
     return plan.mode is Mode.QDQ and release_is(_COPIES_BY_ITSELF) and are_named_biases and not uses.is_read_as_float
 
 
 def _copy_biases(plan: Plan, only_where_upstream_fails: bool = False) -> None:
-    """Upstream's own copies take quadratic time, but other people's code may count on seeing them made."""
+    """Give each layer that needs one its own copy of a shared bias.
+
+    Upstream's own copying takes quadratic time, so it is normally done here. With `only_where_upstream_fails` it is
+    left to upstream where that is right, because a subclass or a patch may expect to see it happen.
+    """
     groups = []
     for name, uses in shared_initializers(plan).items():
         if not (only_where_upstream_fails and _upstream_copies_correctly(plan, uses)):
@@ -154,6 +163,7 @@ def _copy_biases(plan: Plan, only_where_upstream_fails: bool = False) -> None:
 
 
 def _name_copy(proceed: Any, quantizer: Any, initializer: TensorProto) -> Any:
+    """Give a copy that upstream makes a name that is not in use."""
     name = _copy_namer(quantizer, Names.of_values(quantizer.model.graph()))(initializer.name)
     copy = proceed(quantizer, initializer)
     if copy.name != name:
@@ -172,7 +182,7 @@ def _probe_bias_copies() -> bool:
 _NAME_COPY = Patch(seams.qdq("_dup_initializer", "initializer"), _name_copy, _COPIES_BY_ITSELF)
 BIAS_COPIES = Fix(
     name="bias-copies",
-    fault="The users of a shared bias get one scale, or a copy whose name the model already has.",
+    fault="Layers that share a bias all get the first one's scale, or get a copy whose name is already in use.",
     probe=_probe_bias_copies,
     cure=(
         Step(PLAN, _copy_biases),
@@ -186,11 +196,11 @@ BIAS_COPIES = Fix(
 
 
 # --- session-bias ---
-# A float bias that a default session would lose is added by a node of its own.
+# A float bias that an optimized session would lose is moved into an Add node of its own.
 #
 # The file keeps a bias in float with `QuantizeBias=False`, or if a Constant node gives it. From 1.21 on, the session's
-# optimizer rounds it to int32 all the same, at the input's scale times the weight's, and does not check that it fits.
-# Some releases then also multiply it by a Gemm's `alpha`. The optimizer leaves an Add alone.
+# optimizer still rounds it to int32, at the input's scale times the weight's, and does not check that it fits. Some
+# releases then also multiply it by a Gemm's `alpha`. The optimizer leaves an Add alone.
 
 
 _BIASED_LAYERS = ("Conv", "ConvTranspose", "Gemm")
@@ -198,12 +208,13 @@ _MISAPPLIES_ALPHA = "<1.28"
 
 
 def _spatial_rank(node: NodeProto, pairs: Pairs) -> int:
-    """Of a convolution, or 0 if it is unknown."""
+    """Return the number of spatial axes of a convolution, or 0 if it is unknown."""
     weight = pairs.weight(node.input[1])
     return len(walk.attribute(node, "kernel_shape", ()) if weight is None else weight.dims[2:])
 
 
 def _loses_its_bias(node: NodeProto, pairs: Pairs) -> bool:
+    """Return whether the session's optimizer would overflow the node's float bias, or multiply it by `alpha`."""
     if not walk.is_op(node, *_BIASED_LAYERS) or walk.operand(node, 2) not in pairs.constants:
         return False
     if not pairs.is_rounded_next(node) and release_is(">=1.22"):

@@ -19,18 +19,20 @@ from ortquant_fixes.graph.constants import constant_names
 from ortquant_fixes.patching.fix import Fix, Patch, Step
 from ortquant_fixes.patching.runner import log_change
 
-# --- levels ---
-# The lowest and highest value that a quantized tensor can hold, and the step between its values.
+# --- The values that a quantized tensor can hold ---
+# The fixes below compare these with the bounds of a Clip or the fill value of a Pad.
 
 
 class Levels(NamedTuple):
+    """Holds the lowest and the highest value that a quantized tensor can represent, and the step between its values."""
+
     lowest: float
     highest: float
     step: float
 
 
 def levels_of(scale: Any, zero_point: Any, element_type: int) -> Levels | None:
-    """None for float8, whose values are not evenly spaced."""
+    """Return the levels of a scale and a zero point, or None for float8, whose values are not evenly spaced."""
     limits = seams.upstream("quantization.quant_utils").ONNX_INT_TYPE_RANGE.get(element_type)
     if limits is None:
         return None
@@ -39,7 +41,7 @@ def levels_of(scale: Any, zero_point: Any, element_type: int) -> Levels | None:
 
 
 def levels_so_far(quantizer: Any, name: str) -> Levels | None:
-    """Of a tensor that an ONNXQuantizer has quantized. None unless its graph holds one constant scale for it."""
+    """Return the levels of a tensor that an ONNXQuantizer has quantized, or None if it has no single constant scale."""
     value = quantizer.quantized_value_map[name]
     scale, zero_point = map(quantizer.model.get_initializer, (value.scale_name, value.zp_name))
     if scale is None or math.prod(scale.dims) != 1:
@@ -48,10 +50,10 @@ def levels_so_far(quantizer: Any, name: str) -> Levels | None:
 
 
 # --- dropped-clamps ---
-# A Relu or Clip is dropped only when quantization itself clamps to the same interval.
+# A Relu or Clip is removed only if quantization itself clips to the same interval.
 #
-# Upstream drops these nodes, as a quantized tensor cannot leave its range anyway. But that range always holds 0, may be
-# symmetric, and may belong to another tensor, so it can be wider than the node's interval.
+# Upstream removes these nodes because a quantized tensor cannot leave its range anyway. But that range always includes
+# 0, may be symmetric, and may belong to another tensor, so it can be wider than the node's interval.
 
 
 Interval = tuple[float, float]
@@ -59,7 +61,7 @@ _NEVER: Interval = (math.inf, -math.inf)  # No range fits into it, so the node i
 
 
 class _Clamps:
-    """The interval of each Relu and Clip, by the name of its output."""
+    """Holds the interval to which each Relu and Clip limits its input, by the name of its output."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -89,6 +91,7 @@ _CLAMPS = StateKey[_Clamps]()
 
 
 def _clamps_alike(interval: Interval, levels: Levels | None) -> bool:
+    """Return whether the quantized range lies within the interval, to within one step."""
     return (
         levels is not None
         and levels.lowest >= interval[0] - levels.step
@@ -107,7 +110,7 @@ def _remove_clamp_if_redundant(proceed: Any, quantizer: Any, upstream_output_nam
         if interval is not None and params is not None:
             is_quantized = {"Relu", "Clip"}.isdisjoint(quantizer.op_types_to_exclude_output_quantization)
             levels = levels_of(*(params.original[key] for key in ("scale", "zero_point", "quant_type")))
-            # A subgraph reads a tensor before it is quantized, so for it nothing would clamp.
+            # A subgraph reads a tensor before it is quantized, so it would get unclipped values.
             is_captured = not clamps.captured.isdisjoint(map(plan.plain, (upstream_output_name, output_name)))
             if is_captured or not is_quantized or not _clamps_alike(interval, levels):
                 log_change(DROPPED_CLAMPS, [f"the node that gives {plan.plain(output_name)!r}"])
@@ -116,7 +119,7 @@ def _remove_clamp_if_redundant(proceed: Any, quantizer: Any, upstream_output_nam
 
 
 def _veto_dropping_clamp(plan: Plan, quantizer: Any, node: NodeProto) -> str | None:
-    """The QOperator format drops these nodes whenever their input is quantized."""
+    """Return why a Relu or Clip must stay float. The QOperator format removes it whenever its input is quantized."""
     interval = plan.state[_CLAMPS].intervals.get(plan.key(node))
     if plan.mode is not Mode.OPERATORS or interval is None or node.op_type not in ("Relu", "Clip"):
         return None
@@ -124,7 +127,7 @@ def _veto_dropping_clamp(plan: Plan, quantizer: Any, node: NodeProto) -> str | N
         return None
     if _clamps_alike(interval, levels_so_far(quantizer, node.input[0])):
         return None
-    return "quantization does not clamp as it does"
+    return "its bounds are narrower than the quantized range of its input"
 
 
 def _probe_dropped_clamps() -> bool:
@@ -136,7 +139,7 @@ def _probe_dropped_clamps() -> bool:
 
 DROPPED_CLAMPS = Fix(
     name="dropped-clamps",
-    fault="Relu and Clip are dropped where quantization does not clamp alike.",
+    fault="A Relu or Clip is removed even though the quantized range is wider than its bounds.",
     probe=_probe_dropped_clamps,
     cure=(
         Step(PLAN, _find_intervals),
@@ -149,9 +152,8 @@ DROPPED_CLAMPS = Fix(
 
 
 # --- clamped-outputs ---
-# The input of a Relu or Clip keeps its own range if the caller or a subgraph reads it too.
-#
-# Upstream gives that input the range of the node's output, which is right only if nothing else reads the input.
+# Upstream gives the input of a Relu or Clip the range of that node's output, which is right only if nothing else reads
+# the input. So an input that is also a graph output, or that a subgraph reads, keeps its own range.
 
 
 def _keep_unclamped_ranges(proceed: Any, quantizer: Any) -> None:
@@ -177,7 +179,7 @@ def _probe_clamped_outputs() -> bool:
 
 CLAMPED_OUTPUTS = Fix(
     name="clamped-outputs",
-    fault="An output that a Relu or Clip also reads gets the range of the clamped tensor.",
+    fault="A graph output that a Relu or Clip also reads gets that node's narrower range, and is clipped.",
     probe=_probe_clamped_outputs,
     cure=(
         PLANNER,
@@ -187,7 +189,7 @@ CLAMPED_OUTPUTS = Fix(
 
 
 # --- pad-values ---
-# In the QOperator format a Pad stays float if its value cannot be held at the scale of its input.
+# In the QOperator format, a Pad stays float if its fill value cannot be represented at the scale of its input.
 
 # The fill value of each Pad, by the name of its output. It is None if nodes compute it.
 _FILL_VALUES = StateKey[dict[str, NDArray[Any] | None]]()
@@ -206,14 +208,14 @@ def _veto_pad(plan: Plan, quantizer: Any, node: NodeProto) -> str | None:
         node.input[2] = ""  # This mode ignores the value, and upstream would leave it float beside integers.
         return None
     if node.input[2] in done and quantizer.model.get_initializer(node.input[2]) is None:
-        return "its value is computed, and already quantized for another node"
+        return "its fill value is computed, and already quantized for another node"
     value, levels = values[plan.key(node)], levels_so_far(quantizer, node.input[0])
     if value is None and node.input[2] in (quantizer.tensors_range or ()):
         value = np.array(quantizer.tensors_range[node.input[2]].range_value)
     if levels is None or value is None:
-        return "its value, or the scale of its input, is not known"
+        return "its fill value, or the scale of its input, is not known"
     fits = levels.lowest - levels.step <= value.min() and value.max() <= levels.highest + levels.step
-    return None if fits else "its value lies outside the range of its input"
+    return None if fits else "its fill value lies outside the range of its input"
 
 
 def _probe_pad_values() -> bool:
@@ -225,7 +227,7 @@ def _probe_pad_values() -> bool:
 
 PAD_VALUES = Fix(
     name="pad-values",
-    fault="A quantized Pad gets a value that is cut to its input's range, or is of the wrong type.",
+    fault="A quantized Pad's fill value is clipped to the range of its input, or has the wrong type.",
     probe=_probe_pad_values,
     cure=(
         Step(PLAN, _find_pad_values),

@@ -29,7 +29,8 @@ from ortquant_fixes.patching.fix import Fix, Kind, Step
 from ortquant_fixes.patching.selection import current
 
 # --- unsupported-types ---
-# A type that a kind of quantization cannot take is refused before calibration, by the name of its argument.
+# A `weight_type` or `activation_type` that the chosen kind of quantization does not support is refused before
+# calibration starts. The error names the argument.
 
 
 _EIGHT_BITS = (TensorProto.INT8, TensorProto.UINT8, TensorProto.FLOAT8E4M3FN)
@@ -37,7 +38,7 @@ _WEIGHTED = ("MatMul", "Gemm", "Conv", "Attention")
 
 
 def _unsupported_argument(model: ModelProto, request: Request) -> tuple[str, str] | None:
-    """The argument whose type cannot be taken, and the reason."""
+    """Return the name of the argument whose type is not supported and the reason, or None."""
     weight, activation = request.weight_type, request.activation_type
     has_weights = any(node.op_type in _WEIGHTED for node in request.wanted_nodes(model))
     if request.mode is Mode.DYNAMIC:
@@ -73,7 +74,7 @@ def _refuse_unsupported_types(model: ModelProto, request: Request) -> bool:
 
 
 def _warn_of_unsupported_types(model: ModelProto, request: Request) -> bool:
-    """Other people's code, or a later release, may take more types."""
+    """Warn instead of raising, because a subclass, a patch or a later release may support more types."""
     if complaint := _type_error_message(model, request):
         warn(f"In the tested releases of onnxruntime, {complaint}")
     return False
@@ -89,7 +90,8 @@ def _probe_unsupported_types() -> bool:
 UNSUPPORTED_TYPES = Fix(
     name="unsupported-types",
     kind=Kind.DIAGNOSIS,
-    fault="A type that the mode cannot take gives an invalid model, or an error after all the work.",
+    fault="An unsupported `weight_type` or `activation_type` gives an invalid model, or an error only after "
+    "calibration.",
     probe=_probe_unsupported_types,
     cure=(Step(REWRITE, _refuse_unsupported_types),),
     relies_on=(seams.QUANTIZER,),
@@ -98,16 +100,16 @@ UNSUPPORTED_TYPES = Fix(
 
 
 # --- misspelt-options ---
-# A misspelt operator type, node name or option is reported.
+# Upstream ignores an operator type, node name or extra option that it does not know. Here it gets a warning.
 
 
-# Optimum and Olive pass these whether or not the release reads them, so they are no slip of the user's.
+# Optimum and Olive pass these whether or not the release reads them, so they are not the user's mistake.
 _CLIENT_OPTIONS = frozenset({"ForceSymmetric", "MinimumRealRange", "TensorQuantOverrides", "extra.Sigmoid.nnapi"})
 
 
 @functools.cache
 def _known_options() -> frozenset[str]:
-    """Each release has its own options and no list of them, so they are read from its source."""
+    """Return the names of the extra options. No release lists them, so they are read from its source files."""
     folder = Path(seams.upstream().__file__).parent
     files = [*folder.glob("*quantize*.py"), *folder.glob("operators/*.py")]
     pattern = re.compile(r'"([A-Z][a-z]*[A-Z][A-Za-z0-9]+|extra\.[\w.]+)"')
@@ -141,7 +143,7 @@ def _probe_misspelt_options() -> bool:
 MISSPELT_OPTIONS = Fix(
     name="misspelt-options",
     kind=Kind.DIAGNOSIS,
-    fault="A misspelt operator type, node name or extra option is ignored in silence.",
+    fault="A misspelt operator type, node name or extra option is ignored without a warning.",
     probe=_probe_misspelt_options,
     cure=(Step(REWRITE, _warn_of_misspellings),),
     report="huggingface/optimum#1418",
@@ -149,7 +151,8 @@ MISSPELT_OPTIONS = Fix(
 
 
 # --- last-check ---
-# A valid model that quantization has made invalid is refused, with the checker's reason.
+# If quantization has made a valid model invalid, nothing is written, and the error gives the reason from onnx's
+# checker.
 
 _MODEL_BEFORE = StateKey[ModelProto]()
 
@@ -169,7 +172,7 @@ def _refuse_invalid_result(plan: Plan) -> None:
 
 
 def _probe_last_check() -> bool:
-    """The quantizer is told to remove a node whose result is an output."""
+    """Make the quantizer remove a node that gives a graph output, and see whether it reports that."""
     text = "g (float[2, 4] x) => (float[2, 4] y, float[2, 4] z) { h = MatMul(x, w)  z = Abs(h)  y = Neg(h) }"
     source = probing.model(text, w=(4, 4))
     tools, calibrate = seams.upstream(), seams.upstream("quantization.calibrate")
@@ -184,7 +187,7 @@ def _probe_last_check() -> bool:
 LAST_CHECK = Fix(
     name="last-check",
     kind=Kind.DIAGNOSIS,
-    fault="An invalid result is saved without a word.",
+    fault="An invalid quantized model is saved without a warning.",
     probe=_probe_last_check,
     cure=(
         JOB,
@@ -195,7 +198,7 @@ LAST_CHECK = Fix(
 
 
 # --- nothing-quantized ---
-# A run that quantized nothing says so.
+# A call that quantized nothing gets a warning, which compares the requested operator types with those of the model.
 
 
 _QUANTIZED_OP = re.compile(r"[qQ]uantize|Integer|^Q[A-Z]")
@@ -203,7 +206,7 @@ _COUNT_BEFORE = StateKey[int]()
 
 
 def _count_quantized(plan: Plan) -> int:
-    """A weight that is stored as int8 for a float layer counts too."""
+    """Return the number of quantized nodes and int8 tensors. The tensors count for weight-only quantization."""
     nodes = sum(bool(_QUANTIZED_OP.search(node.op_type)) for node in walk.nodes(plan.graph))
     return nodes + sum(tensor.data_type == TensorProto.INT8 for tensor in walk.initializers(plan.graph))
 
@@ -231,7 +234,7 @@ def _probe_nothing_quantized() -> bool:
 NOTHING_QUANTIZED = Fix(
     name="nothing-quantized",
     kind=Kind.DIAGNOSIS,
-    fault="A run that quantizes nothing gives the float model back in silence.",
+    fault="A call that quantizes nothing returns the float model without a warning.",
     probe=_probe_nothing_quantized,
     cure=(
         Step(PLAN, _remember_quantized_count),
@@ -243,7 +246,7 @@ NOTHING_QUANTIZED = Fix(
 
 
 # --- float-weights ---
-# A result in which most weights are still float says why, and what to do about it.
+# If most weights are still float after quantization, a warning says why, and what to do about it.
 
 
 _UNQUANTIZED_TYPES: dict[int, str] = {TensorProto.BFLOAT16: "bfloat16", TensorProto.DOUBLE: "float64"}
@@ -251,7 +254,7 @@ _WEIGHT_TYPES = (*FLOAT_TYPES, *_UNQUANTIZED_TYPES)
 
 
 class _FloatModel(NamedTuple):
-    """The model as the quantizer got it, before any fix has stored a weight in int8."""
+    """Describes the model as the quantizer got it, before any fix stored a weight in int8."""
 
     float_bytes: int
     is_preprocessed: bool
@@ -266,7 +269,10 @@ def _measure_float_weights(plan: Plan) -> None:
 
 
 def _advice_for_weight(plan: Plan, node: NodeProto, weight: tuple[str, int], is_nested: bool) -> str | None:
-    """`weight` has a name and an element type. Return None where the user chose this, or has been told already."""
+    """Return why a node's weight stayed float, and what to do. `weight` is its name and its element type.
+
+    Return None if the user chose this, or if another warning already covers it.
+    """
     request, op = plan.request, node.op_type
     default = dynamic_op_types() | {"Gemm"} if plan.mode is Mode.DYNAMIC else static_op_types()
     if op == "QuantizeLinear" or plan.key(node) in plan.float_nodes:
@@ -288,7 +294,7 @@ def _advice_for_weight(plan: Plan, node: NodeProto, weight: tuple[str, int], is_
     if is_nested and "EnableSubgraph" not in request.extra:
         return "they are used in subgraphs, so pass extra_options={'EnableSubgraph': True}"
     step = "; quant_pre_process may fold it" if may_fold else ""
-    return None if is_nested else f"{op} does not take them as they are{step}"
+    return None if is_nested else f"{op} cannot quantize them in this form{step}"
 
 
 def _report_float_weights(plan: Plan) -> None:
@@ -322,7 +328,8 @@ def _probe_float_weights() -> bool:
 FLOAT_WEIGHTS = Fix(
     name="float-weights",
     kind=Kind.DIAGNOSIS,
-    fault="Most weights stay float without a word: those of a GRU, or of an operator that this mode skips.",
+    fault="There is no warning when most weights stay float, such as those of a GRU or of an operator that this mode "
+    "skips.",
     probe=_probe_float_weights,
     cure=(
         Step(PLAN, _measure_float_weights),
@@ -335,7 +342,7 @@ FLOAT_WEIGHTS = Fix(
 
 
 # --- slow-convolutions ---
-# A result with ConvInteger nodes says that it is slow, and what is faster.
+# ConvInteger is often slower than a float Conv, so a result that has such nodes gets a warning with the alternatives.
 
 
 def _report_slow_convolutions(plan: Plan) -> None:
@@ -354,7 +361,7 @@ def _probe_slow_convolutions() -> bool:
 SLOW_CONVOLUTIONS = Fix(
     name="slow-convolutions",
     kind=Kind.DIAGNOSIS,
-    fault="Dynamic quantization makes convolutions slower than float, without a word.",
+    fault="Dynamic quantization makes convolutions slower than in float, without a warning.",
     probe=_probe_slow_convolutions,
     cure=(Step(CHECK, _report_slow_convolutions),),
 )

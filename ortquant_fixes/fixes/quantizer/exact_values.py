@@ -18,11 +18,9 @@ from ortquant_fixes.graph.types import Dim
 from ortquant_fixes.patching.fix import Fix, Step
 
 # --- exact-operands ---
-# An operand that must be exact is not rounded just because another node reads it too.
-#
-# Such operands are the scales of a Resize, the bounds of a Range and the exponent of a Pow. A rounded scale or bound
-# gives another shape, and a rounded exponent gives NaN for a negative base. The same goes for floats that are cast to
-# sizes or indexes.
+# Some float inputs must be exact: the scales of a Resize, the bounds of a Range, the exponent of a Pow, and floats that
+# are cast to sizes or indexes. A rounded scale or bound gives another shape, and a rounded exponent gives NaN for a
+# negative base. These inputs stay unrounded even if a quantized node computes or reads the same tensor.
 
 
 _EXACT_SLOTS = {"Resize": (1, 2), "Upsample": (1,), "Range": (0, 1, 2), "OneHot": (1,), "Pow": (1,)}
@@ -48,7 +46,7 @@ _FIRST_INDEX_SLOTS = dict.fromkeys(("ConstantOfShape", "Range", "OneHot"), 0) | 
 
 
 def _index_casts(plan: Plan) -> set[str]:
-    """The results of the Casts that turn floats into sizes or indexes."""
+    """Return the outputs of the Casts that turn floats into sizes or indexes."""
     casts = (node for node in plan.all_nodes if walk.is_op(node, "Cast") and plan.is_float(node.input[0]))
     integers = {
         node.output[0] for node in casts if walk.attribute(node, "to") in (TensorProto.INT32, TensorProto.INT64)
@@ -61,7 +59,7 @@ def _index_casts(plan: Plan) -> set[str]:
 
 
 def _exact_reads(plan: Plan, casts: set[str]) -> Iterator[tuple[NodeProto, int]]:
-    """Each node and input position that must be exact, unless the user asked to quantize that very node."""
+    """Yield each node and input position that must be exact, unless the user asked to quantize that node."""
     wanted = {plan.key(node) for node in plan.wanted}
     for node in plan.all_nodes:
         for slot in (0,) if plan.key(node) in casts else _EXACT_SLOTS.get(node.op_type, ()):
@@ -70,9 +68,10 @@ def _exact_reads(plan: Plan, casts: set[str]) -> Iterator[tuple[NodeProto, int]]
 
 
 def _keep_producers_float(plan: Plan, reads: list[tuple[NodeProto, int]], casts: set[str]) -> set[str]:
-    """Keep the nodes float that compute these operands from constants, or indexes by arithmetic.
+    """Keep in float the nodes that compute these inputs from constants, or that compute indexes by arithmetic.
 
-    Return the tensors to read unrounded. Those nodes need exact inputs in turn, so their reads are added to `reads`.
+    Return the tensors that must be read unrounded. Those nodes need exact inputs in turn, so their inputs are appended
+    to `reads`.
     """
     producers = dataflow.producers(plan.all_nodes)
     fixed = dataflow.constants(plan.all_nodes, plan.initializers, ("Shape", "Size"))
@@ -121,10 +120,10 @@ EXACT_OPERANDS = Fix(
 
 
 # --- positions-and-lengths ---
-# Positions and lengths that are computed in float stay float.
+# Token positions and lengths that are computed in float stay float.
 #
-# A position has no upper bound, so a calibrated range gives every later token the position of the longest sample. A
-# length or a bucket that is rounded on the way comes out as another whole number.
+# A position has no upper bound, so a calibrated range would clip all later positions to that of the longest sample. A
+# length or a bucket number that is rounded on the way comes out as another integer.
 
 
 _WHOLE_TYPES = (TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL)
@@ -137,13 +136,13 @@ _COMPARISONS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal")
 
 
 def _is_outer_product(plan: Plan, node: NodeProto) -> bool:
-    """Return whether a product can be one of positions and frequencies. One with a weight matrix is a layer."""
+    """Return whether a product can be that of positions and frequencies, as opposed to a layer with a weight matrix."""
     stored = [(slot, plan.initializers[name]) for slot, name in enumerate(node.input[:2]) if name in plan.initializers]
     return node.op_type in _PRODUCTS and all(layers.fan_in(node, each.dims, slot) == 1 for slot, each in stored)
 
 
 def _counts(plan: Plan) -> tuple[set[str], list[NodeProto]]:
-    """Return the float tensors that arithmetic makes of whole numbers or of a vector input alone, and their nodes."""
+    """Return the float tensors that are computed only from integers or 1-D inputs, and the nodes that compute them."""
     constants, nodes = dataflow.constants(plan.all_nodes, plan.initializers), []
     inputs = (value.name for value in plan.graph.input if plan.is_float(value.name))
     found = {name for name in inputs if name not in constants and len(plan.dims(name) or ()) == 1}
@@ -167,7 +166,7 @@ def _needs_exact_input(plan: Plan, node: NodeProto) -> bool:
 
 
 def _open_lengths(plan: Plan) -> Iterator[str]:
-    """Return the tensors that hold the size of an open axis of an input, other than its first, the batch."""
+    """Return the tensors that hold the size of an input's dynamic axis, other than the batch axis."""
     inputs = (plan.dims(value.name) or [] for value in plan.graph.input)
     symbols = {size for dims in inputs for size in dims[1:] if isinstance(size, str)}
     shapes: dict[str, list[Dim]] = {}
@@ -219,7 +218,7 @@ def _probe_positions_and_lengths() -> bool:
 
 POSITIONS_AND_LENGTHS = Fix(
     name="positions-and-lengths",
-    fault="Positions get the range of the longest sample, and lengths that are computed in float come out wrong.",
+    fault="Token positions are clipped to the longest sample, and lengths that are computed in float come out wrong.",
     probe=_probe_positions_and_lengths,
     cure=(Step(PLAN, _keep_positions_exact), READ_UNROUNDED),
 )

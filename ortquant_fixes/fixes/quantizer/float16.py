@@ -19,7 +19,8 @@ from ortquant_fixes.patching.runner import log_change
 from ortquant_fixes.runtime.release import release_is
 
 # --- float16-operators ---
-# Integer operators take float32 scales, so in a float16 model their nodes are computed in float32 between Casts.
+# Integer operators take only float32 scales. So in a float16 model, the nodes to be quantized are converted to float32,
+# with Casts around them.
 
 
 _FLOAT16_DEQUANTIZE, _FLOAT16_MATMUL = 19, 21
@@ -37,7 +38,7 @@ def _needs_float32(plan: Plan, node: NodeProto) -> bool:
 
 
 def _add_casts(plan: Plan, scope: GraphProto, chosen: set[str], twins: dict[str, str]) -> None:
-    """Put Casts around the `chosen` nodes. `twins` holds the name of each tensor's float32 form, once it has one."""
+    """Put Casts around the `chosen` nodes. `twins` maps each float16 tensor to its float32 copy, once it has one."""
 
     def add_twin(name: str) -> str:
         twin = twins[name] = plan.names.fresh(f"{name}_float32")
@@ -97,9 +98,8 @@ FLOAT16_OPERATORS = Fix(
 
 
 # --- range-types ---
-# A float16 tensor gets a float16 range, and so a scale of its own type.
-#
-# Upstream gives every Softmax a float32 range, and so does its calibration cache for the histogram methods.
+# A float16 tensor needs a float16 range, so that its scale has the same type. Upstream gives every Softmax a float32
+# range, and the calibration cache of the histogram methods holds float32 ranges too.
 
 
 def _match_range_types(plan: Plan) -> None:
@@ -123,7 +123,7 @@ def _match_after_adjusting(proceed: Any, quantizer: Any) -> None:
 
 
 def _scale_in_type_of_range(proceed: Any, rmin: Any, *args: Any, **kwargs: Any) -> Any:
-    """MinimumRealRange is a Python float, which turns the range into float64."""
+    """Cast the scale back to the range's type, as the option MinimumRealRange turns it into float64."""
     zero_point, scale = proceed(rmin, *args, **kwargs)
     return [zero_point, scale.astype(rmin.dtype)]
 
@@ -146,9 +146,8 @@ RANGE_TYPES = Fix(
 
 
 # --- float16-ranges ---
-# The scale of a very wide or very narrow float16 range is computed in float32.
-#
-# In float16 a wide range overflows. A narrow one gives a scale below the least normal number, which upstream sets to 1.
+# The scale of a very wide or very narrow float16 range is computed in float32. In float16 a wide range overflows, and a
+# narrow one gives a subnormal scale, which upstream replaces with 1.
 
 
 _LEAST_FLOAT16 = 2.0**-24
@@ -180,7 +179,7 @@ FLOAT16_RANGES = Fix(
 
 
 # --- restricted-scales ---
-# With `ActivationRestrictedAsymmetric`, a float16 tensor gets a float16 scale.
+# With `ActivationRestrictedAsymmetric`, upstream returns a float32 scale for a float16 tensor. It is cast to float16.
 
 
 def _restricted_scale_in_float16(proceed: Any, rmin: Any, rmax: Any, *args: Any, **kwargs: Any) -> Any:

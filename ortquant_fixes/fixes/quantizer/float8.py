@@ -19,7 +19,7 @@ from ortquant_fixes.patching.fix import Fix, Patch, Step
 from ortquant_fixes.patching.runner import log_change
 
 # --- contrib-operators ---
-# With float8 or `BlockSize`, the QDQ nodes are the standard ones. Those of com.microsoft take neither.
+# The Q/DQ nodes of com.microsoft support neither float8 nor `BlockSize`, so the standard ones are used with those.
 
 
 def _use_standard_operators(plan: Plan) -> None:
@@ -48,7 +48,8 @@ CONTRIB_OPERATORS = Fix(
 
 
 # --- float8-ranges ---
-# A float8 Softmax gets a scale. That comes from a standard deviation, which the range set by upstream lacks.
+# A float8 scale is computed from a standard deviation, which the range that upstream sets for a Softmax lacks. A fixed
+# one is added.
 
 
 # float8 reaches about 4.5 standard deviations, so this one covers all probabilities.
@@ -82,7 +83,8 @@ FLOAT8_RANGES = Fix(
 
 
 # --- float8-constants ---
-# A float8 tensor whose values are all the same gets the scale 1, where its standard deviation would give 0.
+# A tensor whose values are all equal has a standard deviation of 0, which would give it the float8 scale 0. It gets the
+# scale 1.
 
 
 def _replace_zero_scale(proceed: Any, *args: Any, **kwargs: Any) -> Any:
@@ -106,10 +108,8 @@ FLOAT8_CONSTANTS = Fix(
 
 
 # --- float8-clamps ---
-# A Relu or Clip before a float8 QuantizeLinear is written as Max and Min.
-#
-# onnxruntime's optimizer takes such a node for needless, as it is before integers. It drops a Relu, and fails on a
-# Clip.
+# onnxruntime's optimizer takes a Relu or Clip before a float8 QuantizeLinear for redundant, as it would be before an
+# integer one. It removes a Relu, and fails on a Clip. So these nodes are rewritten as Max and Min.
 
 
 def _as_max_and_min(plan: Plan, node: NodeProto, names: Names, element_type: int) -> list[NodeProto]:
@@ -126,7 +126,7 @@ def _rewrite_clamps(plan: Plan) -> None:
     names = Names.of_values(plan.graph)
     types = {tensor.name: tensor.data_type for tensor in walk.initializers(plan.graph)}
     for scope in reversed(list(walk.graphs(plan.graph))):
-        # By the name of each quantized tensor, the type of its scale, which is its own.
+        # This maps each quantized tensor to its float type, which is the type of its scale.
         quantized = {
             node.input[0]: types[node.input[1]]
             for node in scope.node
@@ -153,11 +153,12 @@ FLOAT8_CLAMPS = Fix(
 
 
 # --- float8-fusions ---
-# Nodes between float8 Q/DQ nodes are kept from the optimizer, which would fuse them into integer operators.
+# The optimizer would fuse the nodes between float8 Q/DQ nodes into integer operators, and then fail.
 #
-# It fuses no node whose output has a second reader, so each gets one: a Size that nothing uses. Where that is not
+# It fuses no node whose output has a second reader, so each gets one: a Size node that nothing uses. If that is not
 # enough, a Max with one input goes after each DequantizeLinear. That changes no value, and unlike an Identity it is not
-# optimized away. It comes second because it also hides the quantization from providers that have float8 kernels.
+# optimized away. It is tried second because it also hides the quantization from execution providers that have float8
+# kernels.
 
 
 def _float8_constants(model: ModelProto) -> set[str]:

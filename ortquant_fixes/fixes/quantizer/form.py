@@ -23,7 +23,7 @@ from ortquant_fixes.patching.runner import log_change
 from ortquant_fixes.runtime.release import release_is
 
 # --- opset-imports ---
-# The quantizer needs the default domain imported exactly once.
+# The quantizer needs the default domain to be imported exactly once, so the imports are rewritten to that form.
 
 
 _ANY_OPSET = 13
@@ -55,7 +55,7 @@ OPSET_IMPORTS = Fix(
 
 
 # --- old-opsets ---
-# A model is upgraded when its opset is too old for the nodes that get written into it.
+# A model is upgraded if its opset is too old for the nodes that quantization will add to it.
 
 
 # The first opset that has Q/DQ nodes, and the first whose Q/DQ nodes take an axis, float16 and float8.
@@ -81,6 +81,7 @@ def _has_scales_per_axis(model: ModelProto, request: Request) -> bool:
 
 
 def _needed_opset(model: ModelProto, request: Request, opset: int) -> int:
+    """Return the lowest opset, from the model's own upward, that supports the nodes that quantization will add."""
     if request.weight_type == TensorProto.FLOAT8E4M3FN:
         return max(opset, _FLOAT8)
     needed = opset if opset >= _QUANTIZATION else _BASE_OPSET
@@ -126,18 +127,19 @@ def _probe_old_opsets() -> bool:
 
 OLD_OPSETS = Fix(
     name="old-opsets",
-    fault="Per-channel and float16 nodes are written into an opset that does not have them.",
+    fault="Per-channel and float16 Q/DQ nodes are written into a model whose opset does not support them.",
     probe=_probe_old_opsets,
     cure=(Step(REWRITE, _upgrade_opset), KEPT_OPSET),
 )
 
 
 # --- untyped-tensors ---
-# onnx's inference stops at an operator that it has no schema for, and the quantizer skips what has no type.
+# onnx's shape inference stops at an operator that it has no schema for, and the quantizer skips tensors without a type.
+# The missing types are taken from onnxruntime's symbolic shape inference.
 
 
 def _tensors_needing_types(model: ModelProto, request: Request) -> set[str]:
-    """The tensors whose type the quantizer will ask for."""
+    """Return the names of the tensors whose type the quantizer will look up."""
     nodes = list(request.wanted_nodes(model))
     if request.mode is not Mode.DYNAMIC:
         if request.mode is Mode.OPERATORS or not request.extra.get("ForceQuantizeNoInputCheck"):
@@ -186,7 +188,8 @@ UNTYPED_TENSORS = Fix(
 
 
 # --- passed-inputs ---
-# An input that is also an output is not quantized as an output, which would define it a second time.
+# Quantizing a graph input that is also a graph output would define that tensor twice. So such outputs are hidden from
+# the quantizer while it runs.
 
 
 def _hide_passed_inputs(proceed: Any, quantizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -217,7 +220,7 @@ PASSED_INPUTS = Fix(
 
 
 # --- missing-kernels ---
-# Release 1.23 has no kernel for the QuantizeLinear of opset 23, so the equivalent of com.microsoft takes its place.
+# Release 1.23 has no kernel for the QuantizeLinear of opset 23, so the equivalent nodes of com.microsoft are used.
 
 
 _CONTRIB_DOMAIN = "com.microsoft"
@@ -259,7 +262,7 @@ MISSING_KERNELS = Fix(
 
 
 # --- ir-version ---
-# The IR version is raised with what the quantizer adds.
+# The model's IR version is raised as far as the new initializers and their types require.
 
 
 def _raise_ir_version(plan: Plan) -> None:

@@ -23,7 +23,8 @@ from ortquant_fixes.patching.runner import log_change
 from ortquant_fixes.runtime.release import release_is
 
 # --- gemm-to-matmul ---
-# Dynamic quantization first turns Gemm into MatMul and Add. Here with free names, and safe for tied weights.
+# Dynamic quantization first converts each Gemm to a MatMul and an Add. This replacement for upstream's conversion uses
+# only names that are free, and does not transpose a weight in place if other nodes read it.
 
 
 Visible = ChainMap[str, tuple[TensorProto, GraphProto]]
@@ -86,7 +87,7 @@ class _GemmConverter:
 
 
 def _replace_gemms(_proceed: Any, wrapper: Any) -> dict[str, str]:
-    """Return the source of each transposed copy, by which upstream carries overrides over."""
+    """Convert the Gemm nodes. Return the source of each transposed weight, so that upstream can copy its overrides."""
     graph = wrapper.model.graph
     if not any(map(_is_plain_gemm, walk.nodes(graph))):
         return {}
@@ -109,14 +110,15 @@ def _probe_gemm_to_matmul() -> bool:
 
 GEMM_TO_MATMUL = Fix(
     name="gemm-to-matmul",
-    fault="Turning Gemm into MatMul overwrites what the model already has: a name, or a tied weight.",
+    fault="Converting a Gemm to a MatMul reuses a name that the model already has, or overwrites a tied weight.",
     probe=_probe_gemm_to_matmul,
     cure=(Patch(seams.GEMM_LOWERING, _replace_gemms, replaces=True),),
 )
 
 
 # --- listed-gemms ---
-# A Gemm that the user listed stays listed when dynamic quantization renames it.
+# Dynamic quantization renames a Gemm when it converts it to a MatMul. If the Gemm is in `nodes_to_quantize` or
+# `nodes_to_exclude`, the new name is added to that list.
 
 
 def _follow_listed_gemms(model: ModelProto, request: Request) -> bool:
@@ -136,7 +138,7 @@ def _probe_listed_gemms() -> bool:
 
 LISTED_GEMMS = Fix(
     name="listed-gemms",
-    fault="A Gemm escapes `nodes_to_exclude` and `nodes_to_quantize` under the name of its MatMul.",
+    fault="`nodes_to_exclude` and `nodes_to_quantize` miss a Gemm, because it is renamed when it becomes a MatMul.",
     probe=_probe_listed_gemms,
     cure=(Step(REWRITE, _follow_listed_gemms),),
     report="microsoft/onnxruntime#19503",
@@ -144,7 +146,7 @@ LISTED_GEMMS = Fix(
 
 
 # --- gemm-factors ---
-# Gemm's `alpha` and `beta` are folded into its constants, as quantization is right only when both are 1.
+# A Gemm is quantized correctly only if its `alpha` and `beta` are 1, so they are folded into its weight and its bias.
 
 
 def _fold_factor(plan: Plan, node: NodeProto, index: int, factor: str) -> None:
@@ -193,7 +195,7 @@ GEMM_FACTORS = Fix(
 
 
 # --- gemm-bias-shape ---
-# A Gemm's row or scalar bias becomes a vector, which is the one shape that per-channel scales fit.
+# Per-channel scales fit only a bias that is a vector, so a Gemm's row or scalar bias is converted to one.
 
 
 def _flatten_bias(plan: Plan, node: NodeProto, axis: int) -> None:

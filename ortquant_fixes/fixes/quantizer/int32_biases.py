@@ -21,8 +21,8 @@ from ortquant_fixes.patching.fix import Fix, Part, Patch
 from ortquant_fixes.patching.runner import log_change
 from ortquant_fixes.runtime.release import release_is
 
-# --- int32_biases ---
-# Read and rewrite the int32 biases of a quantized graph, with the scales that they depend on.
+# --- Reading and rewriting int32 biases ---
+# Both fixes below change a scale in the quantized graph, and then quantize the biases that depend on it again.
 
 
 INT32_MAX = 2**31 - 1
@@ -32,7 +32,7 @@ _SLOTS = {"QLinearConv": (1, 4, 8), "QGemm": (1, 4, 6)}
 
 
 class BiasedLayer(NamedTuple):
-    """The names of a layer's two scales and of its int32 bias, and the axis of the weight's channels."""
+    """Holds the names of a layer's two scales and of its int32 bias, and the channel axis of its weight."""
 
     input_scale: str
     weight_scale: str
@@ -53,7 +53,10 @@ def _biased_nodes(graph: GraphProto) -> Iterator[BiasedLayer]:
 
 
 class Biases:
-    """`floats` are the initializers from before quantization. `uses` are the nodes whose bias was one of them."""
+    """Reads and rewrites the int32 biases of a quantized graph, and their scales.
+
+    `floats` are the initializers from before quantization. `uses` are the layers whose bias was one of them.
+    """
 
     def __init__(self, graph: GraphProto, floats: dict[str, TensorProto]) -> None:
         self.floats, self.tensors = floats, {tensor.name: tensor for tensor in graph.initializer}
@@ -80,7 +83,7 @@ class Biases:
         return self.read(use.input_scale) * self.read(use.weight_scale)  # type: ignore[no-any-return]
 
     def is_stale(self, use: BiasedLayer) -> bool:
-        """Whether a scale has changed since this bias was quantized."""
+        """Return whether a scale has changed since this bias was quantized."""
         scale = self.scale(use).astype(np.float64)
         error = np.abs(self.read(use.bias) * scale - self.bias(use))
         return bool(scale.all() and (error > scale + np.abs(self.bias(use)) / 100).any())
@@ -93,7 +96,7 @@ class Biases:
 
 
 def _after_quantizing(repair: Callable[[Plan, Biases], None]) -> tuple[Part, ...]:
-    """The parts of a fix that calls `repair` right after upstream has quantized."""
+    """Return the parts of a fix that calls `repair` right after upstream has quantized the model."""
 
     def around(proceed: Any, quantizer: Any) -> Any:
         plan = root_plan(quantizer)
@@ -111,10 +114,10 @@ def _after_quantizing(repair: Callable[[Plan, Biases], None]) -> tuple[Part, ...
 
 
 # --- bias-saturation ---
-# A bias that does not fit int32 at its scale gets a wider weight scale, and only such a bias.
+# If a bias does not fit int32 at its scale, the weight's scale is raised until it does. Other layers stay as they are.
 
 
-# Half of int32, as the kernel adds the products to the bias in the same accumulator.
+# This is half of the int32 range, because the kernel adds the products to the bias in the same accumulator.
 _LARGEST_BIAS = 2**30
 
 
@@ -145,12 +148,13 @@ def _widen_weight_scale(biases: Biases, use: BiasedLayer) -> bool:
 
 
 def _fit_biases(plan: Plan, biases: Biases) -> None:
+    """Raise the weight scale of each layer whose bias overflows, and quantize the affected biases again."""
     if getattr(plan.quantizer, "qdq_disable_weight_adjust_for_int32_bias", False):
         return
     widened = {use.weight_scale for use in biases.uses if _widen_weight_scale(biases, use)}
     for use in biases.uses:
-        # In the QOperator format upstream may widen a tied weight itself, and leave earlier biases behind.
-        # In float16 its division overflows long before int32 does.
+        # In the QOperator format, upstream may raise the scale of a tied weight itself without updating the biases that
+        # it has already quantized. In float16, its division overflows long before int32 does.
         is_suspect = plan.mode is Mode.OPERATORS or biases.scale(use).dtype == np.float16
         if not widened.isdisjoint(use[:2]) or (is_suspect and biases.is_stale(use)):
             biases.requantize(use)
@@ -160,9 +164,10 @@ def _fit_biases(plan: Plan, biases: Biases) -> None:
 def _let_upstream_widen(
     proceed: Any, quantizer: Any, input_scale: Any, weight_scale: Any, *args: Any, **kwargs: Any
 ) -> Any:
+    """Work around two faults in upstream's own check of whether a bias fits int32."""
     if weight_scale.size > 1 and release_is("<1.27"):
         return False, weight_scale  # These releases then quantize the weight again without its axis.
-    # It writes into this array, which is read-only once it has widened it before.
+    # Upstream writes into this array, which is read-only if it has raised the same scale before.
     return proceed(quantizer, input_scale, weight_scale.copy(), *args, **kwargs)
 
 
@@ -174,7 +179,7 @@ def _probe_bias_saturation() -> bool:
 
 BIAS_SATURATION = Fix(
     name="bias-saturation",
-    fault="With tiny weights a bias overflows int32, and the layer loses it.",
+    fault="With tiny weights, a layer's bias overflows int32 and is lost.",
     probe=_probe_bias_saturation,
     cure=(
         *_after_quantizing(_fit_biases),
@@ -185,9 +190,8 @@ BIAS_SATURATION = Fix(
 
 
 # --- vanishing-bias ---
-# A bias is not rounded away because the input or the weight beside it is all zeros.
-#
-# Such a tensor gets the scale 1, which makes the bias's step far too large. Any other scale holds zeros as well.
+# An input or a weight that is all zeros gets the scale 1. That makes the bias's scale far too large, and the bias
+# rounds to 0. Any other scale represents zeros equally well, so a smaller one is chosen.
 
 
 _BIAS_STEPS = (
@@ -196,6 +200,7 @@ _BIAS_STEPS = (
 
 
 def _scale_of_zeros(plan: Plan, biases: Biases, use: BiasedLayer) -> str | None:
+    """Return the name of the layer's weight scale or input scale if that tensor is all zeros, or else None."""
     for name in (use.weight_scale, use.input_scale):
         tensor = name.removesuffix("_scale")
         if (biases.read(name) == 1).all():
@@ -217,7 +222,10 @@ def _narrow_scales_of_zeros(plan: Plan, biases: Biases) -> None:
             old = biases.read(name)
             biases.write(name, np.maximum(old * largest / _BIAS_STEPS / scale.max(), np.finfo(old.dtype).tiny))
             narrowed.add(name)
-            plan.note("Only zeros were seen, so other values will be cut off, in", repr(name.removesuffix("_scale")))
+            plan.note(
+                "Only zeros were seen in these tensors, so other values will be clipped",
+                repr(name.removesuffix("_scale")),
+            )
     for use in biases.uses:
         if not narrowed.isdisjoint(use[:2]):
             biases.requantize(use)
@@ -232,7 +240,7 @@ def _probe_vanishing_bias() -> bool:
 
 VANISHING_BIAS = Fix(
     name="vanishing-bias",
-    fault="A bias rounds to nothing where the input or the weight is all zeros.",
+    fault="A bias rounds to 0 if the layer's input or weight is all zeros.",
     probe=_probe_vanishing_bias,
     cure=_after_quantizing(_narrow_scales_of_zeros),
 )

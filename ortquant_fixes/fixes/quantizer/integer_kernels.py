@@ -25,7 +25,7 @@ from ortquant_fixes.patching.foreign import is_foreign
 from ortquant_fixes.runtime.release import release_is
 
 # --- unsupported-nodes ---
-# A node that its quantized counterpart cannot express stays float.
+# A node stays float if its quantized counterpart cannot express what it does.
 
 
 _FUSED = ("Attention", "EmbedLayerNormalization")
@@ -40,7 +40,7 @@ _QATTENTION_ATTRIBUTES = {
 
 
 def _uses_missing_feature(node: NodeProto) -> bool:
-    """Whether the quantized operator lacks an input or attribute that the node uses."""
+    """Return whether the node uses an input or an attribute that its quantized operator lacks."""
     op, attributes = node.op_type, {attribute.name for attribute in node.attribute}
     if op == "Attention":
         if "qkv_hidden_sizes" in attributes:
@@ -56,9 +56,10 @@ def _uses_missing_feature(node: NodeProto) -> bool:
 
 
 def _why_unsupported(plan: Plan, node: NodeProto) -> str | None:
+    """Return the reason why a node cannot be quantized, or None if it can."""
     op, operator_class = node.op_type, plan.operator_class(node)
     if (operator_class and is_foreign(operator_class)) or not (onnx.defs.has(op) or op in _FUSED):
-        return None  # Whoever registered a class for it knows what that can do.
+        return None  # The user has registered a class for it, which may support more.
     if plan.mode is Mode.QDQ:
         special = operator_class and not op.endswith("Normalization")
         return "it only shares its name with a standard operator" if special and not walk.is_op(node, op) else None
@@ -84,7 +85,11 @@ def _keep_unsupported_float(plan: Plan) -> None:
 
 
 def _veto_computed_bias(plan: Plan, quantizer: Any, node: NodeProto) -> str | None:
-    """Upstream leaves such a Gemm in float too, but only after it has promised its operands' other readers integers."""
+    """Return why a Gemm with a computed bias must stay float, if other nodes share its inputs.
+
+    Upstream leaves such a Gemm in float too, but only after it has recorded its inputs as quantized. The other nodes
+    would then read integer tensors that do not exist.
+    """
     if plan.mode is not Mode.OPERATORS or node.op_type != "Gemm" or is_foreign(plan.operator_class(node)):
         return None
     if not walk.operand(node, 2) or quantizer.is_input_a_initializer(node.input[2]):
@@ -99,7 +104,10 @@ def _veto_computed_bias(plan: Plan, quantizer: Any, node: NodeProto) -> str | No
 
 
 def _veto_moved_activation(plan: Plan, quantizer: Any, node: NodeProto) -> str | None:
-    """Old releases crash when they turn a tensor with a computed scale back into floats."""
+    """Return why a Transpose must stay float in dynamic quantization before 1.21.
+
+    Those releases crash when they dequantize a tensor whose scale is computed at run time.
+    """
     if plan.mode is not Mode.DYNAMIC or node.op_type != "Transpose" or release_is(">=1.21"):
         return None
     if node.input[0] not in quantizer.quantized_value_map or plan.plain(node.input[0]) in plan.initializers:
@@ -122,7 +130,8 @@ def _probe_unsupported_nodes() -> bool:
 
 UNSUPPORTED_NODES = Fix(
     name="unsupported-nodes",
-    fault="A node that has no quantized form, such as a Conv with a computed operand, crashes it or comes out wrong.",
+    fault="A node without a quantized equivalent, such as a Conv with a computed weight, crashes the quantizer or "
+    "gives wrong results.",
     probe=_probe_unsupported_nodes,
     cure=(Step(PLAN, _keep_unsupported_float), Step(VETO, _veto_computed_bias), Step(VETO, _veto_moved_activation)),
 )
@@ -131,7 +140,7 @@ UNSUPPORTED_NODES = Fix(
 # --- empty-tensors ---
 # An Add, Mul or Softmax stays float if its result can be empty.
 #
-# On two or more threads, QLinearAdd and QLinearMul end the process on many empty tensors. Before 1.32, QLinearSoftmax
+# On two or more threads, QLinearAdd and QLinearMul crash the process on many empty tensors. Before 1.32, QLinearSoftmax
 # fails on all of them.
 
 
@@ -141,6 +150,7 @@ _KEEPS_EMPTY |= {"Relu", "Sigmoid", "Tanh", "Sqrt", "Pow", "Softmax"}
 
 
 def _maybe_empty(plan: Plan) -> set[str]:
+    """Return the tensors that were empty in a sample, or that come from an operator that may select nothing."""
     seen = {*empty_tensors(plan), *(name for name in plan.ranges if 0 in (plan.dims(name) or ()))}
     selected = [node.output[0] for node in plan.all_nodes if walk.is_op(node, *_SELECTING)]
     found = dataflow.downstream(plan.all_nodes, seen, _KEEPS_EMPTY)
@@ -151,7 +161,7 @@ def _maybe_empty(plan: Plan) -> set[str]:
 def _has_faulty_kernel(plan: Plan, node: NodeProto) -> bool:
     if not walk.is_op(node, "Add", "Mul"):
         return walk.is_op(node, "Softmax") and release_is("<1.32")
-    # The kernels are sound where both operands end in an axis of several elements, as with a bias.
+    # The kernels work if both operands end in an axis of several elements, as with a bias.
     shapes = (plan.initializers[name].dims if name in plan.initializers else plan.dims(name) for name in node.input)
     return not all(dims and isinstance(dims[-1], int) and dims[-1] > 1 for dims in shapes)
 
@@ -163,7 +173,7 @@ def _keep_empty_results_float(plan: Plan) -> None:
     scaled = {name for node in plan.wanted for name in (*node.input, *node.output)}
 
     def gets_kernel(node: NodeProto) -> bool:
-        """A session also fuses a float node that has Q/DQ pairs all around it."""
+        """Return whether the node runs in integers. A session also fuses a float node with Q/DQ pairs all around it."""
         is_surrounded = plan.mode is Mode.QDQ and scaled.issuperset([*node.input, *node.output])
         return plan.is_float(node.output[0]) and (plan.key(node) in wanted or is_surrounded)
 
@@ -172,7 +182,7 @@ def _keep_empty_results_float(plan: Plan) -> None:
 
 
 def _probe_empty_tensors() -> bool:
-    """It reads the result, as running it would end the process."""
+    """Inspect the quantized graph instead of running it, which would crash the process."""
     text = """g (float[8] x) => (float[N] y) <float half = {0.5}> {
         keep = Greater(x, half)  found = Compress(x, keep)  y = Mul(found, half) }"""
     result = probing.operators(probing.model(text), feeds=[{"x": np.arange(8, dtype=np.float32)}])
@@ -181,16 +191,16 @@ def _probe_empty_tensors() -> bool:
 
 EMPTY_TENSORS = Fix(
     name="empty-tensors",
-    fault="On an empty tensor, a quantized Add or Mul ends the process, and a quantized Softmax fails.",
+    fault="On an empty tensor, a quantized Add or Mul crashes the process, and a quantized Softmax fails.",
     probe=_probe_empty_tensors,
     cure=(SAMPLE_FACTS, WATCH_SHORTCUTS, Step(PLAN, _keep_empty_results_float)),
 )
 
 
 # --- short-windows ---
-# An AveragePool stays float if it counts padding and `ceil_mode` makes its last window overhang.
-#
-# The float kernel divides that window's sum by what it covers. The integer kernel divides by the whole window.
+# An AveragePool stays float if it counts padding and `ceil_mode` makes its last window extend past the input. The float
+# kernel divides that window's sum by the number of elements it covers, but the integer kernel by the whole window's
+# size.
 
 
 def _may_overhang(plan: Plan, node: NodeProto) -> bool:

@@ -1,11 +1,11 @@
-"""No generated name clashes with the user's or with another generated one.
+"""Keep the names that the quantizer generates from clashing with the model's names, or with each other.
 
-Upstream makes a name by adding a suffix, and then finds things by name. So while it works, each of the user's names
-ends in a mark that no name contains. Afterwards the marks come off: the user's names are as they were, and a
-generated name is upstream's unless that is taken.
+Upstream makes a name by adding a suffix, and then finds things by name. So while it runs, each of the model's names
+gets a "mark": an ending that no name contains. Afterwards the marks are removed. The model's names are then as they
+were, and a generated name is the one that upstream chose, unless that is taken.
 
-Other people's code must see the real names. With such code present, only those names are marked that read like one
-which upstream is about to make.
+Subclasses and patches must see the real names. If there are any, only those names are marked that look like one which
+upstream is about to generate.
 """
 
 from __future__ import annotations
@@ -53,7 +53,11 @@ _SUFFIXES = re.compile(
 
 
 def _all_names(plan: Plan) -> tuple[set[str], set[str]]:
-    """The tensors and nodes to mark. Each name that QDQ makes is a tensor's name, an underscore and more."""
+    """Return the names of the tensors and of the nodes to mark.
+
+    The QDQ quantizer generates only names that start with a tensor's name and an underscore, so a model without such
+    names needs no marks.
+    """
     values, nodes = Names.of_values(plan.graph).taken, Names.of_nodes(plan.graph).taken
     if plan.mode is not Mode.QDQ:
         return values, nodes
@@ -62,7 +66,7 @@ def _all_names(plan: Plan) -> tuple[set[str], set[str]]:
 
 
 def _lookalikes(plan: Plan) -> tuple[set[str], set[str]]:
-    """The tensors and nodes whose name is that of a quantized node or of its tensors, with suffixes of upstream's."""
+    """Return the tensor and node names that consist of another name in the model and suffixes that upstream uses."""
     stems = {name for node in plan.wanted for name in (node.name, *node.input, *node.output)} - {""}
 
     def looks_generated(name: str) -> bool:
@@ -73,6 +77,7 @@ def _lookalikes(plan: Plan) -> tuple[set[str], set[str]]:
 
 
 def _unused_marks(graph: GraphProto) -> tuple[str, str]:
+    """Return a mark for tensors and one for nodes, neither of which occurs in any name."""
     everything = "".join(Names.of_values(graph).taken | Names.of_nodes(graph).taken)
     number = next(number for number in count() if f"<{number}|" not in everything)
     return f"<{number}|t>", f"<{number}|n>"
@@ -80,7 +85,7 @@ def _unused_marks(graph: GraphProto) -> tuple[str, str]:
 
 @contextmanager
 def _rekeyed(plan: Plan, mark: Callable[[str], str]) -> Iterator[None]:
-    """For the length of the block, the quantizer's tables have the marked names as their keys."""
+    """Give the quantizer's tables the marked names as their keys until the block ends."""
     quantizer = plan.quantizer
     places = [(quantizer, name) for name in _INPUT_TABLES]  # Each is an object and the name of its attribute.
     places.append((quantizer.tensor_quant_overrides, "overrides"))
@@ -102,7 +107,7 @@ def _rekeyed(plan: Plan, mark: Callable[[str], str]) -> Iterator[None]:
 
 @contextmanager
 def _plain_messages(plan: Plan) -> Iterator[None]:
-    """Take the marks off the names in what upstream logs or raises."""
+    """Remove the marks from the names in upstream's log messages and errors."""
 
     def unmark(record: logging.LogRecord) -> bool:
         if isinstance(record.msg, str) and isinstance(record.args, tuple):
@@ -120,7 +125,7 @@ def _plain_messages(plan: Plan) -> Iterator[None]:
 
 
 def _mapped(value: Any, rename: Callable[[str], str]) -> Any:
-    """`value` with each name in it renamed. Upstream's records are edited in place."""
+    """Return `value` with each name in it renamed. Nodes and upstream's record objects are edited in place."""
     kind: Any = type(value)
     if kind is str:
         return rename(value)
@@ -145,7 +150,10 @@ def _is_record(kind: type) -> bool:
 
 
 def _unmark_values(plan: Plan, given: set[str]) -> dict[str, str]:
-    """`given` has the user's names, as upstream got them. Return the main graph's new names."""
+    """Remove the marks from all tensor names, and return the new name of each tensor in the main graph.
+
+    `given` holds the model's own names, as upstream got them.
+    """
     mentioned = Names.of_values(plan.graph).taken
     theirs = {plan.plain(name) for name in mentioned if name in given}
     names, by_scope = Names(map(plan.plain, mentioned)), []
@@ -171,7 +179,7 @@ def _unmark_nodes(plan: Plan, given: set[str]) -> None:
     names = Names(plan.plain(node.name) for node in walk.nodes(plan.graph))
     for scope in walk.graphs(plan.graph):
         used = set()
-        for node in sorted(scope.node, key=lambda node: node.name not in given):  # The user's names are served first.
+        for node in sorted(scope.node, key=lambda node: node.name not in given):  # The model's own names go first.
             if plain := plan.plain(node.name):
                 node.name = names.fresh(plain) if plain in used else plain
                 log_change(NAME_CLASHES, [walk.describe(node)] if node.name != plain else [])
@@ -179,6 +187,7 @@ def _unmark_nodes(plan: Plan, given: set[str]) -> None:
 
 
 def _with_marks(choose: Callable[[Plan], tuple[set[str], set[str]]], proceed: Any, quantizer: Any) -> Any:
+    """Run `quantize_model` with marks on the names that `choose` returns, and then remove the marks."""
     plan = planner.root_plan(quantizer)
     if plan is None:
         return proceed(quantizer)
@@ -210,7 +219,7 @@ def _with_marks(choose: Callable[[Plan], tuple[set[str], set[str]]], proceed: An
 
 
 def _by_plain_name(proceed: Any, quantizer: Any, node: NodeProto) -> Any:
-    """The user's lists hold the names without marks."""
+    """Show upstream the node's unmarked name, which `nodes_to_quantize` and `nodes_to_exclude` hold."""
     plan, marked = planner.plan_of(quantizer), node.name
     if plan is None or plan.plain(marked) == marked:
         return proceed(quantizer, node)

@@ -24,11 +24,10 @@ from ortquant_fixes.runtime import sessions
 from ortquant_fixes.runtime.release import release_is
 from ortquant_fixes.runtime.server import Settings
 
-# --- explicit_pairs ---
-# Write out the Q/DQ pairs that onnxruntime's optimizer would add, and would fail on.
-#
-# The optimizer carries a tensor's scale across nodes that only move values, such as Reshape, by adding a QuantizeLinear
-# and a DequantizeLinear after them. Such a pair changes no value. The optimizer adds none where the model has one.
+# --- Writing Q/DQ pairs before the optimizer does ---
+# The optimizer propagates a tensor's scale across nodes that only move values, such as Reshape, by adding a
+# QuantizeLinear and a DequantizeLinear after them. Such a pair changes no value, and the optimizer adds none where the
+# model has one. So the next two fixes write the pairs that it would get wrong.
 
 
 _MOVERS = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "MaxPool")
@@ -38,7 +37,7 @@ PairFilter = Callable[[str, int], bool]
 
 
 def _origin(name: str, producers: dict[str, NodeProto]) -> NodeProto | None:
-    """The DequantizeLinear whose values a tensor holds, if they have been moved on the way."""
+    """Return the DequantizeLinear from which a tensor comes through nodes that only move values, or None."""
     is_moved = False
     while name in producers and walk.is_op(node := producers[name], *_MOVERS, *_DROPPED) and node.output[0] == name:
         is_moved, name = is_moved or node.op_type in _MOVERS, node.input[0]
@@ -68,7 +67,7 @@ def _write_pairs_in(scope: GraphProto, scalar_types: dict[str, int], names: Name
 
 
 def _write_pairs(model: ModelProto, is_needed: PairFilter) -> bool:
-    """Return whether any was written."""
+    """Write a Q/DQ pair after each moved tensor for which `is_needed` is true. Return whether any was written."""
     names, scopes = Names.of_values(model.graph), list(walk.graphs(model.graph))
     scalars = {tensor.name: tensor.data_type for tensor in walk.initializers(model.graph) if not tensor.dims}
     changes = [_write_pairs_in(scope, scalars, names, is_needed) for scope in reversed(scopes)]
@@ -76,11 +75,9 @@ def _write_pairs(model: ModelProto, is_needed: PairFilter) -> bool:
 
 
 # --- captured-pairs ---
-# Write out the Q/DQ pair between a node that only moves values, such as Reshape, and a subgraph that reads its result.
-#
-# Otherwise onnxruntime's optimizer adds that pair itself. It takes the subgraph's read for an input of the If or Loop,
-# and writes past the end of that node's inputs. This can crash the process, so it is prevented before any session
-# loads.
+# If a subgraph reads the result of a node such as Reshape, the optimizer adds a Q/DQ pair between them. It takes the
+# subgraph's read for an input of the If or Loop, and writes past the end of that node's inputs. This can crash the
+# process, so the pair is written before any session loads the model.
 
 
 def _write_captured_pairs(plan: Plan) -> None:
@@ -91,7 +88,7 @@ def _write_captured_pairs(plan: Plan) -> None:
 
 
 def _probe_captured_pairs() -> bool:
-    """It reads the result, as loading it would end the process."""
+    """Inspect the quantized graph instead of loading it, which would crash the process."""
     text = """g (float[4, 4] x) => (float[4, 4] y) { h = MatMul(x, w)  t = Transpose(h)
         m = ReduceMax<keepdims = 0>(x)  c = Cast<to = 9>(m)  y = If(c) <
         then_branch = a () => (float[4, 4] u) { u = Neg(t) },
@@ -102,16 +99,15 @@ def _probe_captured_pairs() -> bool:
 
 CAPTURED_PAIRS = Fix(
     name="captured-pairs",
-    fault="Loading a QDQ model whose subgraph reads a reshaped tensor ends the process.",
+    fault="Loading a QDQ model whose subgraph reads a reshaped tensor crashes the process.",
     probe=_probe_captured_pairs,
     cure=(Step(FINISH, _write_captured_pairs),),
 )
 
 
 # --- propagated-pairs ---
-# From opset 21 on, write out the int8 Q/DQ pairs that onnxruntime would add after nodes that only move values.
-#
-# The optimizer marks its own pairs as int8, later turns their zero points into uint8, and fails on the mismatch.
+# From opset 21 on, the optimizer marks the pairs that it adds as int8, later turns their zero points into uint8, and
+# fails on the mismatch. If the model does not load, its int8 pairs are written in advance.
 
 
 def _write_int8_pairs(model: ModelProto) -> bool:
@@ -139,7 +135,8 @@ PROPAGATED_PAIRS = Fix(
 
 
 # --- clipped-inputs ---
-# A Clip on a graph input becomes Max and Min. onnxruntime's optimizer fails to fuse it with a QuantizeLinear.
+# The optimizer fails when it fuses a QuantizeLinear with a Clip that reads a graph input. If the model does not load,
+# such a Clip is rewritten as Max and Min.
 
 
 def _rewrite_clipped_inputs(model: ModelProto) -> bool:
@@ -170,14 +167,13 @@ CLIPPED_INPUTS = Fix(
 
 
 # --- unfusable-scales ---
-# A layer whose weight has scales along an unusual axis is kept from being fused into an integer operator.
-#
-# Those operators take one scale per output channel. The optimizer fuses the layer whatever the axis is, and the result
-# then fails when it runs or, if the weight is square, is wrong.
+# Integer operators take one weight scale per output channel, but the optimizer fuses a layer into them whatever the
+# axis of its scales is. The result then fails when it runs or, if the weight is square, is wrong. So a layer with
+# scales along another axis is kept from being fused.
 
 
 def _is_fused(node: NodeProto, has_quantized_output: bool) -> bool:
-    """Whether the optimizer fuses the node without looking at the axis."""
+    """Return whether the optimizer fuses the node without checking the axis of its scales."""
     if node.op_type == "Conv":
         return has_quantized_output
     return node.op_type == "Gemm" or not has_quantized_output or release_is("<1.32")
@@ -188,7 +184,7 @@ def _is_output_axis(node: NodeProto, axis: int, rank: int) -> bool:
 
 
 def _misread_operand(node: NodeProto, pairs: Pairs) -> int | None:
-    """The position of the operand that a fused kernel would misread."""
+    """Return the position of the input whose scales a fused kernel would misread, or None."""
     if not walk.is_op(node, "Conv", "Gemm", "MatMul") or not all(map(pairs.has_eight_bits, node.input[:2])):
         return None
     if not _is_fused(node, node.output[0] in pairs.quantized):
@@ -233,10 +229,9 @@ UNFUSABLE_SCALES = Fix(
 
 
 # --- unread-pairs ---
-# No node of a quantized model has an output that nothing reads, where that would spoil the results.
-#
-# From a session's second run on, onnxruntime 1.18 can put such an output over a tensor that is still needed.
-# Quantization adds such nodes, and changes which tensors share memory. So the quantized model is run twice to find out.
+# From a session's second run on, onnxruntime 1.18 can write an output that nothing reads over a tensor that is still
+# needed. Quantization adds nodes with such outputs, and changes which tensors share memory. So the quantized model is
+# run twice, and if the results differ, the unread outputs are removed or given a reader.
 
 
 # Tensors grow in proportion to the batch, so only alignment makes the memory plans of small batches differ.
@@ -254,7 +249,10 @@ def _unread_nodes(graph: GraphProto) -> list[NodeProto]:
 
 
 def _foldable_shapes(graph: GraphProto) -> list[tuple[NodeProto, str]]:
-    """Shape nodes with the integers behind their input. Folding such a node leaves its DequantizeLinear unread."""
+    """Return each Shape node that reads a dequantized tensor, with the name of the quantized tensor.
+
+    The optimizer folds such a node into a constant, which leaves its DequantizeLinear unread.
+    """
     integers = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "DequantizeLinear"}
     is_static = all(dim.dim_value for value in graph.input for dim in value.type.tensor_type.shape.dim)
     shapes = (node for node in graph.node if is_static and walk.is_op(node, "Shape"))
@@ -266,8 +264,8 @@ def _remove_unread_outputs(graph: GraphProto) -> None:
         node.input[0] = integers
     while unread := {name for node in _unread_nodes(graph) for name in node.output if name}:
         remove_where(graph.node, lambda node: not unread.isdisjoint(node.output))
-    # What is left are the other outputs of nodes that are needed. Each gets a reader. The last one's own output is
-    # unread in turn, but it is an int16 scalar, and a tensor only ever takes over the memory of one of its own size.
+    # The remaining unread outputs belong to nodes that are needed, so each gets a Size and a Cast as readers. The
+    # Cast's output is unread in turn, but it is an int16 scalar, and a tensor only reuses memory of its own size.
     names = Names.of_values(graph)
     for name in _unread_outputs(graph):
         size, end = names.fresh(f"{name}_size"), names.fresh(f"{name}_unread")
@@ -276,14 +274,14 @@ def _remove_unread_outputs(graph: GraphProto) -> None:
 
 
 def _has_one_memory_plan(graph: GraphProto) -> bool:
-    """Whether a few runs can stand for all: there is no control flow, and only the batch size is open."""
+    """Return whether a few runs cover all memory layouts: there are no subgraphs, and only the batch is dynamic."""
     has_subgraphs = any(walk.subgraphs(node) for node in graph.node)
     sizes = [dim.dim_value for value in graph.input for dim in value.type.tensor_type.shape.dim[1:]]
     return not has_subgraphs and all(sizes)
 
 
 def _repeats_its_results(model: ModelProto, source: bytes | Path) -> bool:
-    """Whether a second run gives what the first one gave. `source` is the model's file or its bytes."""
+    """Return whether a second run gives the same outputs as the first. `source` is the model's file or its bytes."""
     for level in (sessions.NONE, sessions.ALL):
         session = sessions.Session(source, Settings(level, threads=0))
         for size in _BATCH_SIZES:
@@ -295,7 +293,7 @@ def _repeats_its_results(model: ModelProto, source: bytes | Path) -> bool:
 
 
 def _second_run_differs(plan: Plan) -> bool | None:
-    """Whether a second run gives other results than the first. None if that cannot be found out."""
+    """Return whether the quantized model's second run differs from its first, or None if that cannot be tested."""
     job = RUNNING_JOB.get()
     may_never_end = any(node.op_type == "Loop" for node in walk.nodes(plan.graph))
     if job is None or not result_is_final() or may_never_end:
@@ -306,7 +304,7 @@ def _second_run_differs(plan: Plan) -> bool | None:
         seams.upstream("quantization.onnx_model").ONNXModel(model).topological_sort()
         if not _repeats_its_results(model, job.weights.stage(model)):
             return True
-    except Exception:  # Not every model runs on made-up inputs.
+    except Exception:  # Not every model runs on synthetic inputs.
         return None
     return False if _has_one_memory_plan(plan.graph) else None
 
@@ -315,7 +313,8 @@ def _remove_unread_outputs_if_harmful(plan: Plan) -> None:
     if not (_unread_outputs(plan.graph) or _foldable_shapes(plan.graph)):
         return
     differs = _second_run_differs(plan)
-    # If it is unknown, a whole node that nothing reads decides. Many a sound model has a single unread output.
+    # If the test gave no answer, edit only a model with a whole node that nothing reads. Many correct models have a
+    # node with one unread output.
     if differs or (differs is None and _unread_nodes(plan.graph)):
         _remove_unread_outputs(plan.graph)
 
@@ -330,7 +329,7 @@ def _probe_unread_pairs() -> bool:
 
 UNREAD_PAIRS = Fix(
     name="unread-pairs",
-    fault="Quantizing an output that nothing reads makes the model give noise from its second run on.",
+    fault="A quantized model with a tensor that nothing reads can output noise from its second run on.",
     releases=">=1.18,<1.19",
     probe=_probe_unread_pairs,
     cure=(Step(FINISH, _remove_unread_outputs_if_harmful),),

@@ -23,9 +23,8 @@ from ortquant_fixes.patching.runner import log_change
 from ortquant_fixes.patching.selection import current
 
 # --- unscalable-ranges ---
-# A node stays float if one of its tensors has no range that a scale could be made from.
-#
-# The range is missing, or holds values that are infinite, NaN or near the type's limit, as an attention mask does.
+# A node stays float if no scale can be computed for one of its tensors. Either the tensor has no calibrated range, or
+# it holds values that are infinite, NaN or near the limit of its type, as an attention mask does.
 
 
 _NOT_FINITE = "a tensor is infinite, NaN or near its type's limit, as a mask is"
@@ -75,7 +74,7 @@ def _keep_unscalable_float(plan: Plan) -> None:
 
 
 def _veto_uncalibrated(plan: Plan, quantizer: Any, node: NodeProto) -> str | None:
-    """Only now, as a caller may supply scales after the constructor."""
+    """Return why a node without ranges must stay float. This runs late, as a caller may add scales after `__init__`."""
     missing = plan.state[_UNCALIBRATED].get(plan.key(node))
     if not missing or current().foreign_in(_SCALE_LOOKUPS):
         return None
@@ -91,7 +90,7 @@ def _probe_unscalable_ranges() -> bool:
 
 UNSCALABLE_RANGES = Fix(
     name="unscalable-ranges",
-    fault="A mask near the type's limit gives an infinite or absurd scale, and the model gives noise.",
+    fault="A mask value near the float limit gives an infinite or huge scale, and the model outputs noise.",
     probe=_probe_unscalable_ranges,
     cure=(
         Step(PLAN, _keep_unscalable_float),
@@ -101,9 +100,10 @@ UNSCALABLE_RANGES = Fix(
 
 
 # --- unequal-concat ---
-# An output that joins very unequal ranges stays float. With one scale for all of it, the small part would be lost.
+# A graph output that concatenates very different ranges stays float, because one scale would round the small part to
+# almost nothing.
 #
-# That is why a quantized YOLO model detects nothing: its scores, from 0 to 1, are joined with boxes in pixels.
+# That is why a quantized YOLO model detects nothing: its scores, from 0 to 1, are concatenated with boxes in pixels.
 
 
 _FEWEST_LEVELS = 4  # With fewer, the error is about as large as the part's own spread.
@@ -111,11 +111,12 @@ _HEAD = dataflow.AllBut({*HEAVY, "Shape"})
 
 
 def _loses_a_part(plan: Plan, node: NodeProto, steps: int, constants: set[str]) -> bool:
+    """Return whether the Concat's output scale leaves one input only a few levels, while another input gets many."""
     ranges = [extremes for name in node.input if name not in constants and (extremes := plan.extremes(name))]
     if (joined := plan.extremes(node.output[0])) is None or len(ranges) < 2:
         return False
     step, widths = (max(joined[1], 0) - min(joined[0], 0)) / steps, [high - low for low, high in ranges]
-    # Where all parts have few levels the type is narrow, and the Concat is not to blame.
+    # If all inputs get few levels, the cause is a narrow integer type and not the Concat.
     return max(widths) > 8 * _FEWEST_LEVELS * step and any(0 < width < _FEWEST_LEVELS * step for width in widths)
 
 
@@ -142,7 +143,7 @@ def _probe_unequal_concat() -> bool:
 
 UNEQUAL_CONCAT = Fix(
     name="unequal-concat",
-    fault="A Concat of very unequal ranges, such as boxes and scores, loses the small one.",
+    fault="A Concat of very different ranges, such as boxes and scores, rounds the smaller values to 0.",
     probe=_probe_unequal_concat,
     cure=(Step(PLAN, _keep_unequal_concats_float),),
     report="microsoft/onnxruntime#14233",
@@ -150,10 +151,8 @@ UNEQUAL_CONCAT = Fix(
 
 
 # --- borrowed-scales ---
-# A tensor that should share another's scale stays float if that other tensor never gets a scale.
-#
-# The output of a Transpose, for example, shares the scale of its input. Upstream waits for that scale in an endless
-# loop.
+# Some tensors share the scale of another, as the output of a Transpose shares that of its input. If the other tensor
+# never gets a scale, upstream waits for it in an endless loop. Such a tensor stays float here.
 
 
 def _drop_tensors_without_scale(proceed: Any, quantizer: Any) -> None:
@@ -176,14 +175,15 @@ def _probe_borrowed_scales() -> bool:
 
 BORROWED_SCALES = Fix(
     name="borrowed-scales",
-    fault="The QDQ quantizer loops forever over a tensor that is to share a scale which it never makes.",
+    fault="The QDQ quantizer loops forever if a tensor is to share the scale of another that never gets one.",
     probe=_probe_borrowed_scales,
     cure=(Patch(seams.qdq("_quantize_sharing_param_tensors"), _drop_tensors_without_scale),),
 )
 
 
 # --- converted-outputs ---
-# A `convert` override works on a tensor that no quantized node reads, such as an output.
+# Upstream looks up the readers of a tensor that has a `convert` override, and fails if no quantized node reads it, as
+# with a graph output. Such a tensor gets an empty list of readers.
 
 
 def _allow_no_readers(proceed: Any, quantizer: Any, tensor_name: str, *args: Any, **kwargs: Any) -> Any:

@@ -14,14 +14,14 @@ from ortquant_fixes.graph import dataflow, layers, walk
 from ortquant_fixes.patching.fix import Fix, Step
 
 # --- large-angles ---
-# The angles before a Sin or Cos stay float where rounding would move them by a good part of a turn.
+# The angles before a Sin or Cos stay float where rounding would move them by a sizeable part of a period.
 #
-# A time step of up to 1,000 is rounded in steps of 4, so its sine is noise. Small angles, as in most sine activations,
-# are quantized as usual.
+# A diffusion model's time step of up to 1,000 is rounded in steps of 4, so its sine is noise. Small angles, as in most
+# sine activations, are quantized as usual.
 
 
 _LAYERS = ("Conv", "Gemm", "MatMul")
-# A layer with so few inputs multiplies coordinates or a time by frequencies, and nothing bounds those.
+# A layer with at most this many inputs multiplies coordinates or a time by frequencies, and those are unbounded.
 _MOST_COORDINATES = 4
 _LARGEST_STEP = 0.25  # In radians. Rounding in such steps leaves a sine an SQNR of 23 dB.
 _LARGEST_GAIN = 16  # Without samples: a layer's inputs of about 1, rounded to 8 bits, then give an error of 0.1.
@@ -56,7 +56,7 @@ def _has_frequencies(plan: Plan, node: NodeProto) -> bool:
 
 
 def _is_too_coarse(plan: Plan, node: NodeProto, gain: float) -> bool:
-    """`gain` is the error of the angle for an error of 1 in the node's result."""
+    """Return whether quantizing a node gives too large an error in the angle, which is `gain` times its own error."""
     if node.op_type == "Gather" and (table := plan.constant(node.input[0])) is not None:
         return 2 * gain * float(np.abs(table).max(initial=0)) / 255 > _LARGEST_STEP
     if plan.mode is Mode.DYNAMIC:
@@ -102,11 +102,11 @@ LARGE_ANGLES = Fix(
 
 
 # --- log-spectra ---
-# In dynamic quantization, the layers that compute a spectrogram stay float if it is then compressed, as by a Log.
+# In dynamic quantization, the layers that compute a spectrogram stay float if a Log or a small power follows.
 #
-# Eight bits leave nothing of the quiet bands, and the compression makes those count as much as the loud ones. The
-# layers are the Fourier transform, which comes before a squaring, and the bank of filters, whose weights are not
-# negative.
+# Eight bits round the quiet frequency bands to noise, and the Log makes those count as much as the loud ones. The
+# layers in question are the Fourier transform, which comes before a squaring, and the filter bank, whose weights are
+# not negative.
 
 
 _LINEAR = dataflow.MOVERS | {
@@ -140,7 +140,7 @@ def _takes_magnitude(plan: Plan, node: NodeProto) -> bool:
 
 
 def _is_filter_bank(plan: Plan, node: NodeProto) -> bool:
-    """A weight that nodes compute is taken for one, as no trained layer has such a weight."""
+    """Return whether a layer's weight has no negative values, or is computed by nodes, which a trained one is not."""
     stored = (plan.constant(name) for name in node.input[:2])
     return all(values is None or values.min(initial=0) >= 0 for values in stored)
 

@@ -20,10 +20,11 @@ from ortquant_fixes.graph.types import FLOAT_TYPES, dims_of
 from ortquant_fixes.patching.fix import Fix, Patch, Step
 
 # --- masked-scores ---
-# Scores stay float from where a mask is applied to the Softmax that reads them.
+# Attention scores stay float from the node that applies a mask up to the Softmax that reads them.
 #
-# A mask of -10000 makes each step of their range larger than all real scores. If no sample is padded, the range lacks
-# the mask instead, which is then cut off. So masks are found by their constants too, and not by the samples alone.
+# A mask value of -10000 makes one quantization step larger than all real scores. If no calibration sample is padded,
+# the range lacks the mask value instead, and the mask is then clipped away. So masks are found from the model's
+# constants as well as from the samples.
 
 
 _LEAST_MASK = 1000
@@ -43,7 +44,7 @@ _MASK_OPERATORS = dataflow.MOVERS | {
 
 
 def _masks(plan: Plan, candidates: set[str], least: float) -> set[str]:
-    """The constants and the inputs among the candidates that have a value as large as a mask's."""
+    """Return the constants and graph inputs among the candidates that hold a value of at least `least` in magnitude."""
     found = set()
     for name in filter(plan.is_float, candidates):
         if (values := plan.constant(name)) is not None and np.abs(values).max(initial=0) >= least:
@@ -68,7 +69,7 @@ def _keep_masked_scores_float(plan: Plan) -> None:
         masked = dataflow.downstream(plan.all_nodes, {*applied, *divided}, _MASK_OPERATORS) & before
         # Without padding in the samples, what the mask is computed from may have been all zeros too.
         masked |= {name for name in before if masks and plan.extremes(name) == (0, 0)}
-        keep_tensors_float(plan, masked, "a mask would leave the scores no levels")
+        keep_tensors_float(plan, masked, "an attention mask would make all other scores round to one value")
 
 
 def _probe_masked_scores() -> bool:
@@ -86,22 +87,26 @@ MASKED_SCORES = Fix(
 
 
 # --- small-probabilities ---
-# Probabilities stay float where rounding would turn the small ones into 0, and those matter.
+# Probabilities stay float where quantization would round the small ones to 0 and that matters.
 #
-# A Softmax gets steps of 1/255 whatever its values are. Over thousands of classes that loses nearly all of them, and a
-# Log makes a 0 infinite.
+# Upstream gives a Softmax's output steps of 1/255 whatever its values are. Over thousands of classes nearly all
+# probabilities then round to 0, and a Log after it turns each 0 into minus infinity.
 
 
 _BEFORE_A_LOG = dataflow.MOVERS | {"Add", "Clip", "Max"}  # As in log(p + 1e-9).
-_LEAST_SIGNAL_TO_NOISE = 4  # A signal less than this many times its error is of no use.
+_LEAST_SIGNAL_TO_NOISE = 4  # A signal less than this many times its error is useless.
 
 
 def _is_lost_in_noise(plan: Plan, node: NodeProto, step: float) -> bool:
-    """Whether the mean probability is under a step, and a row's errors together come near the largest that was seen."""
+    """Return whether rounding would destroy a Softmax's output.
+
+    That is so if the mean probability is less than one step, and the rounding errors of a row together come near the
+    largest probability in the samples.
+    """
     if (extremes := plan.extremes(node.output[0])) is None or extremes[1] <= 0:
         return False
     known = [size for size in plan.softmax_dims(node) or () if isinstance(size, int)]
-    length = max(math.prod(known), 1 / extremes[1])  # Where it is open, it is at least that.
+    length = max(math.prod(known), 1 / extremes[1])  # A dynamic axis has at least that length.
     return length * step > 1 and extremes[1] < _LEAST_SIGNAL_TO_NOISE * step * math.sqrt(length / 12)
 
 
@@ -127,7 +132,7 @@ def _keep_small_probabilities_float(plan: Plan) -> None:
     at_risk = (
         name for name in dataflow.upstream(plan.all_nodes, logged, _BEFORE_A_LOG) if _rounds_to_zero(plan, name, steps)
     )
-    keep_tensors_float(plan, at_risk, "a Log would get 0")
+    keep_tensors_float(plan, at_risk, "a Log would get values that are rounded to 0")
 
 
 def _probe_small_probabilities() -> bool:
@@ -144,11 +149,12 @@ SMALL_PROBABILITIES = Fix(
 
 
 # --- one-class-softmax ---
-# A Softmax stays float if its axis can have the length 1. It then gives 1, and the integer kernel gives 0.
+# Over an axis of length 1 a Softmax gives 1, but the integer kernel gives 0. So a Softmax stays float if its axis can
+# have that length.
 
 
 def _may_have_one_class(plan: Plan, node: NodeProto) -> bool:
-    """A size that shape inference could not work out is not open for that. There, the samples decide."""
+    """Return whether the Softmax's axis can have length 1. If shape inference found no size, the samples decide."""
     dims = plan.softmax_dims(node) or [None]
     if any(isinstance(size, int) and size != 1 for size in dims):
         return False
@@ -177,7 +183,7 @@ ONE_CLASS_SOFTMAX = Fix(
 
 
 # --- sure-softmax ---
-# A Softmax that can be sure of a class stays float with int8. The kernel turns a probability of 1 into 0.
+# The int8 kernel turns a probability of 1 into 0, so a Softmax whose output comes close to 1 stays float.
 
 
 _CONFIDENT = 0.9  # Where the samples reach this, other inputs will come closer to 1.
@@ -187,7 +193,7 @@ def _keep_confident_softmax_float(plan: Plan) -> None:
     if plan.mode is Mode.OPERATORS and plan.request.activation_type == TensorProto.INT8:
         softmaxes = (node for node in plan.wanted if walk.is_op(node, "Softmax"))
         sure = [node for node in softmaxes if (plan.extremes(node.output[0]) or (0, 0))[1] > _CONFIDENT]
-        plan.avoid_kernel(sure, "the int8 Softmax gives 0 for a sure class")
+        plan.avoid_kernel(sure, "the int8 Softmax turns a probability of 1 into 0")
 
 
 def _probe_sure_softmax() -> bool:
@@ -200,7 +206,7 @@ def _probe_sure_softmax() -> bool:
 
 SURE_SOFTMAX = Fix(
     name="sure-softmax",
-    fault="In the QOperator format, an int8 Softmax gives a sure class the probability 0.",
+    fault="In the QOperator format, an int8 Softmax turns a probability of 1 into 0.",
     releases=">=1.18,<1.29",
     probe=_probe_sure_softmax,
     cure=(Step(PLAN, _keep_confident_softmax_float),),
@@ -208,7 +214,8 @@ SURE_SOFTMAX = Fix(
 
 
 # --- softmax-axis ---
-# Before opset 13 a Softmax without `axis` means axis 1. QLinearSoftmax takes that for the last one.
+# Before opset 13 the default `axis` of a Softmax is 1, but that of QLinearSoftmax is the last axis. So the attribute is
+# set explicitly.
 
 
 def _set_default_axis(plan: Plan) -> None:
@@ -235,9 +242,8 @@ SOFTMAX_AXIS = Fix(
 
 
 # --- skipped-softmax ---
-# A Softmax that is not to be quantized does not stop the job.
-#
-# Upstream sets the range of every Softmax to 0 to 1, and before 1.20 it raises if calibration has left one out.
+# Upstream sets the range of every Softmax to [0, 1], and before 1.20 it raises if one of them was not calibrated. So
+# each of those gets a placeholder range while upstream does that.
 
 
 def _with_placeholder_ranges(proceed: Any, quantizer: Any) -> None:

@@ -25,14 +25,15 @@ from ortquant_fixes.graph.qdq import HEAVY
 from ortquant_fixes.patching.fix import Fix, Step
 
 # --- zero-inputs ---
-# An input that was zero in every sample stays float, with all that is computed from it alone.
+# An input that was zero in every sample stays float, and so does everything that is computed from it alone.
 #
-# That is usually a state, of which the samples hold only the first. Their ranges say nothing of the later ones.
+# Such an input is usually a recurrent state, and the samples hold only its initial value. Their ranges say nothing
+# about later values.
 
 
 def _keep_zero_inputs_float(plan: Plan) -> None:
     zeros = {value.name for value in plan.graph.input if plan.extremes(value.name) == (0, 0)}
-    # A moved input has no range of its own, unless its operator is quantized.
+    # An input that only goes into a node such as Transpose has no range itself, so the moved tensors are checked too.
     moved = dataflow.downstream(
         plan.all_nodes, walk.given_names(plan.graph) - plan.initializers.keys(), dataflow.MOVERS
     )
@@ -51,21 +52,22 @@ def _probe_zero_inputs() -> bool:
 
 ZERO_INPUTS = Fix(
     name="zero-inputs",
-    fault="A state that was zero in every sample gets a range that cuts off all later ones.",
+    fault="A recurrent state that was zero in every sample gets a range that clips all its later values.",
     probe=_probe_zero_inputs,
     cure=(Step(PLAN, _keep_zero_inputs_float),),
 )
 
 
 # --- slow-states ---
-# A state that changes in small steps stays float on its way from the input to the output that is fed back.
+# A recurrent state that changes in small increments stays float, from its input to the output that is fed back.
 #
-# A step of less than half a level is rounded away in every run, so a sum or a moving average never moves. One run alone
-# looks right. Layers that read the state get a rounded copy of it, and are quantized as usual.
+# An increment of less than half a quantization step is rounded away in every run, so a sum or a moving average never
+# changes, although each single run looks right. Layers that read the state get a rounded copy of it, and are quantized
+# as usual.
 
 
 _CARRYING = dataflow.ARITHMETIC | {"Where", "Relu", "Gather"}
-# Where the largest step has fewer levels than this, a usual one has only a few, and much of it is lost.
+# If the largest increment spans fewer levels than this, a typical one spans only a few, and much of it is lost.
 _FEWEST_LEVELS = 16
 
 
@@ -86,7 +88,7 @@ def _adds_small_step(plan: Plan, node: NodeProto, steps: int) -> bool:
 
 
 def _states(plan: Plan) -> dict[str, list[str]]:
-    """Return each output that is fed back, with the inputs that may take it."""
+    """Return each output that is fed back as a state, with the inputs that it may be fed into."""
     known = set(state_outputs(plan.graph)) if len(plan.graph.input) > 1 else set()
     inputs = [value.name for value in plan.graph.input if plan.is_float(value.name)]
     inputs, found = [name for name in inputs if name not in plan.initializers], {}
@@ -126,24 +128,22 @@ def _probe_slow_states() -> bool:
 
 SLOW_STATES = Fix(
     name="slow-states",
-    fault="A state that is fed back, and moves by less than one level in a run, never moves.",
+    fault="A recurrent state that changes by less than one quantization step per run never changes.",
     probe=_probe_slow_states,
     cure=(Step(PLAN, _keep_slow_states_exact), READ_UNROUNDED),
 )
 
 
 # --- unvaried-settings ---
-# A setting that no sample varied stays float, with the arithmetic that applies it.
-#
-# Such an input is a pace, a temperature or a gain. Calibrated ranges hold only its one value and the results for that
-# value, so any larger one would be cut off.
+# An input such as a speed, a temperature or a gain stays float if it had the same value in every sample, and so does
+# the arithmetic that applies it. The calibrated ranges cover only that one value, so any larger one would be clipped.
 
 
 _APPLYING = dataflow.ARITHMETIC | {"Exp", "Log", "Sqrt", "Pow", "Where", "ReduceSum", "CumSum"}
 
 
 def _is_setting(plan: Plan, name: str) -> bool:
-    """Return whether the model declares an input as a few numbers, perhaps for each member of a batch."""
+    """Return whether an input's declared shape holds only a few numbers, apart from a batch axis."""
     if (dims := plan.dims(name)) is None:
         return False
     sizes = [size for size in dims if isinstance(size, int)]
@@ -152,13 +152,13 @@ def _is_setting(plan: Plan, name: str) -> bool:
 
 
 def _multiplies_by_zero(plan: Plan, node: NodeProto) -> bool:
-    """Models do that to keep an input that they no longer need."""
+    """Return whether a node multiplies by a constant zero, which models do to keep an input that they do not use."""
     factors = map(plan.constant, node.input if node.op_type == "Mul" else ())
     return any(values is not None and not values.any() for values in factors)
 
 
 def _scaled_by(plan: Plan, setting: str) -> set[str]:
-    """Return the tensors whose size follows the setting. An index or a shape passes nothing on."""
+    """Return the float tensors whose magnitude depends on the setting. Use as an index or a shape does not count."""
     found = {setting}
     for node in plan.all_nodes:
         is_moved = node.op_type in dataflow.MOVERS or node.op_type in ("Gather", "ReduceSum", "CumSum")
@@ -174,11 +174,11 @@ def _keep_settings_exact(plan: Plan) -> None:
     for name in settings:
         applied = _scaled_by(plan, name)
         readers = [node for node in plan.all_nodes if not applied.isdisjoint(node.input)]
-        reason = f"no sample varied the input {name!r}, so other values would be cut off"
+        reason = f"no sample varied the input {name!r}, so other values would be clipped"
         keep_exact(plan, (node for node in readers if node.op_type not in HEAVY), reason)
         if any(node.op_type in HEAVY and not applied.isdisjoint(node.input) for node in plan.wanted):
             plan.note(
-                "Add samples with other values of these inputs, or quantized layers cut larger ones off", repr(name)
+                "Add samples with other values of these inputs, or quantized layers will clip larger ones", repr(name)
             )
 
 
@@ -191,7 +191,8 @@ def _probe_unvaried_settings() -> bool:
 
 UNVARIED_SETTINGS = Fix(
     name="unvaried-settings",
-    fault="A setting that was the same in every sample, such as a pace or a gain, cannot be set higher afterwards.",
+    fault="An input that was the same in every sample, such as a speed or a gain, is clipped if it is later set "
+    "higher.",
     probe=_probe_unvaried_settings,
     cure=(SAMPLE_FACTS, Step(PLAN, _keep_settings_exact), READ_UNROUNDED),
 )

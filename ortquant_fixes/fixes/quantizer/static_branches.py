@@ -1,10 +1,11 @@
-"""With `EnableSubgraph`, static quantization calibrates and quantizes inside If branches.
+"""Calibrate and statically quantize the nodes inside If branches when `EnableSubgraph` is on.
 
-The calibrator gets a model in which the branches' tensors are visible in the main graph. The quantizer gets one in
-which the branches' nodes are. Neither needs to know of subgraphs. The bodies of Loop and Scan stay float.
+The calibrator gets a model in which the branches' tensors are visible in the main graph. The quantizer gets a flat
+graph, in which the branches' nodes are part of the main graph. So neither needs to know about subgraphs. The bodies of
+Loop and Scan stay float.
 
-This happens only in `quantize_static` itself, as a client's own calibrator has no ranges for the branches. Other
-people's code must not get hold of the flat graph, which cannot run.
+This happens only inside `quantize_static`, because a calibrator that the caller ran has no ranges for the branches. The
+flat graph cannot run, so the fix is off if a subclass or a patch could see it.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ _FLAT_GRAPH = StateKey[FlatGraph]()
 
 
 def _float_tensors(graph: GraphProto) -> dict[str, int]:
-    """The computed float tensors of a graph and its branches, with their element types."""
+    """Return the element type of each computed float tensor in a graph and its If branches."""
     scopes = [graph, *walk.branches(graph)]
     constants = {tensor.name for scope in scopes for tensor in scope.initializer}
     types = {
@@ -42,7 +43,7 @@ def _float_tensors(graph: GraphProto) -> dict[str, int]:
 
 
 def _has_branch_work(model: ModelProto, request: Request) -> bool:
-    """Whether the request asks for static quantization of a node that lies in an If branch."""
+    """Return whether the request asks for static quantization of a node that lies in an If branch."""
     if not request.enters_subgraphs or request.mode not in (Mode.QDQ, Mode.OPERATORS):
         return False
     nodes = [node for branch in walk.branches(model.graph) for node in branch.node if request.wants(node)]
@@ -77,7 +78,7 @@ def _select_branch_tensors(proceed: Any, calibrator: Any, *args: Any, **kwargs: 
 
 
 def _was_reached(plan: Plan, branch: GraphProto) -> bool:
-    """A tensor that was always empty has the range 0 to 0, or none."""
+    """Return whether any sample took this branch. Otherwise its tensors have the range [0, 0], or none."""
     ranges = (
         plan.ranges[name].range_value for node in walk.nodes(branch) for name in node.output if name in plan.ranges
     )
@@ -117,7 +118,10 @@ def _restore_branches(plan: Plan) -> None:
 
 
 def _hoist_weights(model: ModelProto) -> bool:
-    """Some releases fail to inline a branch that holds a weight, which they do when its condition is constant."""
+    """Move the weights of If branches to the main graph, and return whether any was moved.
+
+    The optimizer inlines a branch whose condition is constant, and some releases then fail if it holds a weight.
+    """
     nodes = list(walk.nodes(model.graph)) if release_is(">=1.24,<1.28") else []
     fixed = dataflow.constants(nodes, (tensor.name for tensor in walk.initializers(model.graph)), ("Shape", "Size"))
     is_inlined = any(walk.is_op(node, "If") and node.input[0] in fixed for node in nodes)
@@ -135,7 +139,7 @@ def _probe() -> bool:
 
 STATIC_BRANCHES = Fix(
     name="static-branches",
-    fault="With `EnableSubgraph`, static quantization skips the nodes in If branches in silence.",
+    fault="Even with `EnableSubgraph`, static quantization skips the nodes in If branches without a warning.",
     probe=_probe,
     cure=(
         Step(REWRITE, _separate_names),

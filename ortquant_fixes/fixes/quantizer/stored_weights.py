@@ -24,7 +24,7 @@ from ortquant_fixes.patching.fix import Fix, Step
 from ortquant_fixes.runtime.release import release_is
 
 # --- sparse-weights ---
-# A sparse initializer is made dense, as the quantizer looks for weights only among the dense ones.
+# The quantizer looks for weights only among the dense initializers, so sparse ones are made dense.
 
 
 def _densify(model: ModelProto, _request: Request) -> bool:
@@ -50,9 +50,8 @@ SPARSE_WEIGHTS = Fix(
 
 
 # --- constant-weights ---
-# A weight or bias that comes from a node is turned into an initializer, so that it is quantized as a weight.
-#
-# The node is a Constant, or an Identity or a Cast of a constant. Upstream knows only initializers as weights.
+# Upstream recognizes only initializers as weights. So a weight or bias that comes from a Constant node, or from an
+# Identity or a Cast of a constant, is turned into an initializer.
 
 
 _DENSE = ("Conv", "ConvTranspose", "Gemm", "MatMul")
@@ -65,13 +64,13 @@ def _narrows_to_four_bits(request: Request) -> bool:
 
 
 def _weight_slots(node: NodeProto, request: Request) -> tuple[int, ...]:
-    """The inputs at which upstream crashes, or skips what was asked, unless it finds an initializer."""
+    """Return the positions of the inputs that must be initializers, or upstream would crash or ignore the options."""
     if request.mode is Mode.DYNAMIC:
         return _DYNAMIC_SLOTS.get(node.op_type, ())
     if request.mode is Mode.CALIBRATION or node.op_type not in _DENSE:
         return ()
-    # Otherwise upstream quantizes the weight as an activation, which is sound and the same precision.
-    # Four bits would cost much accuracy that the user has without us, so that gets a warning instead.
+    # Upstream quantizes a weight from a node as an activation, which is right if both have the same options. Going down
+    # to 4 bits would cost accuracy that the user has without this package, so that only gets a warning.
     weight = (1,) if request.weights_differ and not _narrows_to_four_bits(request) else ()
     return (*weight, 2) if request.mode is Mode.OPERATORS else weight
 
@@ -79,7 +78,7 @@ def _weight_slots(node: NodeProto, request: Request) -> tuple[int, ...]:
 def _constant_weight(
     name: str, producers: dict[str, NodeProto], initializers: dict[str, TensorProto]
 ) -> TensorProto | None:
-    """Follow Identity and float Cast nodes back to a constant."""
+    """Return the float constant that reaches a tensor through Identity and Cast nodes, with the Casts applied."""
     casts = []
     while name in producers and walk.is_op(node := producers[name], "Identity", "Cast"):
         if node.op_type == "Cast":
@@ -132,13 +131,13 @@ def _turn_into_initializers(model: ModelProto, request: Request) -> bool:
 
 
 def _report_computed_weights(plan: Plan) -> None:
-    """Tell the user about the weights that nodes still give."""
+    """Warn about the weights that nodes still compute, which the quantizer does not treat as weights."""
     option = "weight_type" if _narrows_to_four_bits(plan.request) else "reduce_range"
     if plan.mode is not Mode.DYNAMIC and (option == "weight_type" or plan.request.reduce_range):
         given = [n.input[1] for n in plan.wanted if n.op_type in _DENSE and n.input[1] not in plan.initializers]
         constants = constant_names(plan.graph) if given else set()
         for name in filter(constants.__contains__, given):
-            plan.note(f"{option} misses weights that nodes give (make them initializers)", repr(name))
+            plan.note(f"{option} does not apply to weights that nodes compute (make them initializers)", repr(name))
     if plan.mode is Mode.DYNAMIC and plan.quantizer.q_matmul_const_b_only:
         computed = constant_names(plan.graph) - plan.initializers.keys()
         restored = (node.output[0] for node in plan.all_nodes if node.op_type == "DequantizeLinear")
@@ -158,7 +157,8 @@ def _probe_constant_weights() -> bool:
 
 CONSTANT_WEIGHTS = Fix(
     name="constant-weights",
-    fault="A weight or bias from a Constant, Identity or Cast node is skipped in silence, or crashes the quantizer.",
+    fault="A weight or bias from a Constant, Identity or Cast node is left in float without a warning, or crashes the "
+    "quantizer.",
     probe=_probe_constant_weights,
     cure=(
         Step(REWRITE, _turn_into_initializers),
@@ -168,14 +168,12 @@ CONSTANT_WEIGHTS = Fix(
 
 
 # --- tied-weights ---
-# A weight that nodes need in different quantized forms gets a copy for each form.
-#
-# Upstream quantizes an initializer once, for its first reader. That is wrong when, for example, one Gemm wants a scale
-# per row of it and another a scale per column.
+# Upstream quantizes an initializer once, for the first node that reads it. That is wrong if, for example, one Gemm
+# needs a scale per row of it and another a scale per column. Such a weight gets a copy for each quantized form.
 
 
 def _can_share_form(plan: Plan, first: Use, later: Use) -> bool:
-    """Whether the form made for one use is right for another."""
+    """Return whether the quantized weight that is made for the `first` use is also right for a `later` one."""
     made, needed = first.role, later.role
     if Form.PRIVATE in (made.form, needed.form):
         return first.position == later.position and not plan.request.per_channel  # An LSTM's two weights.
@@ -187,14 +185,14 @@ def _can_share_form(plan: Plan, first: Use, later: Use) -> bool:
 
 
 def _can_dequantize_for_readers(plan: Plan, first: Use) -> bool:
-    """Whether the first quantized form can be dequantized for the nodes that read the weight as floats."""
+    """Return whether the first quantized form can be dequantized for the nodes that read the weight as float."""
     if first.role.form is Form.CHANNELS and plan.mode is not Mode.QDQ:
         return plan.opset >= 13 and release_is(">=1.27")  # Earlier releases leave out the axis.
     return first.role.form is not Form.PRIVATE
 
 
 def _groups_to_copy(plan: Plan, uses: Uses) -> list[list[Use]]:
-    """The uses that need a copy of the weight, in groups that can share one."""
+    """Return the uses that need a copy of the weight, in groups that can share one."""
     as_weight = [use for use in uses.quantized if use.role.form is not Form.BIAS]
     if not as_weight:
         return []
@@ -228,7 +226,8 @@ def _probe_tied_weights() -> bool:
 
 TIED_WEIGHTS = Fix(
     name="tied-weights",
-    fault="A weight with several roles or channel axes is quantized for one of them, and is wrong in the others.",
+    fault="A shared weight is quantized for its first reader only, and is wrong for readers that need another axis or "
+    "type.",
     probe=_probe_tied_weights,
     cure=(Step(PLAN, _copy_weights),),
 )

@@ -23,11 +23,11 @@ from ortquant_fixes.patching.fix import Fix, Patch, Step
 from ortquant_fixes.patching.runner import log_change
 
 # --- skipped-subgraphs ---
-# Where most weights are used in subgraphs, those are quantized too, unless the caller passes `EnableSubgraph`.
+# If subgraphs use more than half of the weights, `EnableSubgraph` is turned on, unless the caller has set it.
 
 
 def _enable_subgraphs_if_needed(model: ModelProto, request: Request) -> bool:
-    # A client's own calibrator has no ranges for subgraphs, and no calibrator has any for a loop.
+    # A calibrator that the caller ran has no ranges for subgraphs, and no calibrator has any for a loop's body.
     is_dynamic = request.mode is Mode.DYNAMIC
     if "EnableSubgraph" in request.extra or not (is_dynamic or request.is_whole_job):
         return False
@@ -56,13 +56,15 @@ SKIPPED_SUBGRAPHS = Fix(
 
 
 # --- subgraph-weights ---
-# A subgraph's Conv or LSTM gets its own copy of an outer weight, as upstream looks for it in that graph alone.
+# Upstream looks for the weight of a Conv or LSTM only in the node's own graph. So such a node in a subgraph gets its
+# own copy of a weight from an outer graph.
 
 
 def _local_slots(node: NodeProto) -> tuple[int, ...]:
+    """Return the positions of the node's inputs that upstream looks up only in the node's own graph."""
     if node.op_type == "LSTM":
         return 1, 2
-    return (1,) if node.op_type == "Conv" and walk.operand(node, 2) else ()  # Its bias takes the rank of its weight.
+    return (1,) if node.op_type == "Conv" and walk.operand(node, 2) else ()  # To reshape the bias.
 
 
 def _copy_weights_into_subgraphs(plan: Plan) -> None:
@@ -97,7 +99,8 @@ SUBGRAPH_WEIGHTS = Fix(
 
 
 # --- subgraph-domains ---
-# Nodes with subgraphs keep their domain, and the domains of the nodes inside are imported.
+# Upstream rebuilds a node that has subgraphs without its domain, and does not import the domains of the quantized nodes
+# inside them. Both are put right afterwards.
 
 
 _CONTRIB = "com.microsoft"
@@ -112,7 +115,7 @@ def _remember_domains(plan: Plan) -> None:
 
 
 def _restore_domains(plan: Plan) -> None:
-    """Upstream rebuilds a node that has subgraphs without its domain, and imports none for nodes inside."""
+    """Give the nodes that have subgraphs their domains back, and import com.microsoft if any node uses it."""
     for node in walk.nodes(plan.graph):
         if node.op_type in plan.state[_DOMAINS] and walk.subgraphs(node):
             node.domain = plan.state[_DOMAINS][node.op_type]
@@ -135,7 +138,7 @@ def _probe_subgraph_domains() -> bool:
 
 SUBGRAPH_DOMAINS = Fix(
     name="subgraph-domains",
-    fault="A node with subgraphs loses its domain, and that of a quantized node inside one is not imported.",
+    fault="A node with subgraphs loses its domain, and the domain of a quantized node in a subgraph is not imported.",
     probe=_probe_subgraph_domains,
     cure=(
         Step(PLAN, _remember_domains),
@@ -145,14 +148,15 @@ SUBGRAPH_DOMAINS = Fix(
 
 
 # --- subgraph-order ---
-# What a subgraph reads from outside is computed before it. Upstream's sort sees only the inputs of nodes.
+# Upstream's topological sort sees only the inputs of nodes, and not the outer tensors that their subgraphs read. The
+# nodes are sorted again with those reads included.
 
 
 def _sort_with_subgraph_reads(proceed: Any, wrapper: Any) -> None:
     graph = wrapper.model.graph
     try:
         proceed(wrapper)
-    except AssertionError:  # Upstream blames a cycle for anything.
+    except AssertionError:  # Upstream reports every failure to sort as a cycle.
         require_wired(graph)
         sort_nodes(graph)
     else:
@@ -169,7 +173,7 @@ def _probe_subgraph_order() -> bool:
 
 SUBGRAPH_ORDER = Fix(
     name="subgraph-order",
-    fault="A tensor that a subgraph reads is computed only after it is read.",
+    fault="The nodes are sorted so that a subgraph reads an outer tensor before that tensor is computed.",
     probe=_probe_subgraph_order,
     cure=(Patch(seams.onnx_model("topological_sort"), _sort_with_subgraph_reads),),
     report="microsoft/onnxruntime#18748",
@@ -177,11 +181,12 @@ SUBGRAPH_ORDER = Fix(
 
 
 # --- dropped-tensors ---
-# A tensor that is read as float is still there after its producer is quantized.
+# Upstream keeps only the quantized form of a tensor unless it sees a node that reads it as float, and it overlooks
+# subgraphs and Where. The missing DequantizeLinear nodes are added.
 
 
 def _dequantize_what_is_read(proceed: Any, quantizer: Any) -> None:
-    """Upstream keeps only the quantized form of a tensor, unless it sees a float reader. It misses some."""
+    """Add a DequantizeLinear for each float tensor that a node reads but no node computes any more."""
     proceed(quantizer)
     computed = {name for node in quantizer.new_nodes for name in node.output[:]}
     given = walk.given_names(quantizer.model.graph()) | computed
@@ -206,11 +211,15 @@ DROPPED_TENSORS = Fix(
 
 
 # --- subgraph-scales ---
-# A subgraph gets its own copies of the scales that it dequantizes with. onnxruntime's optimizer looks only there.
+# onnxruntime's optimizer looks for the scale of a DequantizeLinear only in that node's own graph. If the model does not
+# load, each subgraph gets its own copies of the scales that it uses.
 
 
 def _copy_into_subgraphs(is_needed: Callable[[GraphProto], Container[str]], model: ModelProto) -> bool:
-    """`is_needed` gets a subgraph, and returns the names that it must hold itself."""
+    """Copy outer initializers into the subgraphs that dequantize with them, and return whether any was copied.
+
+    `is_needed` gets a subgraph, and returns the names of the tensors that it must hold itself.
+    """
     names, changed = Names.of_values(model.graph), False
 
     def visit(scope: GraphProto, outer: dict[str, TensorProto]) -> None:
@@ -238,7 +247,10 @@ def _scale_names(scope: GraphProto) -> set[str]:
 
 
 def _weights_of_float_matmuls(scope: GraphProto) -> set[str]:
-    """The optimizer repacks these. They occur where one branch is quantized, and another that shares them is not."""
+    """Return the quantized weights that a MatMul or Gemm with a float input reads, which the optimizer repacks.
+
+    They occur where one branch is quantized, and another branch that shares its weights is not.
+    """
     integers = {node.output[0]: node.input[0] for node in scope.node if node.op_type == "DequantizeLinear"}
     products = (node for node in scope.node if node.op_type in ("MatMul", "Gemm") and node.input[0] not in integers)
     return {integers[node.input[1]] for node in products if node.input[1] in integers}

@@ -20,14 +20,14 @@ from ortquant_fixes.patching.selection import bind
 from ortquant_fixes.runtime.release import release_is
 
 # --- channel-axes ---
-# A weight gets one scale where its kernel cannot take a scale per channel.
+# With `per_channel`, a weight is still quantized per tensor if its kernel or its bias cannot take a scale per channel.
 
 _PER_TENSOR_INPUTS = StateKey[list[tuple[NodeProto, int]]]()
 _PER_TENSOR_NAMES = StateKey[set[str]]()
 
 
 def _runs_in_integers(plan: Plan, index: int, rank: int) -> bool:
-    """Whether a MatMul with such a weight meets an integer kernel. In QDQ it does only if a session fuses it."""
+    """Return whether a MatMul with such a weight runs in an integer kernel. In QDQ, the session must fuse it first."""
     if plan.mode is not Mode.QDQ:
         return True
     types = {plan.request.activation_type, plan.request.weight_type}
@@ -37,7 +37,7 @@ def _runs_in_integers(plan: Plan, index: int, rank: int) -> bool:
 
 
 def _bias_fits(plan: Plan, node: NodeProto, channels: int) -> bool:
-    """Whether upstream can combine the node's bias with that many scales."""
+    """Return whether upstream can quantize the node's bias with a scale for each of that many channels."""
     dims = list(plan.initializers[node.input[2]].dims)
     if not bias_meets_scales(plan):
         return True
@@ -46,12 +46,12 @@ def _bias_fits(plan: Plan, node: NodeProto, channels: int) -> bool:
 
 
 def _why_not_per_channel(plan: Plan, node: NodeProto, index: int, found: dict[int, Role]) -> str | None:
-    """Why the node's input `index` cannot have a scale per channel, or None if it can. `found` has the node's roles."""
+    """Return why the node's input `index` cannot have a scale per channel, or None. `found` holds the node's roles."""
     dims, quantizer = plan.initializers[node.input[index]].dims, plan.quantizer
     if plan.mode is Mode.QDQ and plan.opset < 13 and not quantizer.qdq_op_domain:
         return "the opset is older than 13"
     if plan.request.weight_type == TensorProto.FLOAT8E4M3FN and release_is("<1.20"):
-        return "this release cannot write float8 channels"
+        return "this release cannot write per-channel float8"
     if node.op_type == "MatMul" and (index == 0 or len(dims) != 2):
         is_chosen = node.op_type in getattr(quantizer, "qdq_op_type_per_channel_support_to_axis", ())
         is_single = dims[found[index].axis or 0] == 1
@@ -121,9 +121,9 @@ CHANNEL_AXES = Fix(
 
 
 # --- block-weights ---
-# With `BlockSize`, a weight that cannot take blocks gets the scales that it would get without.
-#
-# Upstream has blocks only for integer matrices. A bias beside such a matrix stays float: no one scale fits it.
+# Upstream supports `BlockSize` only for matrices that are quantized to integers. Any other weight gets the scales that
+# it would get without that option. The bias of a layer with blockwise scales stays float, because no single scale fits
+# it.
 
 _WEIGHTS_WITH_FLOAT_BIAS = StateKey[set[str]]()
 
@@ -134,6 +134,7 @@ def _takes_blocks(quantizer: Any, name: str) -> bool:
 
 
 def _block_parameters(proceed: Any, quantizer: Any) -> Any:
+    """Compute the scales of matrices with blocks, and those of all other initializers without."""
     if not quantizer.block_size:
         return proceed(quantizer)
     matrices = {name: info for name, info in quantizer.tensors_to_quantize.items() if _takes_blocks(quantizer, name)}
@@ -150,6 +151,7 @@ def _block_parameters(proceed: Any, quantizer: Any) -> Any:
 
 
 def _find_unscalable_biases(plan: Plan) -> None:
+    """Record the blockwise weights whose layer's bias must stay float."""
     size = getattr(plan.quantizer, "block_size", 0)
     found = plan.state[_WEIGHTS_WITH_FLOAT_BIAS] = set()
     for node in plan.wanted:
@@ -196,7 +198,8 @@ BLOCK_WEIGHTS = Fix(
 
 
 # --- conv-integer ---
-# These releases have ConvInteger for uint8 weights only, while `quantize_dynamic` defaults to int8.
+# Before 1.24, the CPU has a ConvInteger kernel only for uint8 weights, but `quantize_dynamic` defaults to int8. So the
+# weights of Conv nodes are quantized to uint8.
 
 _UINT8_WEIGHTS = StateKey[set[str]]()
 
@@ -231,10 +234,9 @@ CONV_INTEGER = Fix(
 )
 
 
-# --- seven_bits ---
-# Where upstream gives a weight int8 though uint8 was asked for, it keeps to 7 bits.
-#
-# People ask for uint8 because full-range int8 weights saturate the kernels of x86 processors without VNNI.
+# --- Using 7 bits where upstream turns uint8 into int8 ---
+# People ask for uint8 weights because full-range int8 weights saturate the kernels of x86 processors without VNNI. In
+# two cases upstream gives them int8 anyway. The next two fixes then use the 7-bit range of `reduce_range`.
 
 
 _PER_CHANNEL_WEIGHT = seams.base(
@@ -243,7 +245,7 @@ _PER_CHANNEL_WEIGHT = seams.base(
 
 
 def _seven_bit_patch(is_static: bool, report: Callable[[str], None]) -> Patch:
-    """The patch for static or for dynamic quantization. `report` gets the name of each weight that it narrows."""
+    """Return the patch for static or dynamic quantization. `report` gets the name of each weight that it narrows."""
 
     def around(proceed: Any, quantizer: Any, *args: Any, **kwargs: Any) -> Any:
         call = bind(proceed, quantizer, *args, **kwargs)
@@ -271,7 +273,7 @@ def _can_saturate(result: ModelProto) -> bool:
 
 
 # --- channel-weight-type ---
-# With a scale per channel, static quantization can give a weight int8 for uint8. It then gets 7 bits.
+# Static quantization with `per_channel` can give a weight int8 although uint8 was requested. It then gets 7 bits.
 
 
 def _probe_channel_weight_type() -> bool:
@@ -281,14 +283,14 @@ def _probe_channel_weight_type() -> bool:
 
 CHANNEL_WEIGHT_TYPE: Fix = Fix(
     name="channel-weight-type",
-    fault="With `per_channel`, uint8 weights become int8 in silence, which saturates processors without VNNI.",
+    fault="With `per_channel`, weights are int8 although uint8 was requested, and saturate on processors without VNNI.",
     probe=_probe_channel_weight_type,
     cure=(_seven_bit_patch(True, lambda name: log_change(CHANNEL_WEIGHT_TYPE, [f"weight {name!r}"])),),
 )
 
 
 # --- lstm-weight-type ---
-# An LSTM's weights become int8 whatever `weight_type` says. In place of uint8, they get 7 bits.
+# An LSTM's weights become int8 whatever `weight_type` says. If uint8 was requested, they get 7 bits.
 
 
 def _probe_lstm_weight_type() -> bool:
@@ -298,7 +300,7 @@ def _probe_lstm_weight_type() -> bool:
 
 LSTM_WEIGHT_TYPE: Fix = Fix(
     name="lstm-weight-type",
-    fault="An LSTM's uint8 weights become int8 in silence, which saturates processors without VNNI.",
+    fault="An LSTM's weights are int8 although uint8 was requested, and saturate on processors without VNNI.",
     probe=_probe_lstm_weight_type,
     cure=(_seven_bit_patch(False, lambda name: log_change(LSTM_WEIGHT_TYPE, [f"weight {name!r}"])),),
 )

@@ -1,8 +1,12 @@
-"""A weight whose channels one scale would wipe out is stored in int8 per channel, and its layer computes in float.
+"""Use per-channel, weight-only quantization for layers whose weights have outlier channels.
 
-Dynamic quantization has one scale per weight, and no samples to judge by. In a Conv, channels that unequal come with
-activations as unequal in the layers around it, so all of the model's Convs are treated alike. A matrix is judged alone,
-along both axes: its rows differ where each input feature has its own unit, and no integer kernel has scales for those.
+By default, dynamic quantization gives each weight one scale. If a few channels are much larger than the rest, most
+channels round to almost zero ("are wiped out"). Such a weight is stored in int8 with a scale per channel, and its layer
+computes in float. There are no calibration samples, so the decision rests on the weights alone.
+
+A Conv with such channels has equally uneven activations in the layers around it, so all of the model's Convs are
+treated alike. Each matrix is judged by itself, along both axes. Its rows differ if each input feature has its own unit,
+and no integer kernel takes a scale per row.
 """
 
 from __future__ import annotations
@@ -22,13 +26,13 @@ from ortquant_fixes.graph.dataflow import Array, Dataflow
 from ortquant_fixes.passes.weight_only import store_weights
 from ortquant_fixes.patching.fix import Fix, Step
 
-# With the largest channel this many times the median one, the latter keeps 4 of its 8 bits, and half keep fewer.
+# If the largest channel is this many times the median one, the median channel keeps only 4 of its 8 bits.
 _MOST_CONV_SPREAD = 16
-# Matrices are compared by each channel's mean magnitude, as single outliers are common and far less harmful. These are
-# limits on the largest channel over a quantile of them all. In the layers and table rows of nine trained transformers
-# that is at most 22 for the median and 27 for the lowest quarter.
+# Matrices are judged by each channel's mean magnitude, because single outliers are common and far less harmful. This
+# maps a quantile of the channels to the most that the largest one may exceed it by. In the layers and embedding rows of
+# nine trained transformers, that ratio is at most 22 for the median and 27 for the lower quartile.
 _LIMITS = {0.5: 48, 0.25: 96}
-# The columns of position tables reach 153, and do no harm beside the larger embeddings of the tokens.
+# The columns of position embeddings reach a ratio of 153, which is harmless beside the larger token embeddings.
 _TABLE_COLUMN_LIMITS = {0.5: 256}
 # A layer that reads the model's input needs each of its rows, so there the smallest one counts too.
 _FEATURE_LIMITS = {**_LIMITS, 0: 256}
@@ -70,11 +74,13 @@ def _wiped_axes(node: NodeProto, matrix: Array, reads_features: bool) -> list[in
 
 
 def _refuses_channels(plan: Plan) -> bool:
+    """Return whether the caller passed `per_channel=False` explicitly."""
     job = RUNNING_JOB.get()
     return job is not None and "per_channel" in job.request.passed and not plan.request.per_channel
 
 
 def _conv_axes(plan: Plan) -> dict[str, int]:
+    """Return axis 0 for every Conv if any of them has outlier channels, or else nothing."""
     convs = [node for node in plan.wanted if walk.is_op(node, "Conv")]
     convs = [node for node in convs if plan.float_initializer(node.input[1]) and node.input[1] not in plan.overrides]
     culprit = next((n for n in convs if _wipes_conv_channels(weights.to_array(plan.initializers[n.input[1]]))), None)
@@ -89,7 +95,10 @@ def _conv_axes(plan: Plan) -> dict[str, int]:
 
 
 def _matrix_axes(plan: Plan) -> dict[str, int]:
-    """Return the axis of scales for each node whose matrix is to be stored in int8. Keep hopeless ones in float."""
+    """Return the axis of the scales for each node whose matrix is to be stored in int8 per channel.
+
+    A node whose matrix would need scales along both axes is kept in float.
+    """
     given = (value.name for value in plan.graph.input if value.name not in plan.initializers)
     features, found = dataflow.downstream(plan.all_nodes, given, dataflow.MOVERS | {"Concat"}), {}
     for node in [node for node in plan.wanted if walk.is_op(node, "MatMul", "Gather")]:
@@ -139,7 +148,8 @@ def _probe() -> bool:
 
 WIPED_CHANNELS = Fix(
     name="wiped-channels",
-    fault="Dynamic quantization gives a weight one scale, which can wipe out most of its channels, rows or columns.",
+    fault="Dynamic quantization gives a weight one scale, so a few outlier channels, rows or columns make the rest "
+    "round to 0.",
     probe=_probe,
     cure=(Step(PLAN, _store_per_channel),),
 )

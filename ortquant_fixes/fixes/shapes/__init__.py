@@ -1,1 +1,1 @@
-"""Fixes for onnxruntime's SymbolicShapeInference. `loop` holds the order in which they meet a node."""
+"""Fixes for onnxruntime's SymbolicShapeInference. `hosts/shape_loop.py` gives the order in which they see a node."""

@@ -1,4 +1,4 @@
-"""Shapes across If, Loop and sequences.
+"""Infer shapes across If, Loop and sequences.
 
 Upstream takes the shape from one branch, from the first iterations or from one element, and states it for all. Here a
 size or a rank is stated only if it holds for all of them.
@@ -19,7 +19,7 @@ from ortquant_fixes.patching.fix import Fix, Patch
 
 
 def _element(kind: TypeProto) -> TypeProto:
-    """The tensor type inside sequences and optionals."""
+    """Return the tensor type inside a sequence or an optional, or the type itself if it is neither."""
     inner = kind.WhichOneof("value")
     return _element(getattr(kind, inner).elem_type) if inner in ("sequence_type", "optional_type") else kind
 
@@ -123,7 +123,7 @@ def _probe() -> bool:
 
 CONTROL_FLOW_SHAPES = Fix(
     name="control-flow-shapes",
-    fault="If takes the rank of one branch, and Loop the shapes of its first two rounds, for all.",
+    fault="Shape inference gives an If the rank of one branch only, and a Loop the shapes of its first two iterations.",
     releases=">=1.16",
     probe=_probe,
     cure=(

@@ -18,7 +18,8 @@ from ortquant_fixes.patching.fix import Fix, Patch
 from ortquant_fixes.patching.runner import log_change
 
 # --- constant-attributes ---
-# A Constant means the same whichever attribute holds it.
+# Upstream's rule for Constant reads only the attribute `value`. Other forms, such as `value_ints`, are converted for
+# it.
 
 
 def _infer_constant(proceed: Any, inference: Any, node: NodeProto) -> None:
@@ -48,14 +49,14 @@ CONSTANT_ATTRIBUTES = Fix(
 
 
 # --- declared-outputs ---
-# The sizes that a model declares for its outputs survive inference.
+# Where inference finds no size for an axis of a graph output, the size that the model declares is kept.
 
 
 _FRESH_SYMBOL = re.compile(r"\w+_\d+_o\d+__d\d+")
 
 
 def _is_better(view: View, declared: Dim, inferred: Dim) -> bool:
-    """Whether a declared size says more than the inferred one, which it does only where inference found nothing."""
+    """Return whether a declared size says more than the inferred one, which is so only if inference found nothing."""
     if declared is None or not (inferred is None or _FRESH_SYMBOL.search(str(inferred))):
         return False
     return declared >= 0 if isinstance(declared, int) else view.shared.repaired

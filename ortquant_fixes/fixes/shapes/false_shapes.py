@@ -1,8 +1,8 @@
-"""Upstream's shape rules that state a false shape or type.
+"""Catch upstream's shape rules where they give a wrong shape or type. A rule is its method for one operator.
 
-They are caught in two ways. A rule is skipped for the nodes that it is known to get wrong: `_UNRELIABLE` has a test for
-each such operator. And the result of every other rule is compared with onnx's own inference, and dropped if the two
-contradict each other. Either way `shape-fallback` then infers the outputs.
+A rule is skipped for the nodes that it is known to get wrong: `_UNRELIABLE` has a test for each such operator. The
+result of every other rule is compared with onnx's own inference, and dropped if the two contradict each other. Either
+way `shape-fallback` then infers the outputs.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _MOST_FILLED = 2**20
 
 
 def _arrives_at_run_time(view: View, node: NodeProto, *positions: int) -> bool:
-    """Whether one of these inputs is present, and its values are not known."""
+    """Return whether one of these inputs is present, but its values are not known before the model runs."""
     names = [walk.operand(node, position) for position in positions]
     return any(name and view.numbers(name) is None for name in names)
 
@@ -38,7 +38,7 @@ def _is_symbolic(view: View, name: str, axis: int | None = None) -> bool:
 
 
 def _split(view: View, node: NodeProto) -> bool:
-    """Upstream splits evenly unless it knows the sizes."""
+    """Return whether a Split may be uneven with unknown sizes, because upstream then assumes an even split."""
     if walk.operand(node, 1):
         return _arrives_at_run_time(view, node, 1)
     may_be_uneven = walk.attribute(node, "num_outputs", 1) > 1
@@ -46,31 +46,32 @@ def _split(view: View, node: NodeProto) -> bool:
 
 
 def _squeeze(view: View, node: NodeProto) -> bool:
+    """Return whether it is unknown which axes a Squeeze removes."""
     if walk.attribute(node, "axes") or view.length(walk.operand(node, 1)):
         return _arrives_at_run_time(view, node, 1)
     return _is_symbolic(view, node.input[0])  # Without axes, the rank depends on which symbols are 1.
 
 
 def _reduce(view: View, node: NodeProto) -> bool:
-    """An empty list of axes means all of them, or none with `noop_with_empty_axes`."""
+    """Return whether a reduction has an empty list of axes, which means all, or none with `noop_with_empty_axes`."""
     return view.length(walk.operand(node, 1)) == 0
 
 
 def _reshape(view: View, node: NodeProto) -> bool:
-    """Upstream ignores `allowzero`, and copies the input's size wherever the target has a 0."""
+    """Return whether a Reshape has `allowzero` and a 0 in its shape. Upstream copies the input's size there anyway."""
     target = view.value(walk.operand(node, 1)) if walk.attribute(node, "allowzero", 0) else None
     return target is not None and any(size == 0 for size in target.flat)
 
 
 def _resize(view: View, node: NodeProto) -> bool:
-    """Upstream ignores `axes` and the aspect ratio policy, and takes an empty `sizes` input for a given one."""
+    """Return whether a Resize has `axes`, an aspect ratio policy or an empty `sizes`, which upstream all misreads."""
     if walk.attribute(node, "axes") or walk.attribute(node, "keep_aspect_ratio_policy", b"stretch") != b"stretch":
         return True
     return view.length(walk.operand(node, 3)) == 0 and view.value(node.input[3]) is not None
 
 
 def _einsum(view: View, node: NodeProto) -> bool:
-    """Upstream's rule reads letters from the right, and takes the last operand's size for each."""
+    """Return whether upstream misreads an Einsum. It reads letters from the right, with the last operand's sizes."""
     terms, arrow, result = walk.attribute(node, "equation").decode().replace(" ", "").partition("->")
     shapes = [view.dims(name) or [] for name in node.input]
     sizes: dict[object, list[object]] = {}
@@ -93,7 +94,7 @@ def _einsum(view: View, node: NodeProto) -> bool:
 
 
 def _scan(view: View, node: NodeProto) -> bool:
-    """Upstream removes the first axis of the scanned size, not the scanned axis."""
+    """Return whether upstream misreads a Scan. It removes the first axis of the scanned size, not the scanned axis."""
     count = walk.attribute(node, "num_scan_inputs")
     for name, axis in zip(node.input[-count:], walk.attribute(node, "scan_input_axes", [0] * count), strict=True):
         dims = view.dims(name) or []
@@ -103,14 +104,14 @@ def _scan(view: View, node: NodeProto) -> bool:
 
 
 def _fills_too_much(view: View, node: NodeProto) -> bool:
-    """Upstream builds the whole result of an int64 ConstantOfShape in memory."""
+    """Return whether an int64 ConstantOfShape is too large for upstream, which builds its whole result in memory."""
     shape = view.numbers(node.input[0])
     is_tracked = getattr(walk.attribute(node, "value"), "data_type", None) == TensorProto.INT64
     return is_tracked and shape is not None and shape.astype(float).prod() > _MOST_FILLED
 
 
 def _array_feature_extractor(view: View, node: NodeProto) -> bool:
-    """Upstream's rule is right only for data of rank 2 or more, and a vector of indices."""
+    """Return whether the data's rank is below 2 or the indices are no vector, which upstream gets wrong."""
     data_rank, index_rank = (len(view.dims(name) or ()) for name in node.input)
     return data_rank < 2 or index_rank != 1
 
@@ -136,7 +137,7 @@ _UNRELIABLE: dict[str, Callable[[View, NodeProto], bool]] = {
 
 
 def _splits_in_one(view: View, node: NodeProto) -> bool:
-    """Upstream's rule takes the sequence for a single tensor."""
+    """Return whether a SplitToSequence gives one tensor, which is the only case that upstream gets right."""
     return view.dims(walk.operand(node, 1)) == [1] and view.numbers(node.input[1]) is not None
 
 
@@ -167,7 +168,7 @@ def _contradicts(ours: TypeProto, theirs: TypeProto) -> bool:
 
 
 def _correct_same_padding(view: View, node: NodeProto) -> None:
-    """With SAME padding a size is rounded up; upstream rounds a symbolic one down."""
+    """Round symbolic output sizes up under SAME padding, where upstream rounds them down."""
     strides = walk.attribute(node, "strides", [])
     if walk.attribute(node, "auto_pad", b"").startswith(b"SAME") and any(stride > 1 for stride in strides):
         sizes = view.inference._get_sympy_shape(node, 0)[2:]
@@ -177,7 +178,7 @@ def _correct_same_padding(view: View, node: NodeProto) -> None:
 
 
 def _correct_float_range(view: View, node: NodeProto) -> None:
-    """Upstream cuts the bounds to integers."""
+    """Drop the inferred length of a Range with fractional bounds, which upstream truncates to integers."""
     values = [view.value(name) for name in node.input]
     if any(
         value is not None and not sympy.sympify(value.item()).is_integer and value.item() % 1 != 0 for value in values
@@ -212,7 +213,8 @@ def _probe() -> bool:
 
 FALSE_SHAPES = Fix(
     name="false-shapes",
-    fault="Rules state false shapes or types: Resize, Split, Squeeze, Reshape, Slice, GatherND, reductions and others.",
+    fault="Shape inference gives wrong shapes or types for Resize, Split, Squeeze, Reshape, Slice, GatherND, "
+    "reductions and others.",
     releases=">=1.16",
     probe=_probe,
     cure=(

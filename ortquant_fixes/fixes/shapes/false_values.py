@@ -1,7 +1,7 @@
-"""Shape rules read the contents of small tensors, which upstream tracks with the wrong arithmetic.
+"""Correct the values of the small tensors that shapes are computed from, which upstream tracks with wrong arithmetic.
 
-It cuts floats to integers, floors a negative quotient, takes different symbols for unequal numbers and flattens
-matrices. Each tracked value is computed again here; upstream's stays where it is the same.
+Upstream truncates floats to integers, floors a negative quotient, takes different symbols for unequal numbers and
+flattens matrices. Each tracked value is computed again here, and replaces upstream's only if it differs.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from ortquant_fixes.patching.fix import Fix, Step
 
 
 class _UnknownError(Exception):
-    """The value depends on the run."""
+    """Raised when a value cannot be known before the model runs."""
 
 
 def _exact(value: Any) -> Any:
@@ -49,7 +49,7 @@ def _where(condition: Any, first: Any, second: Any) -> Any:
 
 
 def _stored(value: Any, dtype: np.dtype[Any]) -> Any:
-    """What a tensor of this type holds for an exact result."""
+    """Return the value that a tensor of this type would hold for an exact result."""
     if dtype.kind == "b":
         return not _equal(value, sympy.Integer(0))
     if dtype.kind == "f":
@@ -92,7 +92,7 @@ def _rearranged(view: View, node: NodeProto, inputs: list[NDArray[Any]]) -> Any:
     if node.op_type == "ConstantOfShape":
         return np.full(data.astype(int), numpy_helper.to_array(walk.attribute(node, "value")).item(), object)
     if node.op_type == "ReduceProd":
-        return functools.reduce(operator.mul, data.flat, 1)  # A result of another size is turned away by the caller.
+        return functools.reduce(operator.mul, data.flat, 1)  # A result of another size is rejected by the caller.
     if node.op_type == "Slice":
         for axis, *limits in slices.bounds(view, node) or ():
             data = data.take(list(slices.indices(data.shape[axis], *map(int, limits))), axis)
@@ -100,7 +100,7 @@ def _rearranged(view: View, node: NodeProto, inputs: list[NDArray[Any]]) -> Any:
 
 
 def _compute(view: View, node: NodeProto) -> list[Any] | None:
-    """The values of a node's output as a flat list, or None if they cannot be known."""
+    """Return the values of a node's output as a flat list, or None if they cannot be known."""
     if node.op_type == "Shape":
         sizes = view.inference._get_sympy_shape(node, 0) if view.dims(node.input[0]) is not None else None
         return sizes and sizes[walk.attribute(node, "start", 0) : walk.attribute(node, "end")]
@@ -156,7 +156,8 @@ def _probe() -> bool:
 
 FALSE_VALUES = Fix(
     name="false-values",
-    fault="Values that shapes are computed from are tracked wrongly: floats cut to integers, symbols taken as unequal.",
+    fault="Shape inference miscomputes the values that shapes depend on: it truncates floats, and takes different "
+    "symbols as unequal.",
     releases=">=1.16",
     probe=_probe,
     cure=(Step(shape_loop.VALUES, _track),),

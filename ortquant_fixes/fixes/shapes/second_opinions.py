@@ -13,12 +13,12 @@ from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.types import Dim
 from ortquant_fixes.runtime import sessions
 
-# --- oracles ---
-# Second opinions on one node: onnx's own inference with the known constants, and an onnxruntime session.
+# --- Asking onnx and onnxruntime ---
+# The node is put into a model of its own, which then goes to onnx's shape inference or into a session.
 
 
 def lone_model(view: View, node: NodeProto) -> ModelProto:
-    """A model of this node alone, with the known values of its inputs as initializers."""
+    """Return a model of this node alone, with the known values of its inputs as initializers."""
     source = view.inference.out_mp_
     model = ModelProto(ir_version=max(source.ir_version, 4), opset_import=source.opset_import)
     model.functions.extend(source.functions)
@@ -34,6 +34,7 @@ def lone_model(view: View, node: NodeProto) -> ModelProto:
 
 
 def by_onnx(view: View, node: NodeProto) -> dict[str, TypeProto]:
+    """Return the output types that onnx's shape inference finds for the node, given its known constants."""
     try:
         result = onnx.shape_inference.infer_shapes(lone_model(view, node))
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
@@ -48,7 +49,7 @@ def by_onnx(view: View, node: NodeProto) -> dict[str, TypeProto]:
 
 
 def by_session(view: View, node: NodeProto) -> dict[str, TypeProto]:
-    """Knows onnxruntime's own operators and those of registered libraries."""
+    """Return the output types that a session reports. It knows onnxruntime's operators and registered libraries."""
     try:
         outputs = sessions.Session(
             lone_model(view, node).SerializeToString(), sessions.for_loading(sessions.NONE)
@@ -64,8 +65,9 @@ def by_session(view: View, node: NodeProto) -> dict[str, TypeProto]:
     return kinds
 
 
-# --- ranks ---
-# What the spec fixes about a result when its sizes arrive only at run time, and onnx's inference says nothing.
+# --- What the operator's specification fixes ---
+# If an output's sizes depend on values at run time, onnx's inference often gives no shape at all. The specification
+# still fixes its rank, and sometimes some of its sizes.
 
 
 _FIXED_RANK = {
@@ -86,7 +88,7 @@ def _unknown(rank: int | None) -> list[Dim] | None:
 
 
 def like_input(node: NodeProto, index: int) -> str | None:
-    """The input whose type and shape an output has, for operators that onnx has no inference for."""
+    """Return the input whose type and shape an output has, for operators that onnx has no inference for."""
     if node.op_type in _OPTIMIZERS:
         parameters = len(node.output) // (1 + _OPTIMIZERS[node.op_type])
         return str(node.input[2 + index % parameters])
@@ -94,7 +96,7 @@ def like_input(node: NodeProto, index: int) -> str | None:
 
 
 def _changed_axes(view: View, node: NodeProto) -> list[int]:
-    """The axes whose size the node changes, if it is known to leave all others as they are."""
+    """Return the axes whose size the node changes, if it is known to leave all others as they are."""
     if node.op_type in ("Split", "TopK"):
         return [walk.attribute(node, "axis", 0 if node.op_type == "Split" else -1)]
     if node.op_type in ("Pad", "Slice") and (axes := view.numbers(walk.operand(node, 3))) is not None:
@@ -103,6 +105,7 @@ def _changed_axes(view: View, node: NodeProto) -> list[int]:
 
 
 def known_dims(view: View, node: NodeProto) -> list[Dim] | None:
+    """Return the output's shape with None for each unknown size, or None if even its rank is unknown."""
     op, data = node.op_type, view.dims(walk.operand(node, 0))
     count = view.length(walk.operand(node, 1))
     if op in _FIXED_RANK:
@@ -129,7 +132,7 @@ def known_dims(view: View, node: NodeProto) -> list[Dim] | None:
 
 
 def _rank_by_axes(node: NodeProto, rank: int, count: int) -> int | None:
-    """The result's rank, from that of the data and the `count` of axes or sizes in the second input."""
+    """Return the output's rank, given the data's rank and the `count` of axes or sizes in the second input."""
     if node.op_type.startswith("Reduce"):
         return rank - count if count or walk.attribute(node, "noop_with_empty_axes", 0) else 0
     if node.op_type == "Unsqueeze":

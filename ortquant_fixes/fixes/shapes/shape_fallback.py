@@ -1,4 +1,4 @@
-"""One fallback for every shape rule that crashes, is missing or leaves something out.
+"""Infer the outputs of a node whose shape rule crashes, is missing or leaves something out.
 
 Several sources are asked in turn, from onnx's own inference down to a guess. Each fills in only what is still unknown.
 A size that none of them knows becomes a new symbol.
@@ -73,7 +73,7 @@ _SOURCES: tuple[Callable[[View, NodeProto], Opinion], ...] = (
 
 
 def _adopt(kind: TypeProto, opinion: TypeProto) -> None:
-    """Take from an opinion only what is still unknown."""
+    """Copy into `kind` those parts of another source's type that are still unknown in it."""
     if not is_typed(kind) and is_typed(opinion) and not opinion.HasField("tensor_type"):
         kind.CopyFrom(opinion)
     if not opinion.HasField("tensor_type") or kind.WhichOneof("value") not in (None, "tensor_type"):
@@ -122,7 +122,7 @@ def _complete(view: View, node: NodeProto, has_rule: bool) -> None:
 
 
 def _broadcast_quietly(proceed: Any, inference: Any, shape1: list[Any], shape2: list[Any]) -> list[Any]:
-    """Upstream's broadcast, without its warning for a size that it cannot tell. The fallback fills in that size."""
+    """Broadcast two shapes as upstream does, but without its warning for an unknown size, which is filled in later."""
     if inference.auto_merge_:
         return list(proceed(inference, shape1, shape2))
 
@@ -142,7 +142,8 @@ def _probe() -> bool:
 
 SHAPE_FALLBACK = Fix(
     name="shape-fallback",
-    fault="Shape inference crashes or gives up at a rule that fails or is missing, or where two symbols meet.",
+    fault="Shape inference crashes or gives up at an operator whose rule fails or is missing, or when it broadcasts "
+    "two symbolic sizes.",
     releases=">=1.16",
     probe=_probe,
     cure=(

@@ -12,15 +12,16 @@ from onnx import NodeProto
 from ortquant_fixes.fixes.hosts.shape_view import View, is_number
 from ortquant_fixes.graph import walk
 
-# --- sampling ---
-# Compare symbolic sizes by trying numbers, which is quick and decides what sympy cannot.
+# --- Comparing symbolic sizes ---
+# Two expressions are compared by substituting numbers for their symbols. That is quick, and it decides cases that sympy
+# cannot.
 
 
 _SIZES = (1, 2, 3, 4, 7, 12, 61, 100_003)
 
 
 def instances(expressions: Sequence[Any]) -> Iterator[list[Any]]:
-    """The expressions as numbers, for small and large values of their symbols, equal and unequal."""
+    """Yield the expressions as numbers, for small and large values of their symbols, both equal and unequal."""
     parts = [sympy.sympify(expression) for expression in expressions]
     symbols = sorted(set().union(*(part.free_symbols for part in parts)), key=str)
     for stride in (0, 3) if len(symbols) > 1 else (0,):
@@ -34,18 +35,19 @@ def instances(expressions: Sequence[Any]) -> Iterator[list[Any]]:
 
 
 def same(first: Any, second: Any) -> bool:
+    """Return whether two expressions are equal for all the values that `instances` tries."""
     return bool(first == second) or all(abs(a - b) < 1e-9 for a, b in instances([first, second]))
 
 
-# --- slices ---
-# The length of a Slice, as onnxruntime computes it.
+# --- The length of a Slice ---
+# Upstream's length is tested against the one that onnxruntime would compute, and replaced if it is wrong.
 
 
 _OPEN_ENDS = (2**31 - 1, 2**63 - 1)
 
 
 def indices(size: int, start: int, end: int, step: int) -> range:
-    """The positions that a Slice takes from an axis of this size."""
+    """Return the positions that a Slice takes from an axis of this size."""
     start, stop = (index + size if index < 0 else index for index in (start, end))
     if step > 0:
         return range(max(start, 0), min(stop, size), step)
@@ -54,7 +56,7 @@ def indices(size: int, start: int, end: int, step: int) -> range:
 
 
 def bounds(view: View, node: NodeProto) -> list[tuple[Any, ...]] | None:
-    """(axis, start, end, step) for each sliced axis, if all are known. Starts and ends may be symbolic."""
+    """Return (axis, start, end, step) for each sliced axis, or None if unknown. Starts and ends may be symbolic."""
     if view.opset < 10:
         starts, ends, axes, steps = (walk.attribute(node, name) for name in ("starts", "ends", "axes", "steps"))
     else:
@@ -68,7 +70,7 @@ def bounds(view: View, node: NodeProto) -> list[tuple[Any, ...]] | None:
 
 @functools.lru_cache(maxsize=4096)
 def _holds(claim: Any, size: Any, start: Any, end: Any, step: int) -> bool:
-    """Whether a claimed length is right, for each of a few values of its symbols.
+    """Return whether a claimed length is right for each of a few values of its symbols.
 
     A formula may go below zero where the slice is empty, as `n - 2` does. A number must always be right.
     """
@@ -83,12 +85,12 @@ def _holds(claim: Any, size: Any, start: Any, end: Any, step: int) -> bool:
 
 
 def _is_negative(index: Any) -> bool:
-    """Whether an index counts from the end. A symbolic one is judged by the last values that are tried."""
+    """Return whether an index counts from the end. A symbolic one is judged by the last values that are tried."""
     return bool(list(instances([index]))[-1][0] < 0)
 
 
 def _formula(size: Any, start: Any, end: Any, step: int, most: int) -> Any:
-    """A candidate for the length, to be put through `_holds`."""
+    """Return a candidate expression for the length, which `_holds` must then confirm."""
     if is_number(size) and is_number(start) and is_number(end):
         return len(indices(int(size), int(start), int(end), step))
     low, high = (0, size) if step > 0 else (-1, size - 1)
@@ -103,6 +105,7 @@ def _formula(size: Any, start: Any, end: Any, step: int, most: int) -> Any:
 
 
 def correct_lengths(view: View, node: NodeProto) -> None:
+    """Replace each sliced axis's size that is wrong with the right expression, or with an unknown size."""
     dims, sliced = view.dims(node.output[0]), bounds(view, node)
     if dims is None or sliced is None:
         return

@@ -90,7 +90,7 @@ def test_a_bad_sample_is_counted_across_batches(sample, problem):
     tool.collect_data(probing.Reader([GOOD, GOOD]))
     with refuses("sample") as caught:
         tool.collect_data(probing.Reader([GOOD, sample]))
-    assert str(caught.value) == f"Calibration sample 3 {problem}. Mend the reader's samples."
+    assert str(caught.value) == f"Calibration sample 3 {problem}. Correct the reader's samples."
 
 
 def test_a_sample_that_makes_a_node_fail():

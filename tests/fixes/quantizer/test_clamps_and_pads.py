@@ -52,7 +52,7 @@ def test_a_clamp_is_dropped_only_if_quantization_clamps_alike(quantize, body, op
 
 def test_a_relu_whose_input_has_another_reader_stays():
     source = after_a_matmul("r = Relu(h)  y = Add(r, h)")
-    with warns(r"^Left in float, as quantization does not clamp as it does: Relu node that gives 'r'\.$"):
+    with warns(r"^Left in float, as its bounds are narrower than .* its input: Relu node that gives 'r'\.$"):
         assert_close(source, probing.operators(source))
     with no_warning():
         assert_parity(lambda: probing.operators(source, extra_options={"ActivationSymmetric": True}))
@@ -77,7 +77,7 @@ def test_a_relu_stays_when_its_result_is_not_quantized():
 )
 def test_a_pad_is_quantized_only_if_its_value_fits_its_inputs_range(body, is_inside):
     source = after_a_matmul(body)
-    with no_warning() if is_inside else warns("as its value lies outside the range of its input: Pad"):
+    with no_warning() if is_inside else warns("as its fill value lies outside the range of its input: Pad"):
         result = probing.operators(source)
     assert op_types(result)[-1] == ("DequantizeLinear" if is_inside else "Pad")
     assert_close(source, result)

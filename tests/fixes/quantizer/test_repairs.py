@@ -150,7 +150,7 @@ def test_an_exponent_that_depends_on_the_input_may_be_quantized():
     [
         ("y = ConvTranspose(h, w)", (32, 32, 3), "ConvTranspose is quantized only by quantize_static, so use that"),
         ("y = Sub(h, w)", (3, 32, 32), "Sub reads them and is not quantized; try quant_pre_process"),
-        ("y = MatMul(w, h)", (3, 32, 32), "MatMul does not take them as they are; quant_pre_process may fold it"),
+        ("y = MatMul(w, h)", (3, 32, 32), "MatMul cannot quantize them in this form; quant_pre_process may fold it"),
         ("y = Sub(h, w)", (1, 32, 32), None),
     ],
     ids=["other-mode", "no-layer", "on-the-left", "only-half"],
@@ -168,5 +168,5 @@ def test_weights_that_stay_float_are_reported_from_a_half_on(body, shape, advice
 def test_a_bias_beside_a_weight_of_zeros_keeps_its_value():
     source = model("y = Gemm(x, w, b)", w=np.zeros((4, 4), "f"), b=np.float32([0.1, -0.2, 0.3, 0]))
     feeds, feed = [{"x": np.full((4, 4), 100, "f")}], {"x": np.zeros((4, 4), "f")}
-    with warns("^Only zeros were seen, so other values will be cut off, in: 'w'"):
+    with warns("^Only zeros were seen in these tensors, so other values will be clipped: 'w'"):
         assert_close(source, probing.operators(source, feeds=feeds), 0.01, feed)

@@ -229,7 +229,8 @@ def _probe() -> bool:
 
 RUINED_RESULTS = Fix(
     name="ruined-results",
-    fault="With its default arguments, static quantization ruins many a model without a word.",
+    fault="With their default arguments, static and dynamic quantization ruin the accuracy of many models without a "
+    "warning.",
     probe=_probe,
     cure=(JOB, CHECK_INPUTS, Step(CHECK, partial(_check, True))),
     yields_to=(seams.QUANTIZER, seams.RANGE_GIVERS),
