@@ -15,7 +15,7 @@ from ortquant_fixes.graph.constants import constant_names
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.exposing import expose
 from ortquant_fixes.graph.names import Names
-from ortquant_fixes.graph.order import sweeps
+from ortquant_fixes.graph.order import is_sorted, sweeps
 from ortquant_fixes.graph.qdq import constants
 from ortquant_fixes.graph.types import FLOAT_TYPES, dims_of
 
@@ -36,7 +36,7 @@ _DECIDING = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "Softmax", "Lo
 
 def _in_order(graph: GraphProto) -> list[NodeProto]:
     """Each question here is answered in one pass over these, as an unrolled loop has chains of thousands of nodes."""
-    return [node for sweep in sweeps(graph.node) for node in sweep]
+    return list(graph.node) if is_sorted(graph) else [node for sweep in sweeps(graph.node) for node in sweep]
 
 
 class _Origins(dict[str, str]):
@@ -237,7 +237,7 @@ def _after(node: NodeProto, before: Channels, weight: list[int]) -> Channels:
 
 def output_channels(graph: GraphProto) -> dict[str, Channels]:
     known, found = constants(graph), dict[str, Channels]()
-    for node in (node for sweep in sweeps(graph.node) for node in sweep):
+    for node in _in_order(graph):
         before = next((found[name] for name in node.input if name in found), Channels())
         weight = list(getattr(known.get(walk.operand(node, 1)), "dims", ()))
         if (after := _after(node, before, weight)) != Channels():

@@ -11,6 +11,7 @@ from ortquant_fixes.fixes.preprocessing import local_functions, optimizer_faults
 from ortquant_fixes.fixes.quantizer import (
     biases,
     clamps,
+    default_session,
     diagnostics,
     exact_values,
     float8,
@@ -31,8 +32,7 @@ from ortquant_fixes.fixes.quantizer import (
     weight_formats,
     wiped_channels,
 )
-from ortquant_fixes.fixes.quantizer.checks import ruined_results
-from ortquant_fixes.fixes.quantizer.optimizer import default_session
+from ortquant_fixes.fixes.quantizer.repair import ruined_results
 from ortquant_fixes.fixes.shapes import control_flow_shapes, declarations, false_shapes, false_values, shape_fallback
 from ortquant_fixes.fixes.speed import (
     channel_vectors,

@@ -21,7 +21,8 @@ import onnxruntime
 READY = b"ortquant-fixes worker\n"
 EXIT_IDLE, EXIT_TIME, EXIT_MEMORY = 100, 101, 102
 _IDLE_SECONDS, _WATCH_SECONDS = 10, 0.05
-_FATAL_ONLY = 4
+_FATAL_ONLY, _BFLOAT16 = 4, 16
+_OUTPUT_SHARE = 1 / 16
 
 
 class Plugin(NamedTuple):
@@ -58,7 +59,10 @@ class Settings:
 
 
 class Limits(NamedTuple):
-    """The CPU time and the added memory past which a run is ended. Memory is watched only on Linux."""
+    """The CPU time and the added memory past which a run is ended. Memory is watched only on Linux.
+
+    The outputs, which the caller's process would have to hold, may take only a part of that memory.
+    """
 
     seconds: float
     memory: int
@@ -77,6 +81,13 @@ def _add_plugin(options: Any, plugin: Plugin) -> None:
     options.add_provider_for_devices(devices, dict(plugin.options))
 
 
+def _runnable(feed: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the feed with each bfloat16 array in an OrtValue, which is the only form in which a session takes it."""
+    arrays = {name: value for name, value in feed.items() if str(getattr(value, "dtype", "")) == "bfloat16"}
+    wrap = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type if arrays else None
+    return {**feed, **{name: wrap(value.view("u2"), _BFLOAT16) for name, value in arrays.items() if wrap}}
+
+
 class Sessions:
     """The open sessions, by a number that the caller chooses."""
 
@@ -93,7 +104,7 @@ class Sessions:
         return [Output(each.name, each.type, each.shape) for each in self.opened[number].get_outputs()]
 
     def run(self, number: int, names: Sequence[str], feed: Mapping[str, Any]) -> list[Any]:
-        return list(self.opened[number].run(names, feed))
+        return list(self.opened[number].run(names, _runnable(feed)))
 
     def time(self, number: int, feed: Mapping[str, Any]) -> float:
         """Return the seconds of one run: CPU time if it has one thread and that clock is fine, else wall time."""
@@ -101,7 +112,7 @@ class Sessions:
         is_fine = time.thread_time_ns() < time.thread_time_ns() < time.thread_time_ns()
         is_one_thread = session.get_session_options().intra_op_num_threads == 1
         clock = time.thread_time if is_fine and is_one_thread else time.perf_counter
-        start = clock()
+        feed, start = _runnable(feed), clock()
         session.run(None, feed)
         return clock() - start
 
@@ -169,7 +180,10 @@ def _answer(sessions: Sessions, watchdog: _Watchdog, requests: IO[bytes], answer
     if limits:
         watchdog.ceiling = Limits(time.process_time() + limits.seconds, _resident_bytes() + limits.memory)
     try:
-        send(answers, getattr(sessions, method)(*arguments))
+        result = getattr(sessions, method)(*arguments)
+        if limits and sum(getattr(each, "nbytes", 0) for each in result) > limits.memory * _OUTPUT_SHARE:
+            raise MemoryError("its outputs are too large.")
+        send(answers, result)
     except Exception as error:  # onnxruntime's errors share no base class.
         send(answers, error)
     watchdog.ceiling, watchdog.idle_since = None, None if sessions.opened else time.monotonic()

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import GraphProto, TensorProto, helper
+from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from ortquant_fixes.graph import dataflow, walk
 from ortquant_fixes.graph.qdq import Pairs
@@ -25,6 +25,7 @@ from ortquant_fixes.samples.kept import CheckSample
 
 NOISE, UNIT_RANGE, PADDED = KINDS = ("noise", "from 0 to 1", "ending in a constant")
 _MOST_OF_A_KIND, _MOST_BYTES = 8, 2**25  # The bytes are those of one kind. A single larger input is not made.
+_MOST_OUTPUT_BYTES = 2**28
 _LONG_AXIS = 256  # A fixed axis this long is likely time, and may end in padding.
 _FEW_SETTINGS = 4  # A float vector this short holds settings, such as a temperature.
 _SAMPLE_RATE = 16000
@@ -77,20 +78,32 @@ def _is_fixed(dim: Dim) -> bool:
     return isinstance(dim, int) and dim > 0
 
 
+def _table_rows(nodes: list[NodeProto], stored: Mapping[str, TensorProto]) -> dict[str, int]:
+    """Return, for each tensor that becomes the indexes of a lookup, the number of rows of the smallest such table."""
+    found: dict[str, int] = {}
+    for node in reversed(nodes):
+        if walk.is_op(node, "Gather") and node.input[0] in stored:
+            sources, rows = node.input[1:], stored[node.input[0]].dims[walk.attribute(node, "axis", 0)]
+        elif node.op_type == "EmbedLayerNormalization" and node.input[2] in stored:
+            sources, rows = node.input[:1], stored[node.input[2]].dims[0]
+        elif node.op_type in _TO_INDEXES and node.output[0] in found:
+            # The other inputs of a Reshape or a Slice are sizes.
+            sources, rows = node.input[: 1 if node.op_type in dataflow.MOVERS else None], found[node.output[0]]
+        else:
+            continue
+        found.update({name: min(rows, found.get(name, rows)) for name in sources})
+    return found
+
+
 def _inputs(graph: GraphProto) -> list[_Input] | None:
     """Return the inputs that must be fed, or None if one is not a tensor of numbers."""
     nodes, stored, found = list(walk.nodes(graph)), Pairs(graph).constants, []
-    lookups = [node for node in nodes if walk.is_op(node, "Gather") and node.input[0] in stored]
-    tables = [(node.input[1], stored[node.input[0]].dims[walk.attribute(node, "axis", 0)]) for node in lookups]
-    fused = (node for node in nodes if node.op_type == "EmbedLayerNormalization" and node.input[2] in stored)
-    tables += [(node.input[0], stored[node.input[2]].dims[0]) for node in fused]
-    sources = [(dataflow.upstream(nodes, [indexes], _TO_INDEXES), rows) for indexes, rows in dict.fromkeys(tables)]
+    rows = _table_rows(nodes, stored)
     for value in (each for each in graph.input if each.name not in stored and not each.type.HasField("optional_type")):
         if value.type.tensor_type.elem_type in (TensorProto.UNDEFINED, TensorProto.STRING, TensorProto.BFLOAT16):
             return None
         dtype, dims = helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type), dims_of(value.type)
-        rows = min((rows for names, rows in sources if value.name in names), default=None)
-        found.append(_Input(value.name, np.dtype(dtype), [None, None] if dims is None else dims, rows))
+        found.append(_Input(value.name, np.dtype(dtype), [None, None] if dims is None else dims, rows.get(value.name)))
     return found
 
 
@@ -229,7 +242,7 @@ def made_up_samples(
         return {name: value * 0 if name in fed_back and not sizes.past else value for name, value in feed.items()}
 
     for sizes in _SIZES:
-        shapes, is_accepted = maker.shapes(sizes), False
+        shapes, is_accepted, held = maker.shapes(sizes), False, 0
         size = sum(math.prod(shapes[each.name]) * each.dtype.itemsize for each in inputs)
         for kind, switch in product(maker.kinds(shapes), switches) if size <= _MOST_BYTES else ():
             for number in range(min(_MOST_OF_A_KIND, max(_MOST_BYTES // max(size, 1), 2))):
@@ -238,6 +251,9 @@ def made_up_samples(
                 if outputs is None:
                     break
                 is_accepted = True
+                held += sum(getattr(value, "nbytes", 0) for value in outputs.values())
+                if number > 1 and held > _MOST_OUTPUT_BYTES:
+                    break
                 yield CheckSample(feed, (kind, switch, "first step"), outputs)
                 if state_inputs:
                     state = {taker: outputs[name] for name, taker in state_inputs.items()}

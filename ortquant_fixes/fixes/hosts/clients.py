@@ -6,12 +6,12 @@ found again by the ranges that it computed. Nothing is stored on the client's ob
 
 from __future__ import annotations
 
+import weakref
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from onnx import ModelProto
 
@@ -27,6 +27,7 @@ from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 from ortquant_fixes.samples.kept import KEEPING, KeptSamples
 from ortquant_fixes.storage import saving
 
+T = TypeVar("T")
 _CHOICES = ("per_channel", "reduce_range", "weight_type", "activation_type")  # A constructor has no defaults.
 _LARGEST_COPIED = 2**32  # Bytes. A larger model is not held twice.
 
@@ -37,20 +38,38 @@ class _Given(NamedTuple):
     state: object  # Of the quantizer, as its constructor left it.
 
 
-_SAMPLES: WeakKeyDictionary[Any, KeptSamples] = WeakKeyDictionary()  # By calibrator, and by table of ranges.
-_GIVEN: WeakKeyDictionary[Any, _Given] = WeakKeyDictionary()  # By quantizer.
+class _ByIdentity(Generic[T]):
+    """Values that last as long as their owners. Unlike a WeakKeyDictionary, it takes owners that have no hash."""
+
+    def __init__(self) -> None:
+        self._values: dict[int, T] = {}
+
+    def get(self, owner: object) -> T | None:
+        return self._values.get(id(owner))
+
+    def pop(self, owner: object) -> T | None:
+        return self._values.pop(id(owner), None)
+
+    def set(self, owner: object, value: T) -> T:
+        weakref.finalize(owner, self._values.pop, id(owner), None)
+        self._values[id(owner)] = value
+        return value
+
+
+_SAMPLES = _ByIdentity[KeptSamples]()  # By calibrator, and by table of ranges.
+_GIVEN = _ByIdentity[_Given]()  # By quantizer.
 
 
 def _keep_samples(proceed: Any, calibrator: Any, *args: Any, **kwargs: Any) -> Any:
-    job = job_of(calibrator)
-    with bound(KEEPING, job.samples if job else _SAMPLES.setdefault(calibrator, KeptSamples(calibrator.model.graph))):
+    kept = job.samples if (job := job_of(calibrator)) else _SAMPLES.get(calibrator)
+    with bound(KEEPING, kept or _SAMPLES.set(calibrator, KeptSamples(calibrator.model.graph))):
         return proceed(calibrator, *args, **kwargs)
 
 
 def _link_ranges(proceed: Any, calibrator: Any, *args: Any, **kwargs: Any) -> Any:
     ranges = proceed(calibrator, *args, **kwargs)
-    if calibrator in _SAMPLES and hasattr(ranges, "data"):
-        _SAMPLES[ranges] = _SAMPLES[calibrator]
+    if (kept := _SAMPLES.get(calibrator)) and hasattr(ranges, "data"):
+        _SAMPLES.set(ranges, kept)
     return ranges
 
 
@@ -66,28 +85,27 @@ def _state(quantizer: Any) -> object:
 def _copy_model(proceed: Any, *args: Any, **kwargs: Any) -> None:
     arguments = bind(proceed, *args, **kwargs).arguments
     model, ranges = arguments["model"], arguments["tensors_range"]
-    samples = _SAMPLES.get(ranges) if hasattr(ranges, "data") else None
+    samples = _SAMPLES.get(ranges)
     is_checkable = (samples or ranges is None) and not RUNNING_JOB.get() and model.producer_name != SUBGRAPH_PRODUCER
     if not is_checkable or saving.has_unloaded_data(model) or weights.total_bytes(model) > _LARGEST_COPIED:
         return proceed(*args, **kwargs)  # type: ignore[no-any-return]
     copy = copy_of(model)
     proceed(*args, **kwargs)
-    _GIVEN[arguments["self"]] = _Given(copy, samples or KeptSamples(copy.graph), _state(arguments["self"]))
+    _GIVEN.set(arguments["self"], _Given(copy, samples or KeptSamples(copy.graph), _state(arguments["self"])))
 
 
 def _forget_if_edited(proceed: Any, quantizer: Any, *args: Any, **kwargs: Any) -> Any:
-    if quantizer in _GIVEN and _GIVEN[quantizer].state != _state(quantizer):
-        del _GIVEN[quantizer]
+    if (given := _GIVEN.get(quantizer)) and given.state != _state(quantizer):
+        _GIVEN.pop(quantizer)
     return proceed(quantizer, *args, **kwargs)
 
 
 @contextmanager
 def job_for(plan: Plan) -> Iterator[Job | None]:
     """Yield the running job, or one that stands for a client's work. It is None if the float model is not known."""
-    if (job := RUNNING_JOB.get()) or plan.quantizer not in _GIVEN:
+    if (job := RUNNING_JOB.get()) or (given := _GIVEN.pop(plan.quantizer)) is None:
         yield job
         return
-    given = _GIVEN.pop(plan.quantizer)
     with weights.scratch() as store:
         model, samples = store.set_aside(given.model), given.samples
         del given

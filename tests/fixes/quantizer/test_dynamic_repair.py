@@ -10,7 +10,7 @@ from support import assert_close, assert_parity, dense, needs_quantizer, no_warn
 
 from ortquant_fixes.accuracy import saturation
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.quantizer.checks import ruined_results
+from ortquant_fixes.fixes.quantizer.repair import ruined_results
 from ortquant_fixes.graph import weights
 from ortquant_fixes.passes.row_scales import scale_rows
 
@@ -118,6 +118,8 @@ def test_a_model_that_the_client_edits_after_the_constructor_is_not_made_again()
 
 def test_a_subclass_is_only_told():
     class Mine(ONNXQuantizer):
+        __hash__ = None  # As in a dataclass.
+
         def quantize_model(self):
             return super().quantize_model()
 

@@ -12,8 +12,7 @@ from support import assert_close, assert_parity, needs_quantizer, op_types, refu
 from ortquant_fixes import OrtQuantWarning
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts.request import Mode, NameList, Request
-from ortquant_fixes.fixes.quantizer import form, int32_biases, optimized_sessions
-from ortquant_fixes.fixes.quantizer.optimizer import default_session
+from ortquant_fixes.fixes.quantizer import default_session, form, int32_biases, optimized_sessions
 from ortquant_fixes.runtime.release import release_is
 
 pytestmark = [needs_quantizer, pytest.mark.filterwarnings("ignore::ortquant_fixes.OrtQuantWarning")]

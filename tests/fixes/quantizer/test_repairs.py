@@ -8,8 +8,7 @@ import pytest
 from support import assert_close, assert_parity, needs_quantizer, no_warning, op_types, warns
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.quantizer import float8, optimized_sessions
-from ortquant_fixes.fixes.quantizer.optimizer import default_session
+from ortquant_fixes.fixes.quantizer import default_session, float8, optimized_sessions
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.names import Names
 

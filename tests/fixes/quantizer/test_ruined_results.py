@@ -19,7 +19,7 @@ from support import assert_close, assert_parity, needs_quantizer, no_warning, op
 
 import ortquant_fixes
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.quantizer.checks import repair
+from ortquant_fixes.fixes.quantizer.repair import remedies
 from ortquant_fixes.runtime.release import release_is
 from ortquant_fixes.runtime.sessions import RunError, Runner
 
@@ -73,7 +73,7 @@ def test_a_ruined_result_is_repaired_in_its_format_with_one_warning(form, opset)
 @pytest.fixture
 def unequalized(monkeypatch):
     """Equalization alone cures most of these small models, so the later remedies would never be reached."""
-    monkeypatch.setattr(repair.Repair, "_equalize", lambda _: None)
+    monkeypatch.setattr(remedies.Repair, "_equalize", lambda _, current: current)
 
 
 def test_outlier_channels_are_equalized_and_every_layer_stays_in_integers():
@@ -135,7 +135,7 @@ def test_the_ranking_keeps_to_its_number_of_runs(monkeypatch):
         return real(runner, feed, *more, **keys)
 
     monkeypatch.setattr(Runner, "run", counting)
-    monkeypatch.setattr(repair, "_runs", lambda _: 2)
+    monkeypatch.setattr(remedies, "_runs", lambda _: 2)
     with warns("is repaired"):
         assert_close(model(OUTLIER), probing.static(model(OUTLIER)), 0.13)
     assert 0 < len(runs) <= 4  # Once for the weights alone, and once for the whole layers.
@@ -421,7 +421,7 @@ def test_a_check_that_cannot_be_made_costs_no_model(error, monkeypatch):
     monkeypatch.setattr(Runner, "__init__", fail)
     monkeypatch.setattr("ortquant_fixes.runtime.sessions.load_error", lambda *_: None)
     if isinstance(error, MemoryError):
-        monkeypatch.setattr("ortquant_fixes.fixes.quantizer.optimizer.default_session._first_error", lambda *_: None)
+        monkeypatch.setattr("ortquant_fixes.fixes.quantizer.default_session._first_error", lambda *_: None)
     assert_parity(lambda: probing.static(model(OUTLIER)))
 
 

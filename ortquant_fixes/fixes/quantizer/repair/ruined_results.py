@@ -1,7 +1,7 @@
 """A quantized model is run beside its float model, and a ruined one is quantized again until it is good.
 
 Static quantization is checked on a few of its calibration samples, and dynamic quantization on made-up inputs. A sound
-result is left as it is. accuracy/ruin.py draws the line, and repair.py has the remedies.
+result is left as it is. accuracy/ruin.py draws the line, and remedies.py has the remedies.
 """
 
 from __future__ import annotations
@@ -26,7 +26,8 @@ from ortquant_fixes.fixes.hosts.job import JOB, Job
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import CHECK, running_retry
 from ortquant_fixes.fixes.hosts.request import Mode
-from ortquant_fixes.fixes.quantizer.checks.repair import USABLE, Repair, better_arguments, may_leave_nodes_float
+from ortquant_fixes.fixes.quantizer.repair.remedies import USABLE, Repair
+from ortquant_fixes.fixes.quantizer.repair.variants import VariantBuilder, better_arguments, may_leave_nodes_float
 from ortquant_fixes.graph import walk, weights
 from ortquant_fixes.graph.order import sort_nodes
 from ortquant_fixes.patching.fix import Fix, Step
@@ -182,7 +183,7 @@ def _adopt(plan: Plan, repair: Repair, damage: Damage, checker: _Checker) -> Non
         f"{_describe(damage, checker)}, and is repaired to {result.damage.figure} on them",
         ". ".join(
             [
-                ", ".join(repair.describe(result.recipe)),
+                ", ".join(repair.builder.describe(result.variant)),
                 *costs,
                 f"ORTQUANT_FIXES_SKIP={RUINED_RESULTS.name} turns this off",
             ]
@@ -192,7 +193,10 @@ def _adopt(plan: Plan, repair: Repair, damage: Damage, checker: _Checker) -> Non
 
 def _repair(plan: Plan, damage: Damage, checker: _Checker) -> Damage:
     """Put a repaired result in the plan if one is found, and return the damage of what the plan then holds."""
-    repair, samples = Repair(plan, damage, checker.job, checker.check, checker.measure), checker.job.samples
+    repair, samples = (
+        Repair(VariantBuilder(plan, checker.job), damage, checker.check, checker.measure),
+        checker.job.samples,
+    )
     with _never_failing(plan):  # The best result so far still counts.
         repair.run(samples_are_blank=bool(samples.offered) and samples.are_blank)
     if repair.has_succeeded:

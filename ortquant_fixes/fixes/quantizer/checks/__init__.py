@@ -1,1 +1,0 @@
-"""Checks of the request and of the result."""

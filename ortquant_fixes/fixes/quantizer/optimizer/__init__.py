@@ -1,1 +1,0 @@
-"""Results that are valid as files, and that the optimizer of a default session refuses or spoils."""
