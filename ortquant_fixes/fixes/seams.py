@@ -7,7 +7,7 @@ import importlib
 import pkgutil
 from typing import Any
 
-from ortquant_fixes.patching.fix import Code, Target
+from ortquant_fixes.patching.fix import Code, Seam
 
 _PACKAGE = "onnxruntime.quantization"
 
@@ -41,29 +41,29 @@ RANGE_GIVERS = CALIBRATION.only("compute_data", "merge_range", "compute_collecti
 EVERYTHING = (SHAPES, PREPROCESSING, CALIBRATION, QUANTIZER)
 
 
-def seam(module: str, path: str, parameters: str = "", is_helper: bool = False) -> Target:
-    return Target(f"{_PACKAGE}.{module}", path, parameters, is_helper)
+def seam(module: str, path: str, parameters: str = "", is_helper: bool = False) -> Seam:
+    return Seam(f"{_PACKAGE}.{module}", path, parameters, is_helper)
 
 
-def base(name: str, parameters: str = "") -> Target:
+def base(name: str, parameters: str = "") -> Seam:
     """Return the seam for a method of BaseQuantizer, from which both quantizers inherit."""
     return seam("base_quantizer", f"BaseQuantizer.{name}", parameters)
 
 
-def qdq(name: str, parameters: str = "") -> Target:
+def qdq(name: str, parameters: str = "") -> Seam:
     return seam("qdq_quantizer", f"QDQQuantizer.{name}", parameters)
 
 
-def operators(name: str, parameters: str = "") -> Target:
+def operators(name: str, parameters: str = "") -> Seam:
     """Return the seam for a method of ONNXQuantizer, which does the QOperator format and dynamic quantization."""
     return seam("onnx_quantizer", f"ONNXQuantizer.{name}", parameters)
 
 
-def quantizers(name: str, parameters: str = "") -> tuple[Target, Target]:
+def quantizers(name: str, parameters: str = "") -> tuple[Seam, Seam]:
     return qdq(name, parameters), operators(name, parameters)
 
 
-def onnx_model(name: str, parameters: str = "") -> Target:
+def onnx_model(name: str, parameters: str = "") -> Seam:
     return seam("onnx_model", f"ONNXModel.{name}", parameters)
 
 

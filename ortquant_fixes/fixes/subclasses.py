@@ -11,7 +11,7 @@ from ortquant_fixes.fixes import seams
 from ortquant_fixes.fixes.catalogue import INSTALLER
 from ortquant_fixes.fixes.hosts.shape_loop import infer
 from ortquant_fixes.fixes.quantizer.biases import NameGenerator
-from ortquant_fixes.patching.subclass import fixed_subclass
+from ortquant_fixes.patching.installer import fixed_subclass
 from ortquant_fixes.runtime import release
 
 _Inference: Any = fixed_subclass(seams.upstream("tools.symbolic_shape_infer").SymbolicShapeInference, INSTALLER)

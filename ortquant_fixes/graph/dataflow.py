@@ -49,7 +49,7 @@ class Scope:
     nodes: list[Node] = field(default_factory=list)
 
 
-class Use(NamedTuple):
+class NodeInput(NamedTuple):
     node: Node
     slot: int
 
@@ -61,7 +61,7 @@ class Value:
     producer: Node | None = None
     tensor: TensorProto | None = None  # If it is a constant.
     annotation: TypeProto | None = None
-    uses: list[Use] = field(default_factory=list)
+    uses: list[NodeInput] = field(default_factory=list)
     is_output: bool = False
 
 
@@ -105,7 +105,7 @@ class Dataflow:
             for slot, name in enumerate(node.proto.input[:]):
                 if name:
                     node.inputs[slot] = values[name]
-                    values[name].uses.append(Use(node, slot))
+                    values[name].uses.append(NodeInput(node, slot))
             node.branches = [self._add_scope(subgraph, node, values) for subgraph in walk.subgraphs(node.proto)]
         for output in graph.output:
             values[output.name].is_output = True

@@ -17,10 +17,9 @@ from onnx import ModelProto
 from ortquant_fixes.errors import OrtQuantError, warn
 from ortquant_fixes.graph.dataflow import Array, Dataflow
 from ortquant_fixes.graph.edit import copy_of
-from ortquant_fixes.passes.activations import Place, Session, each_sample
 from ortquant_fixes.passes.editing import Editor
-from ortquant_fixes.passes.files import Opened, opened
-from ortquant_fixes.passes.layers import APPENDED, Layer, find_groups
+from ortquant_fixes.passes.layer_groups import APPENDED, LinearLayer, find_groups
+from ortquant_fixes.passes.model_and_samples import ActivationSession, PassFiles, Place, each_sample, opened
 from ortquant_fixes.passes.zero_rows import fragile_values
 from ortquant_fixes.runtime.release import release_is
 from ortquant_fixes.samples.sources import Samples
@@ -54,12 +53,12 @@ class WeightRounding:
         """Older releases overrule the other options, in ways that depend on the operator and the format."""
         return (self.per_channel and self.weight_type == "QInt8") or release_is(">=1.21")
 
-    def applies_to(self, layer: Layer) -> bool:
+    def applies_to(self, layer: LinearLayer) -> bool:
         node = layer.node.proto
         return (not self.op_types or node.op_type in self.op_types) and node.name not in self.exclude
 
     def error(self, filters: Array) -> Array:
-        """The rounded weight minus the weight. `filters` is laid out as in `Layer.filters`."""
+        """The rounded weight minus the weight. `filters` is laid out as in `LinearLayer.filters`."""
         least, most = _INTEGERS[self.weight_type, self.reduce_range]
         axes = (2, 3) if self.per_channel else None
         low, high = filters.min(axes, keepdims=True, initial=0), filters.max(axes, keepdims=True, initial=0)
@@ -75,7 +74,7 @@ class WeightRounding:
         return error
 
 
-def _channel_means(session: Session, samples: Samples) -> dict[Place, Array]:
+def _channel_means(session: ActivationSession, samples: Samples) -> dict[Place, Array]:
     totals: dict[Place, Array] = {}
     counts: Counter[Place] = Counter()
     for sample in each_sample(samples, "Collecting means"):
@@ -86,7 +85,7 @@ def _channel_means(session: Session, samples: Samples) -> dict[Place, Array]:
     return {place: mean for place, mean in means.items() if np.isfinite(mean).all()}
 
 
-def _corrected(files: Opened, rounding: WeightRounding) -> tuple[ModelProto, int]:
+def _corrected(files: PassFiles, rounding: WeightRounding) -> tuple[ModelProto, int]:
     """A MatMul without a bias is left alone, as an Add after it would cost time and be rounded itself."""
     if not rounding.is_predictable:
         warn("No bias was corrected: before onnxruntime 1.21 that needs per-channel QInt8 weights.")
@@ -94,12 +93,12 @@ def _corrected(files: Opened, rounding: WeightRounding) -> tuple[ModelProto, int
     flow = Dataflow(copy_of(files.model))
     groups, fragile = find_groups(flow), fragile_values(flow)
 
-    def is_wanted(layer: Layer) -> bool:
+    def is_wanted(layer: LinearLayer) -> bool:
         bias = layer.bias
         return rounding.applies_to(layer) and bias.slot != APPENDED and bias.node.outputs[0] not in fragile
 
     watched = [index for index, group in enumerate(groups) if any(map(is_wanted, group.layers))]
-    means = _channel_means(Session(files.model, files.weights, watched), files.samples) if watched else {}
+    means = _channel_means(ActivationSession(files.model, files.weights, watched), files.samples) if watched else {}
     editor, corrected = Editor(flow, files.weights, "corrected"), 0
     for (index, position), mean in means.items():
         for layer in filter(is_wanted, groups[index].places[position]):

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from ortquant_fixes.graph.dataflow import OVERRIDABLE_IR_VERSION, Array, Dataflow, Node, Scope, Use, Value
+from ortquant_fixes.graph.dataflow import OVERRIDABLE_IR_VERSION, Array, Dataflow, Node, NodeInput, Scope, Value
 from ortquant_fixes.graph.edit import remove_named, set_nodes
 from ortquant_fixes.graph.layers import VIEWS, Weight, drop_unread, weight_at
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.weights import LARGE_BYTES, Weights
-from ortquant_fixes.passes.layers import APPENDED, Operand, computing_type
+from ortquant_fixes.passes.layer_groups import APPENDED, Operand, computing_type
 
 
 class Elementwise(NamedTuple):
@@ -44,7 +44,7 @@ class Editor:
         self.flow, self.weights, self.suffix = flow, weights, suffix
         self.added_nodes = 0
         self._value_names, self._node_names = Names.of_values(flow.model.graph), Names.of_nodes(flow.model.graph)
-        self._edits: dict[Use, list[Elementwise]] = defaultdict(list)
+        self._edits: dict[NodeInput, list[Elementwise]] = defaultdict(list)
         self._before: dict[Node, list[NodeProto]] = defaultdict(list)
         self._after: dict[Node, list[NodeProto]] = defaultdict(list)
         self._casts: dict[Scope, dict[str, NodeProto]] = defaultdict(dict)
@@ -52,9 +52,9 @@ class Editor:
 
     def edit(self, operand: Operand, op_type: str, array: Array) -> None:
         """Edits to one operand apply in the order of the calls. A bias that is absent counts as zeros."""
-        self._edits[Use(operand.node, operand.slot)].append(Elementwise(op_type, array))
+        self._edits[NodeInput(operand.node, operand.slot)].append(Elementwise(op_type, array))
 
-    def rename(self, value: Value, uses: Iterable[Use]) -> None:
+    def rename(self, value: Value, uses: Iterable[NodeInput]) -> None:
         """Give a node's result a new name, under which `uses` read it. Its old name is free for `restore`."""
         assert value.producer
         outputs = value.producer.proto.output

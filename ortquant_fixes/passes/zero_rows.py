@@ -11,7 +11,7 @@ import numpy as np
 from ortquant_fixes.graph.dataflow import Dataflow, Node, Value
 from ortquant_fixes.graph.layers import weight_at
 from ortquant_fixes.graph.types import FLOAT_TYPES
-from ortquant_fixes.passes.layers import BIAS
+from ortquant_fixes.passes.layer_groups import BIAS
 
 _MOVES = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Slice", "Split", "Gather")
 _BIASED = ("Gemm", "Conv", "LayerNormalization", "BatchNormalization")

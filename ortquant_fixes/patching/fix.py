@@ -12,11 +12,11 @@ Signature = TypeVar("Signature", bound=Callable[..., Any])
 DEFAULT_RELEASES = ">=1.18"
 
 
-class Target(NamedTuple):
+class Seam(NamedTuple):
     """An upstream function (`name`) or method (`Class.name`) to patch, with the first parameters that it must have.
 
     A helper is a small function that other programs call in their own loops. It is patched only inside our calls.
-    A late target lies in a module that we never import. It is patched when the program does.
+    A late seam lies in a module that we never import. It is patched when the program does.
     """
 
     module: str
@@ -38,13 +38,13 @@ class Code(NamedTuple):
 
 @dataclass(frozen=True)
 class Patch:
-    """Code that runs around a target, as `around(proceed, *args, **kwargs)`.
+    """Code that runs around a seam, as `around(proceed, *args, **kwargs)`.
 
-    `releases` narrows the fix's own range, for a target that only some releases have. A patch that `replaces` may do
-    the target's work itself. It is placed inside all those that only wrap, so that it never cuts one off.
+    `releases` narrows the fix's own range, for a seam that only some releases have. A patch that `replaces` may do
+    the seam's work itself. It is placed inside all those that only wrap, so that it never cuts one off.
     """
 
-    target: Target
+    seam: Seam
     around: Callable[..., Any]
     releases: str = ""
     replaces: bool = False

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import gc
+import inspect
 import os
 import sys
 from collections.abc import Iterator
@@ -132,3 +134,26 @@ def in_object(subject: object) -> list[Difference]:
     """
     held = list(getattr(subject, "__dict__", {}).values())
     return [difference for each in (subject, *held) for difference in _overrides(each)]
+
+
+IS_COPY = "_ortquant_fixes_is_copy"  # Marks the copy that holds the code of a function while we patch it.
+
+
+def own_function(module: ModuleType, path: str) -> FunctionType | None:
+    """The function that `module` defined as `path`. None if a patcher replaced it and nobody kept it.
+
+    Raises AttributeError if the module has no such name.
+    """
+
+    def is_it(value: Any) -> bool:
+        is_own = isinstance(value, FunctionType) and value.__globals__ is vars(module)
+        return is_own and value.__qualname__ == path and not hasattr(value, IS_COPY)
+
+    found: Any = module
+    for name in path.split("."):
+        found = inspect.getattr_static(found, name)
+    found = getattr(found, "__func__", found)
+    if is_it(found):
+        return found  # type: ignore[no-any-return]
+    # A wrapper may keep the original anywhere, but each function refers to the globals of its module.
+    return next(filter(is_it, gc.get_referrers(vars(module))), None)

@@ -13,9 +13,9 @@ from types import ModuleType
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from ortquant_fixes.patching.fix import Fix, Host, Part, Patch, Step, Target
+from ortquant_fixes.patching.fix import Fix, Host, Part, Patch, Seam, Step
+from ortquant_fixes.patching.foreign import own_function
 from ortquant_fixes.patching.late_import import imported, source_file
-from ortquant_fixes.patching.originals import own_function
 
 
 @dataclass(frozen=True)
@@ -60,37 +60,37 @@ def patches_of(fix: Fix, version: str) -> list[Patch]:
     return patches_in([*(patch for host in hosts_of(parts) for patch in host.patches), *parts], version)
 
 
-def modules_of(target: Target, aliases: Mapping[str, str]) -> list[ModuleType]:
-    """The copies of the target's module that the program has: under its own name, and under its alias."""
-    module = imported(target.module) if target.is_late else importlib.import_module(target.module)
-    copy = imported(aliases.get(target.module, ""))
+def modules_of(seam: Seam, aliases: Mapping[str, str]) -> list[ModuleType]:
+    """The copies of the seam's module that the program has: under its own name, and under its alias."""
+    module = imported(seam.module) if seam.is_late else importlib.import_module(seam.module)
+    copy = imported(aliases.get(seam.module, ""))
     # The alias is a bare name, which a module of the user's may have too.
     file = getattr(copy, "__file__", None)
-    is_copy = file and os.path.realpath(file) == os.path.realpath(source_file(target.module))
+    is_copy = file and os.path.realpath(file) == os.path.realpath(source_file(seam.module))
     return [each for each in (module, copy if is_copy else None) if each is not None]
 
 
-def mismatch(target: Target, aliases: Mapping[str, str]) -> str | None:
+def mismatch(seam: Seam, aliases: Mapping[str, str]) -> str | None:
     """Say how upstream's function differs from what its patches were written for."""
     try:
-        modules = modules_of(target, aliases)
-        function = own_function(modules[0], target.path) if modules else None
+        modules = modules_of(seam, aliases)
+        function = own_function(modules[0], seam.path) if modules else None
     except (ImportError, AttributeError):
-        return f"{target.path} is gone"
+        return f"{seam.path} is gone"
     if function is None:
         return None  # It is not imported yet, or another patcher has put its own in that place and ours never runs.
     if function.__closure__:
-        return f"{target.path} is no longer a plain function"
+        return f"{seam.path} is no longer a plain function"
     parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
     names = [p.name for p in parameters]
-    expected = target.parameters.split()
-    return None if names[: len(expected)] == expected else f"{target.path} has another signature"
+    expected = seam.parameters.split()
+    return None if names[: len(expected)] == expected else f"{seam.path} has another signature"
 
 
 def judge(
     catalogue: Sequence[Fix], version: str, refused: dict[str, str], aliases: Mapping[str, str]
 ) -> tuple[list[FixStatus], set[str]]:
-    """Return each fix's status, and the names of those whose target does not fit.
+    """Return each fix's status, and the names of those whose seam does not fit.
 
     `refused` maps each fix that the user does not want to the reason. A fix is also off when one that it needs is.
     """
@@ -102,7 +102,7 @@ def judge(
             off = f"onnxruntime {version} is outside {fix.releases}"
         off = off or next((f"needs {name}, which is off" for name in fix.needs if not statuses[name].active), None)
         if not off:
-            off = next(filter(None, (mismatch_once(patch.target) for patch in patches_of(fix, version))), None)
+            off = next(filter(None, (mismatch_once(patch.seam) for patch in patches_of(fix, version))), None)
             if off:
                 broken.add(fix.name)
         reason = off or f"onnxruntime {version} is within {fix.releases}"

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import difflib
+import inspect
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from types import ModuleType
+from functools import partial, wraps
+from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
 from ortquant_fixes.errors import OrtQuantError, listing, warn
 from ortquant_fixes.patching import gate
 from ortquant_fixes.patching.fingerprints import Fingerprints
-from ortquant_fixes.patching.fix import Fix, Target
+from ortquant_fixes.patching.fix import Fix, Seam
+from ortquant_fixes.patching.foreign import IS_COPY, SHIM_HOOK, own_function
 from ortquant_fixes.patching.late_import import AfterImport
-from ortquant_fixes.patching.originals import own_function
-from ortquant_fixes.patching.selection import IN_FORCE, Entry, Selection, current, entering
-from ortquant_fixes.patching.shims import Shim
+from ortquant_fixes.patching.selection import IN_FORCE, Entry, Selection, call, current, entering
 
 SKIP_VARIABLE = "ORTQUANT_FIXES_SKIP"
 T = TypeVar("T")
@@ -38,7 +39,7 @@ class Installer:
         aliases: Mapping[str, str],
     ) -> None:
         self.catalogue, self.version, self.fingerprints, self.aliases = catalogue, version, fingerprints, aliases
-        self._shims: dict[tuple[ModuleType, Target], Shim] = {}
+        self._shims: dict[tuple[ModuleType, Seam], Shim] = {}
         self._statuses: list[gate.FixStatus] | None = None
         self._skipped: dict[str, str] = {}
         self._refused: dict[str, str] = {}  # The skipped fixes, and those that are not in `only`.
@@ -161,11 +162,11 @@ class Installer:
     def _place_shims(self, selection: Selection | None = None) -> None:
         """Shim the functions that these fixes patch, by default the installed ones, and restore all others."""
         with IN_FORCE.lock:
-            targets = (selection or IN_FORCE.installed).patches
-            wanted = [(module, target) for target in targets for module in gate.modules_of(target, self.aliases)]
-            for module, target in wanted:
-                if (module, target) not in self._shims and (function := own_function(module, target.path)):
-                    self._shims[module, target] = Shim(function, target)
+            seams = (selection or IN_FORCE.installed).patches
+            wanted = [(module, seam) for seam in seams for module in gate.modules_of(seam, self.aliases)]
+            for module, seam in wanted:
+                if (module, seam) not in self._shims and (function := own_function(module, seam.path)):
+                    self._shims[module, seam] = Shim(function, seam)
             # A running call keeps the selection that it started with, so its shims stay until it returns.
             IN_FORCE.when_idle = self._place_shims if IN_FORCE.running else None
             if not IN_FORCE.running:
@@ -188,3 +189,45 @@ def _in_a_call(status: gate.FixStatus, entry: Entry) -> gate.FixStatus:
     else:
         effect = "steps aside, as"
     return replace(status, active=bool(parts), reason=f"{effect} {cause}", differs=differs)
+
+
+def _trampoline(*args: Any, _ortquant_fixes_call: Any = None, **kwargs: Any) -> Any:
+    return _ortquant_fixes_call(*args, **kwargs)
+
+
+class Shim:
+    def __init__(self, function: Any, seam: Seam) -> None:
+        self.function = function
+        self.original = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
+        self.original.__kwdefaults__ = function.__kwdefaults__
+        self.original.__annotations__ = function.__annotations__
+        self.original.__qualname__ = function.__qualname__
+        setattr(self.original, IS_COPY, True)
+        self.code = _trampoline.__code__.replace(co_name=function.__name__)
+        function.__wrapped__ = self.original  # So that `inspect` still finds upstream's signature and source.
+        function.__kwdefaults__ = {**(function.__kwdefaults__ or {}), SHIM_HOOK: partial(call, seam, self.original)}
+        function.__code__ = self.code
+
+    def undo(self) -> bool:
+        """Return False when another patcher has since swapped the code too, which then stays theirs."""
+        if self.function.__code__ is not self.code:
+            return False
+        self.function.__code__ = self.original.__code__
+        self.function.__kwdefaults__ = self.original.__kwdefaults__
+        del self.function.__wrapped__
+        return True
+
+
+def _with_fixes(base: type, name: str, installer: Installer) -> Callable[..., Any]:
+    @wraps(getattr(base, name))
+    def method(subject: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return installer.call_with_fixes(getattr(base, name), subject, *args, **kwargs)
+
+    return method
+
+
+def fixed_subclass(base: type, installer: Installer, *only: str) -> type:
+    """It overrides the methods `only` or, without any, all of them."""
+    names = only or [name for name in dir(base) if inspect.isfunction(inspect.getattr_static(base, name))]
+    methods = {name: _with_fixes(base, name, installer) for name in names}
+    return type(base.__name__, (base,), {**methods, "__module__": __name__})

@@ -19,7 +19,7 @@ from typing import Any, ParamSpec
 
 from ortquant_fixes.patching import foreign
 from ortquant_fixes.patching.fingerprints import Fingerprints
-from ortquant_fixes.patching.fix import Code, Fix, Part, Patch, Signature, Stage, Step, Target
+from ortquant_fixes.patching.fix import Code, Fix, Part, Patch, Seam, Signature, Stage, Step
 from ortquant_fixes.patching.foreign import Difference
 from ortquant_fixes.patching.gate import hosts_of, patches_in
 from ortquant_fixes.patching.late_import import imported
@@ -44,21 +44,21 @@ class Selection:
             *((fix, patch) for fix, part in dict.fromkeys(owned) for patch in patches_in([part], version)),
         ]
         # From the outside in: the hosts' patches, those of the fixes in catalogue order, and last the replacements.
-        self.patches: dict[Target, list[tuple[Fix | None, Patch]]] = {}
+        self.patches: dict[Seam, list[tuple[Fix | None, Patch]]] = {}
         for owner, patch in sorted(patches, key=lambda pair: pair[1].replaces):
-            self.patches.setdefault(patch.target, []).append((owner, patch))
+            self.patches.setdefault(patch.seam, []).append((owner, patch))
 
     def changed_in(self, module: str) -> list[Difference]:
         paths = self.fingerprints.changed_in(module) if self.fingerprints else []
         return [Difference(module, path) for path in paths]
 
-    def has_changed(self, target: Target) -> bool:
-        return Difference(target.module, target.path) in self.changed_in(target.module)
+    def has_changed(self, seam: Seam) -> bool:
+        return Difference(seam.module, seam.path) in self.changed_in(seam.module)
 
     def changed_replacements(self, parts: Sequence[Part]) -> list[str]:
-        replaced = (patch.target for patch in patches_in(parts, self.version) if patch.replaces)
-        in_use = (target for target in replaced if not target.is_late or imported(target.module))
-        return [target.path for target in in_use if self.has_changed(target)]
+        replaced = (patch.seam for patch in patches_in(parts, self.version) if patch.replaces)
+        in_use = (seam for seam in replaced if not seam.is_late or imported(seam.module))
+        return [seam.path for seam in in_use if self.has_changed(seam)]
 
 
 def _within(code: Code, differences: Sequence[Difference]) -> list[str]:
@@ -78,7 +78,7 @@ class Entry:
         self._in_objects: list[Difference] | None = None
         self._parts: dict[Fix, tuple[Part, ...]] = {}
         self._steps: dict[Stage[Any], list[Any]] = {}
-        self._arounds: dict[Target, list[Callable[..., Any]]] = {}
+        self._arounds: dict[Seam, list[Callable[..., Any]]] = {}
 
     def _overrides(self) -> list[Difference]:
         if self._in_objects is None:
@@ -119,15 +119,15 @@ class Entry:
             self._steps[stage] = [partial(run_step, fix, step) for fix, step in owned if step in self.parts_of(fix)]
         return self._steps[stage]
 
-    def arounds(self, target: Target) -> list[Callable[..., Any]]:
-        """The patches that run around a target in this call, innermost first."""
-        if target not in self._arounds:
-            owned = reversed(self.selection.patches.get(target, ()))
+    def arounds(self, seam: Seam) -> list[Callable[..., Any]]:
+        """The patches that run around a seam in this call, innermost first."""
+        if seam not in self._arounds:
+            owned = reversed(self.selection.patches.get(seam, ()))
             arounds = [patch.around for fix, patch in owned if fix is None or patch in self.parts_of(fix)]
-            if self.selection.has_changed(target):
+            if self.selection.has_changed(seam):
                 arounds = [partial(_if_arguments_are_known, around) for around in arounds]
-            self._arounds[target] = arounds
-        return self._arounds[target]
+            self._arounds[seam] = arounds
+        return self._arounds[seam]
 
 
 def _if_arguments_are_known(around: Callable[..., Any], proceed: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -184,16 +184,16 @@ def run_steps(stage: Stage[Callable[P, Any]], *args: P.args, **kwargs: P.kwargs)
         step(*args, **kwargs)
 
 
-def call(target: Target, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def call(seam: Seam, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call an upstream function inside its patches. Every shim comes through here."""
     entry = _entry.get()
-    subject = args[0] if args and "." in target.path else None
-    if entry is None and target.is_helper:
+    subject = args[0] if args and "." in seam.path else None
+    if entry is None and seam.is_helper:
         return original(*args, **kwargs)
     if entry is None or (subject is not None and subject is not entry.subject):
         with entering(subject):
-            return call(target, original, *args, **kwargs)
-    for around in entry.arounds(target):
+            return call(seam, original, *args, **kwargs)
+    for around in entry.arounds(seam):
         original = partial(around, original)
     try:
         return original(*args, **kwargs)

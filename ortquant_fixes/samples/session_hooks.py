@@ -16,7 +16,7 @@ from onnx import TensorProto
 from onnxruntime.capi import onnxruntime_inference_collection as python_api
 
 from ortquant_fixes.errors import OrtQuantError
-from ortquant_fixes.patching.originals import IS_COPY, own_function
+from ortquant_fixes.patching.foreign import IS_COPY, own_function
 
 # Gets the session, and the feed of a run that succeeded or else the reason why that feed cannot be read.
 Listener = Callable[[Any, Mapping[str, Any] | Exception], None]

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from pathlib import Path, PureWindowsPath
+from typing import NamedTuple
 
 import onnx
-from onnx import ModelProto, TensorProto, external_data_helper
+from onnx import FunctionProto, GraphProto, ModelProto, SparseTensorProto, TensorProto, external_data_helper, helper
 
 from ortquant_fixes.errors import MissingFileError, OrtQuantError, one_line
 from ortquant_fixes.graph import walk
+from ortquant_fixes.graph.functions import FunctionKey, called_key, local_functions
 from ortquant_fixes.graph.order import require_wired
 from ortquant_fixes.graph.weights import Weights, byte_size, is_external, point_at, reference, scratch
-from ortquant_fixes.storage.limits import MOST_SUBGRAPH_DEPTH, require_within_limits
 
 ModelSource = str | os.PathLike[str] | ModelProto
 _LFS_POINTER = b"version https://git-lfs"
@@ -170,3 +172,60 @@ def load_with_data(path: str | os.PathLike[str]) -> ModelProto:
         model = load(path, weights)
         weights.bring_all_in(model)
     return model
+
+
+MOST_SUBGRAPH_DEPTH = 30
+MOST_CALL_DEPTH = 64
+MOST_INLINED_NODES = 1_000_000
+MOST_SPARSE_BYTES = 2**30
+
+
+class _Size(NamedTuple):
+    """What a graph or a function would amount to, with its functions inlined and its sparse tensors made dense."""
+
+    nodes: int
+    sparse_bytes: int
+    depth: int  # Of nested subgraphs.
+
+
+def _dense_bytes(sparse: SparseTensorProto) -> int:
+    return math.prod(sparse.dims) * helper.tensor_dtype_to_np_dtype(sparse.values.data_type).itemsize
+
+
+def require_within_limits(model: ModelProto) -> None:
+    functions = local_functions(model)
+    measured: dict[FunctionKey, _Size] = {}
+
+    def measure(body: GraphProto | FunctionProto, calls: tuple[FunctionKey, ...], level: int) -> _Size:
+        count = depth = 0
+        sparse = sum(map(_dense_bytes, getattr(body, "sparse_initializer", ())))
+        for node in body.node:
+            count += 1
+            sparse += sum(_dense_bytes(a.sparse_tensor) for a in node.attribute[:] if a.HasField("sparse_tensor"))
+            for graph in walk.subgraphs(node):
+                inner = measure(graph, calls, level + 1) if level <= MOST_SUBGRAPH_DEPTH else _Size(0, 0, 0)
+                count, sparse, depth = count + inner.nodes, sparse + inner.sparse_bytes, max(depth, inner.depth + 1)
+            if functions and (key := called_key(node)) in functions:
+                if key in calls or len(calls) >= MOST_CALL_DEPTH:
+                    raise OrtQuantError(
+                        f"The function {node.op_type!r} calls itself, or is nested past the limit of "
+                        f"{MOST_CALL_DEPTH} calls. Export the model without functions."
+                    )
+                if key not in measured:
+                    measured[key] = measure(functions[key], (*calls, key), level)
+                inner = measured[key]
+                count, sparse, depth = count + inner.nodes, sparse + inner.sparse_bytes, max(depth, inner.depth)
+        return _Size(count, sparse, depth)
+
+    count, sparse, depth = measure(model.graph, (), 0)
+    if depth > MOST_SUBGRAPH_DEPTH:
+        raise OrtQuantError(f"Subgraphs are nested past the limit of {MOST_SUBGRAPH_DEPTH} levels. Flatten them.")
+    if measured and count > MOST_INLINED_NODES:
+        raise OrtQuantError(
+            f"The model's functions expand to {count:,} nodes; the limit is {MOST_INLINED_NODES:,}. Use a Loop."
+        )
+    if sparse > MOST_SPARSE_BYTES:
+        raise OrtQuantError(
+            f"The model's sparse constants expand to {sparse:,} bytes; the limit is {MOST_SPARSE_BYTES:,}. "
+            "Store them as dense external data."
+        )

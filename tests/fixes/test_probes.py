@@ -43,7 +43,7 @@ def test_the_docs_table_is_the_catalogue():
 
 
 def test_each_seam_has_one_target_and_so_one_wrapper():
-    targets = {patch.target for fix in CATALOGUE for patch in patches_of(fix, version())}
+    targets = {patch.seam for fix in CATALOGUE for patch in patches_of(fix, version())}
     assert len({(target.module, target.path) for target in targets}) == len(targets)
 
 
@@ -93,5 +93,5 @@ def test_a_fix_that_is_skipped_alone_is_off_and_harms_no_other(fix):
 
 def test_the_docs_list_each_function_that_is_replaced():
     text = "".join((ROOT / "docs" / page).read_text("utf-8") for page in ("architecture.md", "tools.md"))
-    replaced = {patch.target.path for fix in CATALOGUE for patch in patches_of(fix, version()) if patch.replaces}
+    replaced = {patch.seam.path for fix in CATALOGUE for patch in patches_of(fix, version()) if patch.replaces}
     assert [path for path in sorted(replaced) if f"`{path.rpartition('.')[2]}`" not in text] == []

@@ -14,8 +14,8 @@ from ortquant_fixes.graph.dataflow import Dataflow
 from ortquant_fixes.graph.edit import replace_nodes, set_nodes
 from ortquant_fixes.graph.layers import weight_at
 from ortquant_fixes.graph.names import Names
-from ortquant_fixes.storage import limits
-from ortquant_fixes.storage.streaming import InlineModel
+from ortquant_fixes.storage import loading
+from ortquant_fixes.storage.saving import InlineModel
 
 
 @given(st.lists(st.sampled_from(["a", "a_1", "a_2", "b"])), st.lists(st.sampled_from(["a", "a_1", "c"])))
@@ -84,7 +84,7 @@ def test_functions_past_the_limits_are_refused():
         probing.preprocessed(calling([*doubling, "b = Neg(a)"]))
     with refuses("calls itself"):
         probing.preprocessed(calling(["b = local.F0(a)"]))
-    limits.require_within_limits(calling([*doubling[:5], "b = Neg(a)"]))
+    loading.require_within_limits(calling([*doubling[:5], "b = Neg(a)"]))
 
 
 def test_a_huge_sparse_constant_is_refused():
@@ -99,10 +99,10 @@ def test_a_huge_sparse_constant_is_refused():
 def test_deep_nesting_is_refused():
     model = dense()
     graph = model.graph
-    for _ in range(limits.MOST_SUBGRAPH_DEPTH + 1):
+    for _ in range(loading.MOST_SUBGRAPH_DEPTH + 1):
         graph = graph.node.add(op_type="If").attribute.add(name="then_branch", type=onnx.AttributeProto.GRAPH).g
     with refuses("nested past the limit"):
-        limits.require_within_limits(model)
+        loading.require_within_limits(model)
 
 
 def many_branches(count, last):

@@ -12,7 +12,7 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.graph import branches, constants, functions, order, snapshot, types, walk
 from ortquant_fixes.graph.edit import copy_of, remove_where, set_attribute
 from ortquant_fixes.graph.types import is_scalable
-from ortquant_fixes.storage import limits
+from ortquant_fixes.storage import loading
 
 X = np.float32([1, -2])
 
@@ -179,11 +179,11 @@ def test_functions_are_inlined_with_the_opsets_that_they_need():
 def test_the_limits_count_what_inlining_would_give(monkeypatch):
     def assert_limit(model, name, most, message):
         with monkeypatch.context() as patch:
-            patch.setattr(limits, name, most)
-            limits.require_within_limits(model)
-            patch.setattr(limits, name, most - 1)
+            patch.setattr(loading, name, most)
+            loading.require_within_limits(model)
+            patch.setattr(loading, name, most - 1)
             with refuses(message):
-                limits.require_within_limits(model)
+                loading.require_within_limits(model)
 
     model = calling()
     assert_limit(model, "MOST_INLINED_NODES", 8, "expand to 8 nodes; the limit is 7")
@@ -195,8 +195,8 @@ def test_the_limits_count_what_inlining_would_give(monkeypatch):
     assert_limit(model, "MOST_INLINED_NODES", 18, "expand to 18 nodes")
     assert_limit(model, "MOST_SUBGRAPH_DEPTH", 1, "nested past the limit of 0 levels")
     assert_limit(model, "MOST_SPARSE_BYTES", 86, r"expand to 86 bytes; the limit is 85\. Store them as dense external")
-    monkeypatch.setattr(limits, "MOST_INLINED_NODES", 1)
-    limits.require_within_limits(branching())  # A model without functions may be as large as it is.
+    monkeypatch.setattr(loading, "MOST_INLINED_NODES", 1)
+    loading.require_within_limits(branching())  # A model without functions may be as large as it is.
 
 
 def test_an_attribute_is_set_once():

@@ -11,7 +11,7 @@ from ortquant_fixes.fixes import probing
 from ortquant_fixes.graph import walk, weights
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.storage import loading
-from ortquant_fixes.storage.streaming import InlineModel
+from ortquant_fixes.storage.saving import InlineModel
 
 
 def tensor(count, dtype=np.float32, name="t"):

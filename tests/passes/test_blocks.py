@@ -11,7 +11,7 @@ from ortquant_fixes import quantize_blocks
 from ortquant_fixes.accuracy.check import without_repair
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.graph import walk
-from ortquant_fixes.passes.blocks import formats, products, quantization, rounding
+from ortquant_fixes.passes.blocks import formats, hessians, quantization, rounding
 
 pytestmark = needs_quantizer
 LAYER = "g (float[N, 64] x) => (float[N, 24] y) { y = MatMul(x, w) }"
@@ -79,14 +79,14 @@ def test_compensation_beats_nearest_rounding_on_unseen_inputs(quantize):
 def test_clipping_spares_the_rows_that_matter(quantize, monkeypatch):
     source, x = probing.model(LAYER, w=(64, 24)), normal(512, 64) * np.exp(normal(64, seed=3))
     clipped = quantize(source, [{"x": x}], accuracy_level=0)
-    monkeypatch.setattr("ortquant_fixes.passes.blocks.grids._SPANS", {4: (1.0,)})
+    monkeypatch.setattr("ortquant_fixes.passes.blocks.rounding._SPANS", {4: (1.0,)})
     assert error(source, clipped, x=x) < 0.9 * error(source, quantize(source, [{"x": x}], accuracy_level=0), x=x)
 
 
 def test_working_in_parts_changes_little(quantize, monkeypatch):
     source, data = probing.model(LAYER, w=(64, 24)), [{"x": correlated(64, seed)} for seed in range(4)]
     whole, x = quantize(source, data), correlated()
-    monkeypatch.setattr(products, "_MOST_WAITING_BYTES", 1)
+    monkeypatch.setattr(hessians, "_MOST_WAITING_BYTES", 1)
     monkeypatch.setattr(rounding, "_COLUMNS_AT_ONCE", 7)
     assert error(source, quantize(source, data), x=x) == pytest.approx(error(source, whole, x=x), rel=0.1)
 
@@ -250,7 +250,7 @@ def test_a_cache_saves_the_work_and_changes_nothing(quantize, tmp_path, monkeypa
     for call in calls:
         assert quantize(*call, cache=tmp_path / "cache") == quantize(*call)
     wanted = quantize(source, data, exclude=["h"])
-    monkeypatch.delattr(products, "Session")
+    monkeypatch.delattr(hessians, "ActivationSession")
     assert quantize(source, data, in_8_bits=["h"], cache=tmp_path / "cache") != wanted
     monkeypatch.delattr(quantization, "rounded")
     assert quantize(source, data, exclude=["h"], cache=tmp_path / "cache") == wanted
@@ -271,7 +271,7 @@ def wide_layer(channels):
 
 
 def test_memory_does_not_grow_with_the_square_of_the_input_channels(quantize, monkeypatch):
-    monkeypatch.setattr(products, "_LEAST_BUDGET", 2**23)
+    monkeypatch.setattr(hessians, "_LEAST_BUDGET", 2**23)
     source, x = wide_layer(4000)
     tracemalloc.start()
     try:
@@ -287,7 +287,7 @@ def test_a_wide_layer_is_rounded_in_sections(quantize, monkeypatch, block_size):
     source, x = wide_layer(1100)
     x[:, 512:1024] = 0  # A whole section without statistics.
     nearest = quantize(source, block_size=block_size, accuracy_level=0)
-    monkeypatch.setattr(products, "_LEAST_BUDGET", 2**23)
+    monkeypatch.setattr(hessians, "_LEAST_BUDGET", 2**23)
     assert quantize(source, block_size=block_size, accuracy_level=0) == nearest
     fitted = quantize(source, [{"x": x}], block_size=block_size, accuracy_level=0)
     assert error(source, fitted, x=x) < 0.6 * error(source, nearest, x=x)

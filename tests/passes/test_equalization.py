@@ -258,11 +258,11 @@ def test_a_rewrite_that_does_not_load_is_undone(monkeypatch):
 
 
 def test_a_model_whose_results_vary_is_left_alone(monkeypatch):
-    def drifting(self, sample, original=equalization.Session.run, calls=itertools.count(1)):  # noqa: B008
+    def drifting(self, sample, original=equalization.ActivationSession.run, calls=itertools.count(1)):  # noqa: B008
         outputs, activations = original(self, sample)
         return [outputs[0] * next(calls)], activations
 
-    monkeypatch.setattr(equalization.Session, "run", drifting)
+    monkeypatch.setattr(equalization.ActivationSession, "run", drifting)
     save()
     with warns("differ from run to run"):
         assert equalize("in.onnx", "out.onnx", feeds()) == Equalization(1)

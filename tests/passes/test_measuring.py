@@ -6,12 +6,21 @@ import pytest
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.graph.dataflow import Dataflow
 from ortquant_fixes.passes.equalization import scale_choice
-from ortquant_fixes.passes.equalization.equivalence import Reference, sound_subset, tolerance_for
-from ortquant_fixes.passes.equalization.scale_choice import DYNAMIC, PER_TENSOR, STATIC, Costs, candidate_scales, choose
-from ortquant_fixes.passes.equalization.simulation import Error, Trial, WeightSample
+from ortquant_fixes.passes.equalization.equalize import ExpectedOutputs, sound_subset, tolerance_for
+from ortquant_fixes.passes.equalization.scale_choice import (
+    DYNAMIC,
+    PER_TENSOR,
+    STATIC,
+    Costs,
+    Error,
+    Simulation,
+    WeightSample,
+    candidate_scales,
+    choose,
+)
 from ortquant_fixes.passes.equalization.statistics import MOST_HELD_OUT, HeldOut, Moments, Statistics
 from ortquant_fixes.passes.equalization.transforms import Transform
-from ortquant_fixes.passes.layers import find_groups
+from ortquant_fixes.passes.layer_groups import find_groups
 
 
 def normal(*shape, seed=0):
@@ -37,7 +46,7 @@ def weight_sample(weight, operator="MatMul", weights_in_group=1):
 
 def trial_of(samples, *weights):
     statistics = collected(samples)
-    return Trial([weight_sample(weight) for weight in weights], statistics.held_out, statistics.moments)
+    return Simulation([weight_sample(weight) for weight in weights], statistics.held_out, statistics.moments)
 
 
 def test_held_out_samples_give_no_statistics():
@@ -274,7 +283,7 @@ def test_outputs_are_leveled_where_it_is_needed_or_pays(plain, leveled, layers, 
 
 
 def matches(expected, actual):
-    reference = Reference(1e-3)
+    reference = ExpectedOutputs(1e-3)
     for output in expected:
         reference.add([np.ones(1), output])
     assert reference._file.tell() < 35_000 * len(expected)  # Only excerpts are kept.

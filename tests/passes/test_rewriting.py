@@ -12,9 +12,8 @@ from support import graphs, op_types, run
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.graph.dataflow import Dataflow
 from ortquant_fixes.graph.weights import scratch
-from ortquant_fixes.passes.equalization.folding import find_fold
-from ortquant_fixes.passes.equalization.transforms import Transform, nodes_needed, rewritten, usual_peak
-from ortquant_fixes.passes.layers import find_groups
+from ortquant_fixes.passes.equalization.transforms import Transform, find_fold, nodes_needed, rewritten, usual_peak
+from ortquant_fixes.passes.layer_groups import find_groups
 
 SHAPES = {"w": (8, 8), "v": (8, 8), "u": (8, 8), "a": (8,), "b": (8,), "c": (8,), "grid": (4, 8), "wide": (8, 16)}
 SHAPES |= {"k": (8, 8, 3, 3), "k1": (8, 8, 1, 1), "depthwise": (16, 1, 3, 3), "grouped": (8, 4, 1, 1), "map": (8, 1, 1)}

@@ -10,7 +10,7 @@ from support import needs_quantizer, python, warns
 
 import ortquant_fixes
 from ortquant_fixes.patching.fingerprints import Fingerprints
-from ortquant_fixes.patching.fix import Fix, Patch, Target
+from ortquant_fixes.patching.fix import Fix, Patch, Seam
 from ortquant_fixes.patching.installer import Installer
 
 SOURCE = """
@@ -23,7 +23,7 @@ if __name__ == "__main__":
 
 
 def fix(name, module, parameters=""):
-    patch = Patch(Target(module, "work", parameters, is_late=True), lambda proceed, first: f"{name}({proceed(first)})")
+    patch = Patch(Seam(module, "work", parameters, is_late=True), lambda proceed, first: f"{name}({proceed(first)})")
     return Fix(name, "", bool, (patch,), releases="")
 
 

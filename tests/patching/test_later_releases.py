@@ -10,7 +10,7 @@ import ortquant_fixes
 from ortquant_fixes.fixes import catalogue, probing, seams
 from ortquant_fixes.fixes.tools import tool_seams as tools
 from ortquant_fixes.patching import fingerprints
-from ortquant_fixes.patching.fix import Fix, Patch, Target
+from ortquant_fixes.patching.fix import Fix, Patch, Seam
 from ortquant_fixes.patching.selection import Selection, call, entering
 from ortquant_fixes.runtime import release
 
@@ -97,7 +97,7 @@ def test_a_changed_function_that_we_cannot_do_without_is_named_once(change):
 
 def test_an_argument_that_we_do_not_know_goes_to_upstream(change):
     change(CALIBRATE, "entropy")
-    target = Target(CALIBRATE, "entropy")
+    target = Seam(CALIBRATE, "entropy")
     fix = Fix("f", "", bool, (Patch(target, lambda proceed, old: "ours"),), releases="")
     with entering(selection=Selection([fix], "2", catalogue.INSTALLER.fingerprints)):
         assert call(target, lambda old, new=None: new, 1) == "ours"
@@ -105,7 +105,7 @@ def test_an_argument_that_we_do_not_know_goes_to_upstream(change):
 
 
 def test_a_replacement_never_cuts_off_a_patch_that_wraps():
-    target = Target(CALIBRATE, "entropy")
+    target = Seam(CALIBRATE, "entropy")
     patches = Patch(target, lambda _: "replaced", replaces=True), Patch(target, lambda proceed: f"({proceed()})")
     for ordered in (patches, patches[::-1]):
         fixes = [Fix(str(index), "", bool, (patch,), releases="") for index, patch in enumerate(ordered)]

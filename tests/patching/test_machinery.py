@@ -13,12 +13,11 @@ import pytest
 from support import no_warning, warns
 
 import ortquant_fixes
-from ortquant_fixes.patching import fingerprints, foreign, gate, shims
-from ortquant_fixes.patching.fix import Code, Fix, Host, Kind, Patch, Stage, Step, Target
-from ortquant_fixes.patching.installer import Installer
-from ortquant_fixes.patching.originals import own_function
+from ortquant_fixes.patching import fingerprints, foreign, gate
+from ortquant_fixes.patching.fix import Code, Fix, Host, Kind, Patch, Seam, Stage, Step
+from ortquant_fixes.patching.foreign import own_function
+from ortquant_fixes.patching.installer import Installer, Shim, fixed_subclass
 from ortquant_fixes.patching.selection import bind, steps
-from ortquant_fixes.patching.subclass import fixed_subclass
 
 SOURCE = """
 Registry = {}
@@ -30,7 +29,7 @@ class Tool:
     @staticmethod
     def static(): return "static"
 """
-WORK, RUN, TOY = Target("toy", "work", "first second"), Target("toy", "Tool.run"), Code(("toy",))
+WORK, RUN, TOY = Seam("toy", "work", "first second"), Seam("toy", "Tool.run"), Code(("toy",))
 
 
 @pytest.fixture
@@ -79,17 +78,17 @@ def test_the_order_of_patches(toy, installer):
 
 def test_a_shim_looks_like_its_function_and_is_undone(toy):
     signature, code = inspect.signature(toy.work), toy.work.__code__
-    shim = shims.Shim(toy.work, WORK)
+    shim = Shim(toy.work, WORK)
     assert toy.work.__code__ is not code and inspect.signature(toy.work) == signature
     assert (toy.work.__code__.co_name, shim.original.__name__, shim.original.__qualname__) == ("work",) * 3
     assert shim.undo() and toy.work.__code__ is code
-    shim = shims.Shim(toy.work, WORK)
+    shim = Shim(toy.work, WORK)
     toy.work.__code__ = theirs = toy.helper.__code__
     assert not shim.undo() and toy.work.__code__ is theirs
 
 
 def test_a_helper_is_patched_only_inside_our_calls(toy, installer):
-    installer.catalogue = [fix("a", wrap("a"), wrap("h", Target("toy", "helper", is_helper=True)))]
+    installer.catalogue = [fix("a", wrap("a"), wrap("h", Seam("toy", "helper", is_helper=True)))]
     installer.install()
     assert (toy.helper(), toy.work(1)) == ("helper", "a(h(helper))")
 
@@ -179,14 +178,14 @@ def test_upstreams_function_is_found_behind_a_wrapper(toy):
     toy.work = functools.wraps(original)(lambda *args: original(*args))
     assert own_function(toy, "work") is original and own_function(toy, "Tool.static") is toy.Tool.static
     toy.helper = lambda: None
-    assert own_function(toy, "helper") is None and gate.mismatch(Target("toy", "helper", "x"), {}) is None
+    assert own_function(toy, "helper") is None and gate.mismatch(Seam("toy", "helper", "x"), {}) is None
 
 
 def test_one_warning_tells_all_that_a_later_release_changed(toy, installer):
     installer.fingerprints.modules["toy"].update({"<file>": "other", "work": "other", "Tool.run": "other"})
     installer.catalogue = [
-        fix("a", wrap("a", Target("toy", "absent"))),
-        fix("b", wrap("b", Target("toy", "helper", "x"))),
+        fix("a", wrap("a", Seam("toy", "absent"))),
+        fix("b", wrap("b", Seam("toy", "helper", "x"))),
         fix("c", wrap("c", replaces=True), Host("host", (wrap("host", RUN, replaces=True),))),
         fix("d", wrap("d", replaces=True), kind=Kind.SPEED),
     ]
@@ -206,7 +205,7 @@ def test_one_warning_tells_all_that_a_later_release_changed(toy, installer):
 
 
 def test_a_subclass_runs_each_patch_once_whether_or_not_it_is_installed(toy, installer):
-    installer.catalogue = [fix("a", wrap("a", RUN), wrap("s", Target("toy", "Tool.static")), wrap("w"))]
+    installer.catalogue = [fix("a", wrap("a", RUN), wrap("s", Seam("toy", "Tool.static")), wrap("w"))]
     kind = fixed_subclass(toy.Tool, installer)
     assert (kind().other(), toy.work(1), hasattr(toy.work, "__wrapped__")) == ("w(helper)", "helper", False)
     assert (kind.__name__, kind().run(), toy.Tool().run(), kind.static()) == ("Tool", "a(run)", "run", "static")
@@ -221,7 +220,7 @@ def test_a_second_copy_of_a_module_is_patched_when_it_is_imported(toy, installer
     Path("package").mkdir()
     Path("package/__init__.py").write_text("__path__ = [__file__.rpartition('package')[0]]", "utf-8")
     importlib.invalidate_caches()
-    catalogue = [fix("a", wrap("a", Target("package.toy", "work")))]
+    catalogue = [fix("a", wrap("a", Seam("package.toy", "work")))]
     both = Installer(catalogue, lambda: "1.0", installer.fingerprints, {"package.toy": "toy"})
     try:
         both.install()

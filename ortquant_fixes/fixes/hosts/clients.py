@@ -21,7 +21,7 @@ from ortquant_fixes.fixes.hosts.job import CONSTRUCTORS, RUNNING_JOB, SUBGRAPH_P
 from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.graph import weights
 from ortquant_fixes.graph.edit import copy_of
-from ortquant_fixes.patching.fix import Host, Patch, Target
+from ortquant_fixes.patching.fix import Host, Patch, Seam
 from ortquant_fixes.patching.selection import bind
 from ortquant_fixes.runtime.release import QUANTIZER_RELEASES
 from ortquant_fixes.samples.kept import KEEPING, KeptSamples
@@ -112,7 +112,7 @@ def job_for(plan: Plan) -> Iterator[Job | None]:
         yield Job(store, None, model, replace(plan.request, passed=_CHOICES), None, False, samples, None)
 
 
-_AROUNDS: dict[Target, Callable[..., Any]] = {
+_AROUNDS: dict[Seam, Callable[..., Any]] = {
     seams.MINMAX_COLLECT: _keep_samples,
     seams.HISTOGRAM_COLLECT: _keep_samples,
     seams.seam("calibrate", "MinMaxCalibrater.compute_data"): _link_ranges,

@@ -37,7 +37,7 @@ from ortquant_fixes.graph.weights import is_external
 from ortquant_fixes.patching.fix import Host, Patch, Stage
 from ortquant_fixes.patching.foreign import is_foreign, is_foreign_error, is_upstream, mark_as_foreign
 from ortquant_fixes.patching.selection import run_steps, steps
-from ortquant_fixes.storage.limits import require_within_limits
+from ortquant_fixes.storage.loading import require_within_limits
 
 
 class IncompleteInferenceError(OrtQuantError):

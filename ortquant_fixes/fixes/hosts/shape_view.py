@@ -15,14 +15,14 @@ from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.types import Dim, dims_of
 from ortquant_fixes.graph.weights import is_external
-from ortquant_fixes.patching.fix import Target
+from ortquant_fixes.patching.fix import Seam
 
 (MODULE,) = seams.SHAPES.modules
 MOST_VALUES = 1024
 
 
-def method(name: str, parameters: str = "node") -> Target:
-    return Target(MODULE, f"SymbolicShapeInference.{name}", parameters)
+def method(name: str, parameters: str = "node") -> Seam:
+    return Seam(MODULE, f"SymbolicShapeInference.{name}", parameters)
 
 
 def is_number(value: Any) -> bool:

@@ -21,9 +21,8 @@ from ortquant_fixes.fixes.hosts.plan import Plan
 from ortquant_fixes.fixes.hosts.planner import FINISH, MAKE_LOADABLE, PLAN
 from ortquant_fixes.fixes.hosts.request import Mode, Request
 from ortquant_fixes.graph import dataflow, walk
-from ortquant_fixes.graph.branches import hoist_large_initializers
+from ortquant_fixes.graph.branches import FlatGraph, hoist_large_initializers
 from ortquant_fixes.graph.exposing import expose_branch_values
-from ortquant_fixes.graph.flattening import FlatGraph
 from ortquant_fixes.graph.names import separate_node_names, separate_scopes
 from ortquant_fixes.graph.types import FLOAT_TYPES
 from ortquant_fixes.patching.fix import Fix, Patch, Step

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto
 
 from ortquant_fixes.fixes import seams
-from ortquant_fixes.patching.originals import own_function
+from ortquant_fixes.patching.foreign import own_function
 
 _TYPES = (TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ortquant_fixes.patching.fix import Code, Patch, Target
+from ortquant_fixes.patching.fix import Code, Patch, Seam
 from ortquant_fixes.runtime.release import release_is
 
 _PACKAGE = "onnxruntime.quantization"
@@ -24,7 +24,7 @@ LAYER_NORM = f"{_PACKAGE}.fusions.fusion_layernorm"
 LP_NORM = f"{_PACKAGE}.execution_providers.qnn.fusion_lpnorm"
 SPACE_TO_DEPTH = f"{_PACKAGE}.execution_providers.qnn.fusion_spacetodepth"
 CONFIG_RELEASES = ">=1.20.1"
-QDQ_CONFIG = Target(f"{_PACKAGE}.quantize", "get_qdq_config", "model_input")
+QDQ_CONFIG = Seam(f"{_PACKAGE}.quantize", "get_qdq_config", "model_input")
 RUNNER_RELEASES = ">=1.22"
 RUNNER = f"{_PACKAGE}.static_quantize_runner"
 DEBUGGER = f"{_PACKAGE}.qdq_loss_debug"
@@ -42,9 +42,9 @@ BLOCK_WRITERS = Code((NBITS, BNB4)).only(
 )
 
 
-def late(module: str, path: str, parameters: str = "") -> Target:
+def late(module: str, path: str, parameters: str = "") -> Seam:
     """Return the seam of a function that is patched only once the user's program imports its module."""
-    return Target(module, path, parameters, is_late=True)
+    return Seam(module, path, parameters, is_late=True)
 
 
 NBITS_PROCESS = late(NBITS, f"{NBITS_CLASS}.process")

@@ -16,7 +16,7 @@ from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.dataflow import Array
 from ortquant_fixes.graph.weights import Weights, is_external
 from ortquant_fixes.passes.blocks.formats import Blocks, Format
-from ortquant_fixes.passes.blocks.matrices import Matrix
+from ortquant_fixes.passes.blocks.rewriting import Matrix
 from ortquant_fixes.runtime import release
 from ortquant_fixes.samples.sources import Samples
 

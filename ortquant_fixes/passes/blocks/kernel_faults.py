@@ -29,27 +29,27 @@ class _Initializer(NamedTuple):
     graph: GraphProto
 
 
-class _Layer(NamedTuple):
+class _IntegerLayer(NamedTuple):
     node: NodeProto
     graph: GraphProto
     stored: dict[int, _Initializer]  # By input position.
 
 
-def _integer_layers(graph: GraphProto, outer: ChainMap[str, _Initializer | None]) -> Iterator[_Layer]:
+def _integer_layers(graph: GraphProto, outer: ChainMap[str, _Initializer | None]) -> Iterator[_IntegerLayer]:
     visible = outer.new_child(dict.fromkeys(walk.defined_names(graph)))
     visible.update({tensor.name: _Initializer(tensor, graph) for tensor in graph.initializer})
     for node in graph.node:
         if node.op_type == "MatMulNBits" and walk.attribute(node, "accuracy_level") == _INTEGER_LEVEL:
             stored = {slot: found for slot, name in enumerate(node.input) if (found := visible.get(name))}
             if _LEVELS in stored and _SCALES in stored:
-                yield _Layer(node, graph, stored)
+                yield _IntegerLayer(node, graph, stored)
         for subgraph in walk.subgraphs(node):
             yield from _integer_layers(subgraph, visible)
 
 
-def _with_equal_weights(layers: list[_Layer]) -> list[_Layer]:
+def _with_equal_weights(layers: list[_IntegerLayer]) -> list[_IntegerLayer]:
     """Return the layers whose weight another in their graph has too. A session compares the bytes, not the names."""
-    groups: dict[object, list[_Layer]] = defaultdict(list)
+    groups: dict[object, list[_IntegerLayer]] = defaultdict(list)
     for layer in layers:
         levels = layer.stored[_LEVELS].tensor
         content = levels.raw_data or bytes(levels.int32_data) or levels.name.encode()
@@ -57,7 +57,7 @@ def _with_equal_weights(layers: list[_Layer]) -> list[_Layer]:
     return [layer for group in groups.values() if len(group) > 1 for layer in group]
 
 
-def _copy_zero_points(graph: GraphProto, layers: list[_Layer]) -> None:
+def _copy_zero_points(graph: GraphProto, layers: list[_IntegerLayer]) -> None:
     """Give each layer's graph its own copy of the zero points, and remove the originals that nothing reads then."""
     names, copies = Names.of_values(graph), dict[tuple[int, str], str]()
     originals = [layer.stored[_ZERO_POINTS] for layer in layers]

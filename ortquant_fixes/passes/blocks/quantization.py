@@ -29,13 +29,12 @@ from ortquant_fixes.graph.names import Names, separate_scopes
 from ortquant_fixes.graph.weights import from_array, total_bytes
 from ortquant_fixes.passes.blocks.cache import digest, remembered
 from ortquant_fixes.passes.blocks.formats import BITS, BLOCK_SIZES, Blocks, Format
-from ortquant_fixes.passes.blocks.matrices import Matrix, find_matrices
-from ortquant_fixes.passes.blocks.products import LayerInputs
-from ortquant_fixes.passes.blocks.rewriting import Rewriter
+from ortquant_fixes.passes.blocks.hessians import LayerInputs
+from ortquant_fixes.passes.blocks.rewriting import Matrix, Rewriter, find_matrices
 from ortquant_fixes.passes.blocks.rounding import rounded
 from ortquant_fixes.passes.equalization.equalize import equalized
-from ortquant_fixes.passes.files import Opened, opened
-from ortquant_fixes.passes.layers import WEIGHT
+from ortquant_fixes.passes.layer_groups import WEIGHT
+from ortquant_fixes.passes.model_and_samples import PassFiles, opened
 from ortquant_fixes.runtime import release
 from ortquant_fixes.runtime.progress import progress
 from ortquant_fixes.runtime.worker import WorkerError
@@ -136,7 +135,7 @@ def _replaceable_nodes(flow: Dataflow) -> list[Node]:
 class _Builder:
     """Builds quantized versions of one float model. Statistics and rounded weights are computed once for all."""
 
-    def __init__(self, model: ModelProto, files: Opened, options: _Options, cache: Path | None) -> None:
+    def __init__(self, model: ModelProto, files: PassFiles, options: _Options, cache: Path | None) -> None:
         self.model, self.files, self.options, self._flow = model, files, options, Dataflow(model)
         samples, weights = files.samples, files.weights
         self._folder = cache / digest(model, weights, samples) if cache else weights.new_path("")

@@ -1,9 +1,10 @@
-"""Put MatMulNBits in the place of layers, and let lookups read its blocks."""
+"""Find the weight matrices of MatMul and Gemm nodes, with the lookups that read the same values as a table."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,56 @@ from onnx import NodeProto, helper
 
 from ortquant_fixes.graph.dataflow import Array, Dataflow, Node
 from ortquant_fixes.graph.edit import set_nodes
-from ortquant_fixes.graph.layers import drop_unread, weight_at
+from ortquant_fixes.graph.layers import Weight, drop_unread, weight_at
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.opsets import fit_ir_version
 from ortquant_fixes.graph.weights import from_array
 from ortquant_fixes.passes.blocks.formats import Blocks, Format
 from ortquant_fixes.passes.blocks.kernel_faults import avoid_kernel_faults
-from ortquant_fixes.passes.blocks.matrices import Matrix
-from ortquant_fixes.passes.layers import BIAS, WEIGHT
+from ortquant_fixes.passes.layer_groups import BIAS, WEIGHT
+
+
+@dataclass(eq=False)
+class Matrix:
+    """`weight` has a row per input channel, however it is stored. `data_type` is the one that its layers compute in."""
+
+    number: int
+    weight: Weight
+    layers: list[Node] = field(default_factory=list)
+    lookups: list[Node] = field(default_factory=list)  # Gather nodes that take its columns, as embeddings.
+
+
+def _weight(node: Node) -> Weight | None:
+    weight = weight_at(node, WEIGHT) if node.is_op("MatMul", "Gemm") else None
+    if weight is None or len(weight.shape) != 2 or 0 in weight.shape:
+        return None
+    return weight._replace(axes=weight.axes[::-1]) if node.attribute("transB") else weight
+
+
+def _table(node: Node) -> Weight | None:
+    table = weight_at(node, 0) if node.is_op("Gather") and node.attribute("axis", 0) in (0, -2) else None
+    return table if table and len(table.shape) == 2 else None
+
+
+def _is_tied(table: Array, weight: Array) -> bool:
+    """By value: exporters and onnxruntime's optimizer store the head as a transposed copy of the table."""
+    return np.array_equal(table[0], weight[:, 0]) and np.array_equal(table.T, weight)
+
+
+def find_matrices(flow: Dataflow) -> list[Matrix]:
+    nodes = [node for scope in flow.scopes for node in scope.nodes]
+    matrices: dict[Hashable, Matrix] = {}
+    for node in nodes:
+        if weight := _weight(node):
+            key = weight.stored, weight.axes, weight.data_type
+            matrices.setdefault(key, Matrix(len(matrices), weight)).layers.append(node)
+    for node in nodes:
+        if table := _table(node):
+            alike = (matrix for matrix in matrices.values() if matrix.weight.shape == table.shape[::-1])
+            if head := next((matrix for matrix in alike if _is_tied(table.read(), matrix.weight.read())), None):
+                head.lookups.append(node)
+    return list(matrices.values())
+
 
 _DOMAIN = "com.microsoft"
 

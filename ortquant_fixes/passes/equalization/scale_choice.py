@@ -1,20 +1,142 @@
-"""Suggest shifts and scales for a tensor, and take the one that measures best, or none."""
+"""Really round a tensor and its weights under a candidate transform, and measure the error of their product."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from ortquant_fixes.graph.dataflow import Array, Value
-from ortquant_fixes.passes.equalization.folding import find_fold
-from ortquant_fixes.passes.equalization.simulation import Error, Scheme, Trial, WeightSample
-from ortquant_fixes.passes.equalization.statistics import Moments
-from ortquant_fixes.passes.equalization.transforms import Transform, nodes_needed
-from ortquant_fixes.passes.layers import APPENDED, Group
+from ortquant_fixes.passes.equalization.statistics import HeldOut, Moments
+from ortquant_fixes.passes.equalization.transforms import Transform, find_fold, nodes_needed, usual_peak
+from ortquant_fixes.passes.layer_groups import APPENDED, Group, LinearLayer, largest_magnitudes
+
+_COLUMNS, _LEAST_COLUMNS_PER_WEIGHT = 96, 32
+# A column of a grouped Conv reads few channels, so it takes more columns to see them all.
+_GROUPED_COLUMNS = 512
+_ACTIVATION_STEPS = 255
+_TINY = np.float32(1e-30)
+
+
+class Scheme(NamedTuple):
+    """A way to quantize. Activations have 8 bits, with one range per sample if dynamic and else one for all."""
+
+    is_dynamic: bool
+    is_per_channel: bool
+    largest_weight: int
+
+
+class Error(NamedTuple):
+    """Sums of squares: of the whole error, and of the part of it that all rows share."""
+
+    total: float
+    bias: float
+
+
+def _chosen_columns(peaks: Array, wanted: int) -> tuple[Array, Array]:
+    """Those with the largest weights, which err most, and a random few that stand for the rest; and for how many."""
+    ranked, largest = np.argsort(-peaks, kind="stable"), wanted // 4
+    rest = np.random.default_rng(0).permutation(ranked[largest:])
+    chosen = np.concatenate([ranked[:largest], rest[: wanted - largest]])
+    counts = np.ones(len(chosen), np.float32)
+    counts[largest:] = max(1, len(rest) / (wanted - largest))
+    return chosen, counts
+
+
+@dataclass(frozen=True)
+class WeightSample:
+    """Some output channels of a weight, as columns with a row per input channel, and figures of the whole weight.
+
+    It is divided by its norm, so that each weight that reads a tensor counts alike.
+    """
+
+    columns: Array
+    column_peaks: Array  # For a Conv, `columns` holds one kernel position, and this the largest over all of them.
+    column_counts: Array
+    channel_peaks: Array
+    channel_squares: Array
+
+    @classmethod
+    def of(cls, layer: LinearLayer, weights_in_group: int) -> WeightSample:
+        filters = layer.filters()
+        groups, outputs, inputs, _ = filters.shape
+        wanted = _GROUPED_COLUMNS if groups > 1 else max(_COLUMNS // weights_in_group, _LEAST_COLUMNS_PER_WEIGHT)
+        chosen, counts = _chosen_columns(largest_magnitudes(filters, (2, 3)), wanted)
+        squares = np.einsum("goik,goik->gi", filters, filters).ravel()
+        norm = np.sqrt(squares.sum()) + _TINY
+        group, column = chosen // outputs, np.arange(len(chosen))
+        kernels = filters[group, chosen % outputs] / norm
+        strongest = np.square(kernels).sum(axis=1).argmax(axis=1)
+        columns, peaks = np.zeros((2, groups, inputs, len(chosen)), np.float32)
+        columns[group, :, column] = kernels[column, :, strongest]
+        peaks[group, :, column] = np.abs(kernels).max(axis=2)
+        return cls(
+            columns.reshape(-1, len(chosen)),
+            peaks.reshape(-1, len(chosen)),
+            counts,
+            largest_magnitudes(filters, (1, 3)) / norm,
+            squares / norm / norm,
+        )
+
+
+def _rounded(values: Array, step: Array) -> Array:
+    """Edits `values`."""
+    step = np.maximum(step, _TINY)
+    values *= 1 / step
+    np.rint(values, out=values)
+    values *= step
+    return values
+
+
+class Simulation:
+    """`moments` are those of the samples that are not held out."""
+
+    def __init__(self, samples: list[WeightSample], held_out: list[HeldOut], moments: Moments) -> None:
+        self.samples, self.moments = samples, moments
+        self._columns = np.hstack([sample.columns for sample in samples])
+        self._column_counts = np.concatenate([sample.column_counts for sample in samples])
+        self._rows = np.vstack([each.rows for each in held_out])
+        self._counts = np.concatenate([each.counts for each in held_out])
+        self._sample_of_row = np.repeat(np.arange(len(held_out)), [len(each.rows) for each in held_out])
+        # The extremes of each channel give a whole sample's range under any transform. The last row is for the rest.
+        self._lows = np.vstack([*(each.moments.low for each in held_out), moments.low])
+        self._highs = np.vstack([*(each.moments.high for each in held_out), moments.high])
+        self._exact = self._rows @ self._columns
+
+    def error(self, transform: Transform, scheme: Scheme) -> Error:
+        channels = len(self._columns)
+        shift = np.zeros(channels, np.float32) if transform.shift is None else transform.shift
+        scale = np.ones(channels, np.float32) if transform.scale is None else transform.scale
+        rows = _rounded((self._rows - shift) / scale, self._activation_step(shift, scale, scheme))
+        columns = _rounded(self._columns * scale[:, None], self._weight_step(scale, scheme, transform.levels_outputs))
+        errors = (rows @ columns + shift @ self._columns - self._exact).astype(np.float64)
+        squares = self._counts @ np.square(errors)
+        bias = np.square(self._counts @ errors) / self._counts.sum()
+        return Error(float(squares @ self._column_counts), float(bias @ self._column_counts))
+
+    def _activation_step(self, shift: Array, scale: Array, scheme: Scheme) -> Array:
+        """A range always includes 0."""
+        low = ((self._lows - shift) / scale).min(axis=1, initial=0)
+        high = ((self._highs - shift) / scale).max(axis=1, initial=0)
+        width: Array = (high - low)[self._sample_of_row, None] if scheme.is_dynamic else high.max() - low.min()
+        return width / np.float32(_ACTIVATION_STEPS)
+
+    def _weight_step(self, scale: Array, scheme: Scheme, levels_outputs: bool) -> Array:
+        peaks = []
+        for sample in self.samples:
+            own = (sample.column_peaks * scale[:, None]).max(axis=0)
+            if scheme.is_per_channel:
+                peaks.append(own)
+            elif levels_outputs:
+                peaks.append(np.maximum(own, usual_peak(own, sample.column_counts)))
+            else:
+                peaks.append(np.full_like(own, (sample.channel_peaks * scale).max()))
+        steps: Array = np.concatenate(peaks) / np.float32(scheme.largest_weight)
+        return steps
+
 
 # A transform must gain this much, and more for each node that it adds, as those take time.
 LEAST_GAIN_DB, GAIN_PER_NODE_DB = 0.5, 0.75
@@ -126,16 +248,16 @@ def _decibels(before: float, after: float) -> float:
     return 10 * math.log10(max(before, 1e-30) / max(after, 1e-30))
 
 
-def _shift_to(center: Array, trial: Trial) -> Array:
+def _shift_to(center: Array, simulation: Simulation) -> Array:
     """A still channel is not shifted: it would be an outlier as soon as it left its value."""
-    return center * ~_still_channels(trial.moments, trial.samples)
+    return center * ~_still_channels(simulation.moments, simulation.samples)
 
 
-def _transforms(trial: Trial, can_shift: bool) -> Iterator[Transform]:
-    for shift in [None, _shift_to(trial.moments.mean, trial)] if can_shift else [None]:
+def _transforms(simulation: Simulation, can_shift: bool) -> Iterator[Transform]:
+    for shift in [None, _shift_to(simulation.moments.mean, simulation)] if can_shift else [None]:
         if shift is not None:
             yield Transform(shift)
-        for scale in candidate_scales(trial.moments, shift, trial.samples):
+        for scale in candidate_scales(simulation.moments, shift, simulation.samples):
             yield Transform(shift, scale)
 
 
@@ -143,14 +265,16 @@ def _harm(error: Error) -> float:
     return error.total + _BIAS_WEIGHT * error.bias
 
 
-def choose(trial: Trial, is_conv: bool, costs: Costs, places: Sequence[Trial] = ()) -> Choice | None:
+def choose(simulation: Simulation, is_conv: bool, costs: Costs, places: Sequence[Simulation] = ()) -> Choice | None:
     """The best transform under the usual scheme for its kind of layer, among those that lose under no scheme.
 
-    `places` are the parts of `trial`, if it has several. What one gains must not hide what another loses.
+    `places` are the parts of `simulation`, if it has several. What one gains must not hide what another loses.
     """
     usual = STATIC if is_conv else DYNAMIC
-    plain = {scheme: trial.error(Transform(), scheme) for scheme in (DYNAMIC, STATIC, PER_TENSOR)}
-    errors = {transform: trial.error(transform, usual) for transform in _transforms(trial, costs.shift is not None)}
+    plain = {scheme: simulation.error(Transform(), scheme) for scheme in (DYNAMIC, STATIC, PER_TENSOR)}
+    errors = {
+        transform: simulation.error(transform, usual) for transform in _transforms(simulation, costs.shift is not None)
+    }
 
     def worth(transform: Transform) -> float:
         return _decibels(_harm(plain[usual]), _harm(errors[transform])) - costs.of(transform) * GAIN_PER_NODE_DB
@@ -158,7 +282,7 @@ def choose(trial: Trial, is_conv: bool, costs: Costs, places: Sequence[Trial] = 
     def does_no_harm(transform: Transform) -> bool:
         others = (scheme for scheme in (PER_TENSOR, STATIC, DYNAMIC) if scheme != usual)
         return errors[transform].total < plain[usual].total and all(
-            trial.error(transform, scheme).total <= plain[scheme].total for scheme in others
+            simulation.error(transform, scheme).total <= plain[scheme].total for scheme in others
         )
 
     def spares_every_place(transform: Transform) -> bool:
@@ -170,9 +294,9 @@ def choose(trial: Trial, is_conv: bool, costs: Costs, places: Sequence[Trial] = 
 
     if costs.shift is not None:
         centered = Transform(
-            _shift_to((trial.moments.low + trial.moments.high) / 2, trial), max(errors, key=worth).scale
+            _shift_to((simulation.moments.low + simulation.moments.high) / 2, simulation), max(errors, key=worth).scale
         )
-        errors[centered] = trial.error(centered, usual)
+        errors[centered] = simulation.error(centered, usual)
     if costs.leveling is not None:  # It changes nothing for weights that are rounded per channel.
         errors |= {replace(transform, levels_outputs=True): error for transform, error in errors.items()}
 
@@ -180,12 +304,12 @@ def choose(trial: Trial, is_conv: bool, costs: Costs, places: Sequence[Trial] = 
     best = next(filter(spares_every_place, filter(does_no_harm, worthwhile)), None)
     if best is None:
         return None
-    return Choice(_leveled_if_it_pays(trial, best, costs), _decibels(plain[usual].total, errors[best].total))
+    return Choice(_leveled_if_it_pays(simulation, best, costs), _decibels(plain[usual].total, errors[best].total))
 
 
-def _leveled_if_it_pays(trial: Trial, transform: Transform, costs: Costs) -> Transform:
+def _leveled_if_it_pays(simulation: Simulation, transform: Transform, costs: Costs) -> Transform:
     if costs.leveling is None or transform.levels_outputs:
         return transform
     leveled = replace(transform, levels_outputs=True)
-    gain_db = _decibels(trial.error(transform, PER_TENSOR).total, trial.error(leveled, PER_TENSOR).total)
+    gain_db = _decibels(simulation.error(transform, PER_TENSOR).total, simulation.error(leveled, PER_TENSOR).total)
     return leveled if gain_db >= costs.leveling * LEVELING_GAIN_PER_NODE_DB else transform

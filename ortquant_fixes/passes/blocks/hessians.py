@@ -19,10 +19,10 @@ from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.dataflow import Array, Dataflow, Node
 from ortquant_fixes.graph.weights import Weights, byte_size
-from ortquant_fixes.passes.activations import Place, Session, each_sample
 from ortquant_fixes.passes.blocks.cache import read_arrays, write_arrays
 from ortquant_fixes.passes.blocks.formats import BLOCK_SIZES
-from ortquant_fixes.passes.layers import find_groups
+from ortquant_fixes.passes.layer_groups import find_groups
+from ortquant_fixes.passes.model_and_samples import ActivationSession, Place, each_sample
 from ortquant_fixes.samples.sources import Samples
 
 _MOST_WAITING_BYTES = 2**29
@@ -77,7 +77,7 @@ class LayerInputs:
         finished = self._folder / "collected"
         finished.unlink(missing_ok=True)
         self._rows.clear()
-        session = Session(self._model, self._weights, sorted({index for index, _ in self._places.values()}))
+        session = ActivationSession(self._model, self._weights, sorted({index for index, _ in self._places.values()}))
         waiting: dict[Place, list[Array]] = defaultdict(list)
         waiting_bytes = 0
         for sample in each_sample(self._samples, "Collecting statistics"):

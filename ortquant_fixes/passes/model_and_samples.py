@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from onnx import ModelProto
 
 from ortquant_fixes.accuracy.decisions import RANDOM
+from ortquant_fixes.errors import warn
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.dataflow import Array, Dataflow
 from ortquant_fixes.graph.edit import copy_of, set_attribute
 from ortquant_fixes.graph.exposing import expose, lift
 from ortquant_fixes.graph.names import Names
-from ortquant_fixes.graph.weights import Weights
-from ortquant_fixes.passes.layers import computing_type, find_groups
+from ortquant_fixes.graph.weights import Weights, scratch
+from ortquant_fixes.passes.layer_groups import computing_type, find_groups
 from ortquant_fixes.runtime import sessions
 from ortquant_fixes.runtime.progress import progress
 from ortquant_fixes.runtime.sessions import Runner
-from ortquant_fixes.samples.inputs import Sample
-from ortquant_fixes.samples.sources import Samples
+from ortquant_fixes.samples.inputs import Inputs, Sample
+from ortquant_fixes.samples.sources import Samples, read_samples
+from ortquant_fixes.storage import saving
+from ortquant_fixes.storage.loading import ModelSource, load
+from ortquant_fixes.storage.overwrites import refuse_overwrites
 
 Place = tuple[int, int]  # A position in `find_groups`, and one in that group's `places`.
 
@@ -38,7 +46,7 @@ def _lifted_inputs(model: ModelProto, watched: Sequence[int]) -> Iterator[tuple[
             yield (index, position), name, layer.channel_axis
 
 
-class Session:
+class ActivationSession:
     """`watched` holds positions in `find_groups`."""
 
     def __init__(self, model: ModelProto, weights: Weights, watched: Sequence[int] = ()) -> None:
@@ -62,3 +70,34 @@ class Session:
 
 def _as_rows(array: Array, axis: int) -> Array:
     return array.swapaxes(axis, -1).reshape(-1, array.shape[axis]).astype(np.float32, copy=False)
+
+
+@dataclass(frozen=True)
+class PassFiles:
+    """`model` has its large weights on disk."""
+
+    model: ModelProto
+    samples: Samples
+    weights: Weights
+    source: Path | None
+    output: Path
+
+    def save(self, result: ModelProto, external_data: bool, attributes: bool = False) -> None:
+        """Write the result. With `attributes`, the tensors in attributes go to the external data file too."""
+        external = saving.External(attributes=attributes) if external_data else None
+        saving.save(result, self.output, self.weights, external, self.source)
+
+
+@contextmanager
+def opened(
+    source: ModelSource, output: str | os.PathLike[str], data: Any, needs_samples: bool = True
+) -> Iterator[PassFiles]:
+    path = None if isinstance(source, ModelProto) else Path(source)
+    refuse_overwrites([path] if path else [], [data], output=Path(output))
+    with scratch() as weights:
+        model = weights.set_aside(load(source, weights))
+        inputs = Inputs(model)
+        samples = read_samples(data, inputs, weights.folder) if needs_samples or data is not None else Samples({})
+        yield PassFiles(model, samples, weights, path, Path(output))
+    for notice in inputs.notices:
+        warn(notice)

@@ -34,7 +34,7 @@ class Operand(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layer:
+class LinearLayer:
     """`output_axis` is the weight's axis of output channels. `groups` is a Conv's, and otherwise 1."""
 
     node: Node
@@ -107,13 +107,13 @@ def largest_magnitudes(filters: Array, axes: tuple[int, int]) -> Array:
     return np.maximum(filters.max(axis=axes), -filters.min(axis=axes)).ravel()  # type: ignore[no-any-return]
 
 
-def as_layer(node: Node) -> Layer | None:
+def as_layer(node: Node) -> LinearLayer | None:
     weight = weight_at(node, WEIGHT) if node.is_op("MatMul", "Gemm", "Conv") else None
     if weight is None or 0 in weight.shape:
         return None
     if not node.is_op("Conv") and (len(weight.shape) != 2 or node.attribute("transA")):
         return None
-    return Layer(node, weight, channel_axis(node.proto, len(weight.shape)), node.attribute("group", 1))
+    return LinearLayer(node, weight, channel_axis(node.proto, len(weight.shape)), node.attribute("group", 1))
 
 
 @dataclass(eq=False)
@@ -122,9 +122,9 @@ class Activation:
 
     value: Value
     axis: int
-    layers: list[Layer] = field(default_factory=list)
+    layers: list[LinearLayer] = field(default_factory=list)
 
-    def readers_by_graph(self) -> list[list[Layer]]:
+    def readers_by_graph(self) -> list[list[LinearLayer]]:
         scopes = dict.fromkeys(layer.node.scope for layer in self.layers)
         return [[layer for layer in self.layers if layer.node.scope is scope] for scope in scopes]
 
@@ -139,24 +139,24 @@ class Group:
     activations: list[Activation]
 
     @property
-    def layers(self) -> list[Layer]:
+    def layers(self) -> list[LinearLayer]:
         return [layer for activation in self.activations for layer in activation.layers]
 
     @property
-    def places(self) -> list[list[Layer]]:
+    def places(self) -> list[list[LinearLayer]]:
         """The layers that read one tensor in one graph. Each place sees its own data, and is measured apart."""
         return [layers for activation in self.activations for layers in activation.readers_by_graph()]
 
     @property
-    def distinct_layers(self) -> list[Layer]:
+    def distinct_layers(self) -> list[LinearLayer]:
         return list({_weight_key(layer): layer for layer in self.layers}.values())
 
 
-def _weight_key(layer: Layer) -> Hashable:
+def _weight_key(layer: LinearLayer) -> Hashable:
     return layer.weight.stored, layer.weight.axes[layer.output_axis], layer.groups
 
 
-def _layers(scope: Scope) -> Iterator[Layer]:
+def _layers(scope: Scope) -> Iterator[LinearLayer]:
     """Those of Loop and Scan bodies are left out: their inputs cannot be fetched."""
     for node in scope.nodes:
         layer = as_layer(node)
