@@ -1,21 +1,25 @@
-"""Histogram calibration counts exactly as numpy does, and skips its second pass only where no range changes."""
+"""Tests of the fixes in `fixes/calibration/histograms.py`."""
 
 from unittest import mock
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
+from fix_support import METHODS, ROW_VALUES, calibrate, draw, rows_of_width, seeds
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from onnxruntime import quantization
 from onnxruntime.quantization import CalibrationMethod
-from support import assert_parity, needs_quantizer
+from support import assert_parity, dense, needs_quantizer, upstream, warns
 
+import ortquant_fixes
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.calibration import histograms
 from ortquant_fixes.fixes.hosts import first_pass
 from ortquant_fixes.fixes.speed import percentile_tail
 from ortquant_fixes.runtime.release import release_is
 
-seeds = st.integers(0, 2**32 - 1)
 float_types = st.sampled_from([np.float16, np.float32])
 
 
@@ -119,3 +123,85 @@ def test_the_second_pass_stops_telling_apart_the_values_between_the_tails(has_lo
     counter, values = percentile_tail._TailCounter(np.arange(11, dtype="f"), 2, has_low_tail), np.arange(10, dtype="f")
     assert counter.count(values).tolist() == [1] * 10
     assert counter.count(np.append(values, np.nan)).tolist() == expected
+
+
+@needs_quantizer
+@pytest.mark.parametrize("method", [CalibrationMethod.Percentile, CalibrationMethod.Entropy])
+def test_histogram_ranges_of_all_positive_tensors_are_upstreams(method):
+    source = rows_of_width("a = Exp(x)  y = MatMul(a, w)", w=np.ones((4, 4), "f"))
+    assert_parity(
+        lambda: onnx.GraphProto(initializer=probing.static(source, calibrate_method=method).graph.initializer)
+    )
+
+
+@needs_quantizer
+@given(seeds, st.sampled_from([*METHODS[1:], CalibrationMethod.Distribution]), st.booleans(), st.integers(1, 3))
+def test_histograms_are_upstreams_batch_by_batch(seed, method, symmetric, count):
+    random = np.random.default_rng(seed)
+    batches = [[draw(random, 20) for _ in range(2)] for _ in range(count)]
+    options = {"symmetric": symmetric, "num_bins": 20, "num_quantized_bins": 8} if method in METHODS else {}
+    with upstream():
+        theirs = calibrate(batches, method, **options)
+    ours = calibrate(batches, method, **options)
+    np.testing.assert_equal({name: vars(ours[name]) for name in ours}, {name: vars(theirs[name]) for name in theirs})
+
+
+@needs_quantizer
+@settings(max_examples=10)
+@given(seeds, st.sampled_from([99.999, 99.9, 90, 100]), st.sampled_from([10, 1250, 3001]))
+@pytest.mark.usefixtures("unchecked")
+def test_the_tail_of_a_percentile_gives_upstreams_bytes(seed, percentile, rows):
+    feeds = [draw(np.random.default_rng(seed + index), rows) for index in range(4)]
+    options = {"calibrate_method": CalibrationMethod.Percentile, "extra_options": {"CalibPercentile": percentile}}
+    assert_parity(lambda: probing.static(dense(), feeds, **options))
+
+
+@needs_quantizer
+def test_the_number_of_bins_is_not_dropped_in_silence():
+    ortquant_fixes.install(skip=["histogram-bins"])
+    with warns("CalibNumBins"):
+        probing.static(dense(), extra_options={"CalibNumBins": 256})
+
+
+def histogram_range_of_x(*batches, model=None):
+    onnx.save(model or dense(), "model.onnx")
+    method = quantization.CalibrationMethod.Percentile
+    tool = quantization.create_calibrator("model.onnx", calibrate_method=method, extra_options={"symmetric": False})
+    for batch in batches:
+        tool.collect_data(probing.Reader([{"x": value} for value in batch]))
+    bounds = tool.compute_data()["x"].range_value
+    assert [bound.dtype for bound in bounds] == [np.float32] * 2
+    return np.ravel(bounds).tolist()
+
+
+@needs_quantizer
+def test_a_tensor_without_a_histogram_has_a_range_that_says_why():
+    empty, mask, nan = ROW_VALUES[:0], np.full((1, 4), -3e38, "f"), np.full((1, 4), np.nan, "f")
+    assert histogram_range_of_x([empty]) == [0, 0]
+    assert (
+        histogram_range_of_x([mask, ROW_VALUES]) == histogram_range_of_x([mask], [ROW_VALUES]) == [np.float32(-3e38), 3]
+    )
+    assert histogram_range_of_x([ROW_VALUES], [mask])[0] == np.float32(-3e38)
+    assert (
+        histogram_range_of_x([empty], [ROW_VALUES], [empty], [nan])
+        == histogram_range_of_x([ROW_VALUES])
+        == pytest.approx([-1, 3], abs=0.01)
+    )
+
+
+@needs_quantizer
+@pytest.mark.parametrize(
+    "wrap", [np.ndarray.tolist, onnxruntime.OrtValue.ortvalue_from_numpy], ids=["list", "ort-value"]
+)
+def test_samples_need_not_be_arrays(wrap):
+    assert histogram_range_of_x([wrap(ROW_VALUES), wrap(ROW_VALUES / 2)]) == histogram_range_of_x(
+        [ROW_VALUES, ROW_VALUES / 2]
+    )
+
+
+@needs_quantizer
+def test_without_the_diagnosis_no_samples_are_upstreams_error():
+    ortquant_fixes.install(skip="bad-samples")
+    for method in (quantization.CalibrationMethod.MinMax, quantization.CalibrationMethod.Entropy):
+        with pytest.raises(ValueError, match=r"^No data is collected\.$"):
+            probing.static(dense(), [], calibrate_method=method)

@@ -1,16 +1,21 @@
-"""Results that are sound as written, and that a default session used to spoil, refuse or crash on."""
+"""Tests of the fixes in `fixes/quantizer/optimized_sessions.py`."""
+
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
+from fix_support import ignores_warnings, rows_of_width, square, with_scalars, with_step
 from onnxruntime.quantization import QuantType
 from support import assert_close, assert_parity, needs_quantizer, no_warning, op_types, python, run, warns
 
 from ortquant_fixes.fixes import probing
+from ortquant_fixes.fixes.hosts import planner
 from ortquant_fixes.fixes.quantizer import optimized_sessions
+from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.runtime.release import release_is
 
-pytestmark = needs_quantizer
+pytestmark = [needs_quantizer, ignores_warnings]
 UNEQUAL = np.random.default_rng(0).normal(size=(4, 4)).astype("f") * np.outer([1, 9, 3, 1], [1, 3, 1, 9]).astype("f")
 
 
@@ -137,38 +142,111 @@ def test_a_left_operand_with_a_scale_per_column_runs(weight_type):
     assert_close(source, probing.static(source, per_channel=True, extra_options=extra, **types), optimize=True)
 
 
-@pytest.mark.filterwarnings("ignore::ortquant_fixes.OrtQuantWarning")
-@pytest.mark.parametrize("quantize", [probing.static, probing.operators])
+PAIR = "q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)"
+
+
 @pytest.mark.parametrize(
-    ("softmax", "opset", "has_one_class"),
+    ("body", "offered"),
     [
-        ("Softmax", 17, True),
-        ("Softmax<axis = 1>", 17, False),
-        ("Softmax<axis = 2>", 12, True),
-        ("Softmax<axis = 1>", 12, False),
+        ("t = Transpose(d)  i = Identity(t)  y = Neg(i)", ["t", "i"]),
+        ("i = Identity(d)  y = Neg(i)", []),
+        ("n = Neg(d)  y = Transpose(n)", []),
+        ("y = Transpose(x)", []),
+        ("t = Transpose(d)  r = QuantizeLinear(t, s, z)  y = DequantizeLinear(r, s, z)", []),
+    ],
+    ids=["moved", "not-moved", "computed", "never-quantized", "has-a-pair"],
+)
+def test_a_pair_is_written_after_values_that_were_only_moved(body, offered):
+    source, asked = with_scalars(f"{PAIR}  {body}"), []
+    result = copy_of(source)
+    assert not optimized_sessions._write_pairs(result, lambda *_: False) and result == source
+    assert optimized_sessions._write_pairs(result, lambda *choice: not asked.append(choice)) == bool(offered)
+    assert asked == [(name, onnx.TensorProto.INT8) for name in offered]
+    assert len(result.graph.node) == len(source.graph.node) + 2 * len(offered)
+    assert_close(source, result, 0)
+
+
+def test_only_a_moved_tensor_that_a_branch_reads_gets_a_pair():
+    body = """t = Transpose(d)  other = Transpose(d)  y = If(c) <
+        then_branch = a () => (float[4, 4] u) { u = Neg(t) }, else_branch = b () => (float[4, 4] v) { v = Neg(x) }>"""
+    source = with_scalars(f"{PAIR}  {body}", c=np.array(True))
+    optimized_sessions._write_captured_pairs(SimpleNamespace(model=source, graph=source.graph))
+    assert op_types(source).count("DequantizeLinear") == 2
+
+
+def test_nodes_that_nothing_reads_are_removed():
+    source = with_scalars(f"{PAIR}  n = Neg(x)  r = QuantizeLinear(x, s, z)  y = DequantizeLinear(r, s, z)")
+    optimized_sessions._remove_unread_outputs_if_harmful(SimpleNamespace(graph=source.graph))
+    assert [node.output[0] for node in source.graph.node] == ["r", "y"]
+
+
+@pytest.mark.parametrize("shape", ["2, 4", "N, 4"])
+def test_a_harmless_unread_pair_keeps_upstreams_bytes(shape):
+    text = f"g (float[{shape}] x) => (float[?, 1] y) {{ y, unread = Split<axis = 1>(x, sizes) }}"
+    source = probing.model(text, sizes=np.array([1, 3], np.int64))
+
+    def nodes():
+        return onnx.GraphProto(node=probing.static(source).graph.node)
+
+    assert_parity(nodes)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body", "has_one_plan"),
+    [
+        ("float[N, 4] x", "y = Neg(x)", True),
+        ("float[N, M] x", "y = Neg(x)", False),
+        ("bool x", "y = If(x) <then_branch = a () => (float u) {}, else_branch = b () => (float v) {}>", False),
     ],
 )
-def test_a_softmax_over_one_class_gives_one(softmax, opset, has_one_class, quantize):
-    text = f"g (float[2, 3, 1] x) => (float[2, 3, 1] y) {{ h = Add(x, x)  s = {softmax}(h)  y = Add(s, s) }}"
-    source = probing.model(text, opset)
-    result = quantize(source)
-    assert_close(source, result, optimize=True)
-    dequantized = {node.output[0] for node in result.graph.node if node.op_type == "DequantizeLinear"}
-    softmaxes = [node for node in result.graph.node if node.op_type == "Softmax"]
-    is_float = any(node.input[0] not in dequantized or quantize is probing.operators for node in softmaxes)
-    assert is_float == (has_one_class and release_is("<1.32"))
+def test_a_few_runs_stand_for_all_only_if_the_batch_size_alone_varies(inputs, body, has_one_plan):
+    source = probing.model(f"g ({inputs}) => (float y) {{ {body} }}")
+    assert optimized_sessions._has_one_memory_plan(source.graph) is has_one_plan
 
 
-def test_a_float_bias_is_not_multiplied_by_alpha():
-    source = probing.model("g (float[4, 4] x) => (float[4, 4] y) { y = Gemm<alpha = 0.25>(x, w, b) }", w=(4, 4), b=(4,))
-    result = probing.static(source, reduce_range=True, extra_options={"QuantizeBias": False})
-    assert_close(source, result, optimize=True)
-    assert ("Add" in op_types(result)) == release_is(">=1.21,<1.28")
+def test_a_clip_of_a_computed_tensor_stays():
+    assert not optimized_sessions._rewrite_clipped_inputs(with_scalars("n = Neg(x)  y = Clip(n, low, high)"))
 
 
-def test_a_bias_in_a_constant_node_survives_the_sessions_own_rounding():
-    text = "g (float[1, 2, 3] x) => (float[1, 2, 3] y) { b = Constant<value = float[2] {3, 2}>()  y = Conv(x, w, b) }"
-    source = probing.model(text, w=np.full((2, 2, 1), 1e-9, "f"))
-    result = probing.static(source, activation_type=QuantType.QUInt8, weight_type=QuantType.QUInt8)
-    assert_close(source, result, optimize=True)
-    assert ("Constant" in op_types(result)) == release_is("<1.21")
+@pytest.mark.parametrize(
+    ("clip", "is_rewritten"),
+    [("Clip(x, low)", True), ("Clip(x, , low)", True), ("Clip(x)", False), ("Clip(n, low)", False)],
+)
+def test_only_a_clip_of_an_input_with_a_bound_becomes_max_and_min(clip, is_rewritten):
+    source, result = (rows_of_width(f"n = Neg(x)  y = {clip}", low=np.array(0.5, "f")) for _ in range(2))
+    assert optimized_sessions._rewrite_clipped_inputs(result) == is_rewritten == ("Clip" not in op_types(result))
+    assert_close(source, result, 0)
+
+
+@pytest.mark.parametrize(
+    ("body", "is_spoilt", "is_repaired"),
+    [
+        ("y = Neg(x)", True, False),
+        ("y = Neg(x)  unread = Abs(x)", False, False),
+        ("y = Neg(x)  unread = Abs(x)", None, True),
+        ("y, mask = Dropout(x)", None, False),
+        ("y, mask = Dropout(x)", True, True),
+    ],
+)
+def test_unread_outputs_are_repaired_if_they_do_harm(body, is_spoilt, is_repaired, monkeypatch):
+    monkeypatch.setattr(optimized_sessions, "_second_run_differs", lambda _plan: is_spoilt)
+    result = copy_of(source := square(body))
+    optimized_sessions._remove_unread_outputs_if_harmful(SimpleNamespace(graph=result.graph))
+    assert (result != source) == is_repaired
+    assert_close(source, result, 0)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body", "is_spoilt"),
+    [
+        ("float[N, 4] x", "y = MatMul(x, w)", False),
+        ("float[N, 4] x", "r = RandomNormalLike(x)  y = MatMul(r, w)", True),
+        ("float[N, M] x", "y = MatMul(x, w)", None),
+        ("float[N, 4] x", "s = Constant<value_ints = [4, 4]>()  r = Reshape(x, s)  y = MatMul(r, w)", None),
+    ],
+)
+def test_two_runs_show_whether_a_model_is_spoilt(inputs, body, is_spoilt, monkeypatch):
+    found = []
+    with_step(monkeypatch, planner.FINISH, lambda plan: found.append(optimized_sessions._second_run_differs(plan)))
+    probing.static(probing.model(f"g ({inputs}) => (float[?, 4] y) {{ {body} }}", w=(4, 4)))
+    assert found == [is_spoilt]

@@ -1,7 +1,7 @@
-"""Models whose weights are under an If, such as merged decoders."""
+"""Tests of the fixes in `fixes/quantizer/static_branches.py`."""
 
-import numpy as np
 import pytest
+from fix_support import branching, float_weights, ignores_warnings, inside, unchecked
 from onnxruntime.quantization import CalibrationMethod
 from support import (
     assert_close,
@@ -17,30 +17,12 @@ from support import (
 
 from ortquant_fixes.fixes import probing
 
-pytestmark = needs_quantizer
-
-
-def inside():
-    return {"extra_options": {"EnableSubgraph": True}, "reduce_range": True}
-
-
-def branching(then="u = MatMul(x, w)", otherwise="h = MatMul(x, v)  u = Tanh(h)", **weights):
-    """Both branches call their result `u`. The first value of x chooses."""
-    text = f"""g (float[2, 4] x) => (float[2, 4] y) <int64[2] at = {{0, 0}}, float zero = {{0}}> {{
-        first = GatherND(x, at)  c = Greater(first, zero)  y = If(c) <
-        then_branch = a () => (float[2, 4] u) {{ {then} }},
-        else_branch = b () => (float[2, 4] u) {{ {otherwise} }}> }}"""
-    return probing.model(text, **(weights or {"w": (4, 4), "v": (4, 4)}))
+pytestmark = [needs_quantizer, ignores_warnings]
 
 
 def both_ways(source):
     feed = probing.samples(source)[0]
     return [feed, {"x": -feed["x"]}]
-
-
-def float_weights(model):
-    scopes = graphs(model.graph)
-    return [t.name for scope in scopes for t in scope.initializer if len(t.dims) > 1 and t.data_type == t.FLOAT]
 
 
 @static_modes
@@ -125,18 +107,12 @@ def test_without_the_option_a_relu_in_a_branch_changes_nothing(quantize):
     assert_parity(lambda: quantize(source))
 
 
-def test_dynamic_quantization_takes_a_conv_with_an_outer_weight():
-    body = "i = Reshape(x, s)  h = Conv(i, w, b)  u = Flatten(h)"
-    source = branching(body, "u = Neg(x)", w=(4, 4, 1), b=(4,), s=np.int64([2, 4, 1]))
-    result = probing.dynamic(source, **inside())
-    assert "ConvInteger" in op_types(result)
-    assert_close(source, result)
-
-
-def test_dynamic_quantization_takes_an_lstm_with_outer_weights():
-    body = "i = Reshape(x, s)  h = LSTM<hidden_size = 4>(i, w, r)  u = Flatten(h)"
-    source = branching(body, "u = Neg(x)", w=(1, 16, 4), r=(1, 16, 4), s=np.int64([2, 1, 4]))
-    result = probing.dynamic(source, **inside())
-    assert "DynamicQuantizeLSTM" in op_types(result)
-    assert float_weights(result) == []
-    assert_close(source, result)
+@unchecked
+@static_modes
+def test_a_branch_of_constant_condition_is_quantized(quantize):
+    text = """g (float[2, 16] x) => (float[2, 16] y) <bool c = {1}> { y = If(c) <
+        then_branch = a () => (float[2, 16] u) { u = MatMul(x, w) },
+        else_branch = b () => (float[2, 16] v) { v = Neg(x) }> }"""
+    source = probing.model(text, w=(16, 16))
+    assert_close(source, result := quantize(source, reduce_range=True), optimize=True)
+    assert "QuantizeLinear" in op_types(result)

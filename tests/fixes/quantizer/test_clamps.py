@@ -1,14 +1,29 @@
-"""Relu, Clip and Pad depend on the range that their quantized input can hold."""
+"""Tests of the fixes in `fixes/quantizer/clamps.py`."""
 
 import numpy as np
 import pytest
+from fix_support import ignores_warnings, rows_of_width
 from onnx import TensorProto
 from support import assert_close, assert_parity, needs_quantizer, no_warning, op_types, static_modes, warns
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.quantizer.clamps import Levels, levels_of
 
-pytestmark = needs_quantizer
+pytestmark = [needs_quantizer, ignores_warnings]
+
+
+@pytest.mark.parametrize("clamp", ["Relu(h)", "Clip(h, zero, six)"])
+def test_a_clamp_whose_output_stays_float_is_kept(clamp):
+    source = rows_of_width(f"h = MatMul(x, w)  y = {clamp}", w=(4, 4), zero=np.array(0, "f"), six=np.array(6, "f"))
+    operator = clamp.partition("(")[0]
+    result = probing.static(source, extra_options={"OpTypesToExcludeOutputQuantization": [operator]})
+    assert operator in op_types(result) and operator not in op_types(probing.static(source))
+    assert_close(source, result)
+
+
+def test_the_values_that_a_scale_and_a_zero_point_can_hold():
+    assert levels_of(0.5, 28, TensorProto.INT8) == Levels(-78, 49.5, 0.5)
+    assert levels_of(0.5, 0, TensorProto.FLOAT8E4M3FN) is None
 
 
 def after_a_matmul(body, opset=17):
@@ -17,11 +32,6 @@ def after_a_matmul(body, opset=17):
     constants = {name: np.array(value, "f") for name, value in numbers.items()}
     text = f"g (float[3, 4] x) => (float[3, K] y) {{ h = MatMul(x, w)  {body} }}"
     return probing.model(text, opset, w=np.eye(4, dtype="f"), pads=np.int64([0, 0, 0, 1]), **constants)
-
-
-def test_the_values_that_a_scale_and_a_zero_point_can_hold():
-    assert levels_of(0.5, 28, TensorProto.INT8) == Levels(-78, 49.5, 0.5)
-    assert levels_of(0.5, 0, TensorProto.FLOAT8E4M3FN) is None
 
 
 @static_modes
@@ -81,3 +91,12 @@ def test_a_pad_is_quantized_only_if_its_value_fits_its_inputs_range(body, is_ins
         result = probing.operators(source)
     assert op_types(result)[-1] == ("DequantizeLinear" if is_inside else "Pad")
     assert_close(source, result)
+
+
+@pytest.mark.parametrize("first", ["Pad(h, pads, value)", "Add(h, value)"])
+def test_a_computed_pad_value_may_have_other_readers(first):
+    text = f"""g (float[2, 4] x) => (float[2, 4] y) <int64[4] pads = {{0, -1, 0, 1}}> {{
+        value = Constant<value = float {{0.5}}>()  h = MatMul(x, w)  t = {first}  y = Pad(t, pads, value) }}"""
+    source = probing.model(text, w=(4, 4))
+    with warns("Pad node that gives 'y'"):
+        assert_close(source, probing.operators(source))

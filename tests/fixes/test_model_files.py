@@ -1,4 +1,7 @@
+"""Tests of the fixes in `fixes/model_files.py`."""
+
 import copy
+import io
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -6,12 +9,82 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from fix_support import NOTHING
+from onnx import helper
 from onnxruntime import quantization
-from support import assert_close, dense, files, needs_quantizer, posix, refuses, upstream, warns
+from support import assert_close, dense, files, needs_quantizer, no_warning, posix, refuses, upstream, warns
 
-from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes import model_files, probing, seams
 from ortquant_fixes.graph import weights
+from ortquant_fixes.runtime import release
 from ortquant_fixes.storage import saving
+
+
+def too_new(ir_version=8, opset=17, ml_opset=1, body="y = Neg(x)"):
+    model = probing.model(f"g (float[2] x) => (float[2] y) {{ {body} }}", opset, ir_version)
+    model.opset_import.append(helper.make_opsetid("ai.onnx.ml", ml_opset))
+    return model
+
+
+def test_all_that_is_too_new_is_named():
+    with refuses("newer") as caught:
+        model_files._check_versions(too_new(99, 98, 97, "y = ai.onnx.ml.Binarizer(x)"), "'m'", False)
+    assert str(caught.value) == (
+        f"'m' has IR version 99 and opset 98 and opset 97 ai.onnx.ml, newer than onnxruntime {release.version()} "
+        "supports. Upgrade onnxruntime, or export the model for an older version."
+    )
+    with no_warning():
+        model_files._check_versions(too_new(ml_opset=97), "'m'", True)  # No node uses that domain.
+        model_files._check_versions(too_new(body="y = ai.onnx.ml.Binarizer(x)"), "'m'", True)
+
+
+def test_a_model_that_onnx_knows_is_refused_only_if_a_session_is_needed(monkeypatch):
+    monkeypatch.setattr(model_files, "_is_supported", lambda *_: False)
+    newest = too_new(onnx.IR_VERSION, onnx.defs.onnx_opset_version())
+    with warns("newer than"):
+        model_files._check_versions(newest, "'m'", False)
+    with refuses("newer than"):
+        model_files._check_versions(newest, "'m'", True)
+    with no_warning():
+        model_files._check_versions(too_new(7, 13), "'m'", True)  # Every supported release takes these.
+    with warns("newer than"):
+        probing.preprocessed(newest, **NOTHING)
+    monkeypatch.setattr(model_files, "release_is", lambda releases: release.covers(releases, "1.30.0"))
+    with refuses("newer than"):
+        probing.preprocessed(newest)
+
+
+@needs_quantizer
+@pytest.mark.parametrize("is_patched", [False, True], ids=["ours", "around-a-patcher"])
+def test_upstreams_loaders_and_saver_touch_only_their_output(is_patched, monkeypatch):
+    tools, saver = (seams.upstream(f"quantization.{name}") for name in ("quant_utils", "onnx_model"))
+    if is_patched:
+        for module, name in (
+            (tools, "generate_identified_filename"),
+            (tools, "load_model_with_shape_infer"),
+            (saver.ONNXModel, "_check_init"),
+        ):
+            if original := getattr(module, name, None):
+                monkeypatch.setattr(module, name, lambda *args, original=original: original(*args))
+    onnx.save(dense(32), "in.onnx", save_as_external_data=True, location="data")
+    Path("in-inferred.onnx").write_bytes(b"the user's")
+    before, given = files(), dense(32)
+    for model in (
+        tools.load_model_with_shape_infer(Path("in.onnx")),
+        tools.save_and_reload_model_with_shape_infer(given),
+    ):
+        assert len(model.graph.value_info) == 2 and given == dense(32) and files() == before
+        assert model.graph.initializer[0].HasField("data_location")
+        assert_close(dense(32), model, 0)
+    saver.ONNXModel(dense(32)).save_model_to_file(stream := io.BytesIO())
+    assert onnx.load_from_string(stream.getvalue()) == dense(32)
+    Path("out").mkdir()
+    for _ in range(2):
+        saver.ONNXModel(dense(32)).save_model_to_file("out/m.onnx", use_external_data_format=True)
+    assert len(files("out")["out/m.onnx.data"]) == 8192
+    saver.ONNXModel(dense(32)).save_model_to_file("out/one.onnx")
+    assert files().keys() - before.keys() == {"out/m.onnx", "out/m.onnx.data", "out/one.onnx"}
+
 
 WIDTH = 40
 
