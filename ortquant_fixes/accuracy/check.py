@@ -37,7 +37,7 @@ IS_CHECKED = ContextVar("ortquant_fixes.is_checked", default=True)
 
 @contextmanager
 def without_repair() -> Iterator[None]:
-    """Inside this block, quantized models are not checked for ruin, and so not repaired."""
+    """Return a context in which quantized models are not checked for ruin, and so not repaired."""
     token = IS_CHECKED.set(False)
     try:
         yield

@@ -16,7 +16,7 @@ _LEAST_MASK, _LEAST_HUGE, _GAP = 50, 1000, 16
 
 
 def decibels(signal: float, noise: float) -> float:
-    """Kept finite, so that it can be plotted and written as JSON."""
+    """Return the signal-to-noise ratio in dB. It is kept finite, so that it can be plotted and written as JSON."""
     if not math.isfinite(noise) or (noise and not signal):
         return -MOST_DECIBELS
     return min(10 * math.log10(signal / noise), MOST_DECIBELS) if noise else MOST_DECIBELS
@@ -28,7 +28,7 @@ def _energy(array: NDArray[Any]) -> float:
 
 
 def _huge(values: NDArray[Any]) -> NDArray[np.bool_] | None:
-    """Values that stand far apart from all others, such as logits that are masked with -1e9."""
+    """Mark the values that stand far apart from all others, such as logits masked with -1e9. Return None if none do."""
     low, high = float(values.min(initial=0)), float(values.max(initial=0))
     if -low < _LEAST_MASK and high < _LEAST_HUGE:
         return None
@@ -59,7 +59,7 @@ class Pair:
 
     @cached_property
     def _finite(self) -> tuple[NDArray[Any], NDArray[Any], float]:
-        """The float values, their errors, and the values' energy.
+        """Return the float model's values, their errors, and the values' energy.
 
         Logits that are masked with -inf are left out. So are huge values, if they would hide the others' errors.
         """
@@ -79,13 +79,13 @@ class Pair:
 
     @cached_property
     def energies(self) -> tuple[float, float]:
-        """Of the signal and of the noise. A result that is not finite counts as the most noise that is shown."""
+        """The energies of the signal and of the noise. A result that is not finite counts as the most noise shown."""
         _, error, signal = self._finite
         noise = _energy(error)
         return signal, noise if math.isfinite(noise) else (signal or 1) * 10 ** (MOST_DECIBELS / 10)
 
     def _by_row(self, first: NDArray[Any], second: NDArray[Any]) -> NDArray[np.float64]:
-        """The sums of their products."""
+        """Return the dot product of the two arrays for each row of the batch."""
         if self.row_sizes is None:
             return np.array([np.einsum("i,i", first.ravel(), second.ravel(), dtype=np.float64)])
         with np.errstate(all="ignore"):
@@ -94,21 +94,21 @@ class Pair:
 
     @cached_property
     def row_energies(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """As `energies`, for each row of the batch."""
+        """The energies of the signal and of the noise for each row of the batch."""
         if self.row_sizes is None:
             return np.array(self.energies[:1]), np.array(self.energies[1:])
         signal, noise = (self._by_row(array, array) for array in self._finite[:2])
         return signal, np.where(np.isfinite(noise), noise, self.energies[1])
 
     def cosines(self) -> NDArray[np.float64]:
-        """One for each row of the batch, so that a large row hides no other."""
+        """Return a cosine for each row of the batch, so that a large row hides no other."""
         (signal, noise), overlap = self.row_energies, self._by_row(*self._finite[:2])
         with np.errstate(all="ignore"):
             cosines = (signal + overlap) / np.sqrt(signal * (signal + 2 * overlap + noise))
         return np.where((noise > 0) & np.isfinite(cosines), np.clip(cosines, -1, 1), noise == 0)
 
     def noise_share(self, ignores_shifts: bool) -> float:
-        """A smooth measure of harm. Adding one number to all of an answer's logits changes no answer."""
+        """Return the noise as a share of the signal. `ignores_shifts` leaves out a shift of a whole row of logits."""
         if not self.is_float:
             return float(np.mean(self.expected != self.actual))
         signal, noise = self.energies
@@ -120,14 +120,14 @@ class Pair:
 
     @cached_property
     def answers(self) -> tuple[NDArray[Any], NDArray[Any]]:
-        """An integer output is an answer already. A row with NaN has none, which shows as -1."""
+        """The answers of both models. An integer output is an answer already, and a row with NaN gives -1."""
         if not self.is_float:
             return self.expected.ravel(), self.actual.ravel()
         return choices(self.expected, self.threshold).ravel(), choices(self.actual, self.threshold).ravel()
 
 
 def choices(scores: NDArray[Any], threshold: float | None = None) -> NDArray[Any]:
-    """The best class of each row, or with a threshold whether each score is above it. NaN gives -1."""
+    """Return the best class of each row, or with a threshold whether each score is above it. NaN gives -1."""
     if threshold is not None:
         return np.where(np.isnan(scores), -1, scores > threshold)
     rows = class_rows(scores)
@@ -136,5 +136,5 @@ def choices(scores: NDArray[Any], threshold: float | None = None) -> NDArray[Any
 
 
 def class_rows(array: NDArray[Any]) -> NDArray[Any]:
-    """The classes lie along the last axis that is longer than 1."""
+    """Return a matrix with a column for each class. The classes lie along the last axis that is longer than 1."""
     return array.reshape(-1, next((size for size in reversed(array.shape) if size > 1), 1))

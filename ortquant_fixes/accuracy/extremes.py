@@ -25,7 +25,7 @@ from ortquant_fixes.runtime.sessions import Feed
 _STRETCH = 4
 
 
-class Extremes(NamedTuple):
+class SampleExtremes(NamedTuple):
     """Each array has a value for every sample in which the tensor had any."""
 
     lows: NDArray[Any]
@@ -68,7 +68,7 @@ def _is_outside_loops(scope: Scope) -> bool:
 
 def extremes(
     model: ModelProto, wanted: Collection[str], feeds: Iterable[Feed], weights: Weights
-) -> dict[str, Extremes]:
+) -> dict[str, SampleExtremes]:
     """Return the extremes of those wanted tensors that the samples reach. Names must be unique among the graphs."""
     flow = Dataflow(copy_of(model))
     names, summaries = Names.of_values(flow.model.graph), {}
@@ -86,4 +86,4 @@ def extremes(
             figures = np.concatenate([results[each].ravel() for each in three])
             if figures.size and figures[2] and np.isfinite(figures).all():
                 found[name].append(figures)
-    return {name: Extremes(*np.transpose(figures)) for name, figures in found.items()}
+    return {name: SampleExtremes(*np.transpose(figures)) for name, figures in found.items()}

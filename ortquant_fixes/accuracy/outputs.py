@@ -35,7 +35,7 @@ _DECIDING = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "Softmax", "Lo
 
 
 def _in_order(graph: GraphProto) -> list[NodeProto]:
-    """Each question here is answered in one pass over these, as an unrolled loop has chains of thousands of nodes."""
+    """Return the nodes in topological order, so that one pass can follow a chain of thousands of them."""
     return list(graph.node) if is_sorted(graph) else [node for sweep in sweeps(graph.node) for node in sweep]
 
 
@@ -52,7 +52,7 @@ class _Origins(dict[str, str]):
 
 
 def _continuing(graph: GraphProto, inputs: Mapping[str, ValueInfoProto]) -> set[str]:
-    """Each input that has grown, as a cache does, and the last states of layers that an input began."""
+    """Return the outputs that continue an input: a cache that has grown, or a recurrent layer's last state."""
     nodes, passing = _in_order(graph), (*_MOVES, "Cast", "Slice", "Gather", "Split")
     moved, passed = _Origins(nodes, _MOVES), _Origins(nodes, passing)
     sources, too_long = set[str](), set[str]()
@@ -76,7 +76,7 @@ def _stem(name: str) -> str:
 
 
 def state_outputs(graph: GraphProto) -> list[str]:
-    """The outputs that an application feeds back as inputs, such as a decoder's cache."""
+    """Return the outputs that an application feeds back as inputs, such as a decoder's cache."""
     defaults = {tensor.name for tensor in graph.initializer}
     inputs = {value.name: value for value in graph.input if value.name not in defaults}
     stems = {_stem(name) for name in inputs if _STATE_WORDS.search(_stem(name)) or "past" in name.lower()} - {""}
@@ -92,7 +92,7 @@ def state_outputs(graph: GraphProto) -> list[str]:
 
 
 def state_inputs(graph: GraphProto, state: Sequence[str]) -> dict[str, str]:
-    """The input that takes each state, known by its name or as the only one of its type. Empty unless all have one."""
+    """Return the input that takes each state, found by name or by type. It is empty unless each state has one."""
     types = {value.name: value.type for value in (*graph.input, *graph.output)}
     inputs = [value.name for value in graph.input]
     by_stem = {_stem(name): name for name in inputs}
@@ -106,7 +106,7 @@ def state_inputs(graph: GraphProto, state: Sequence[str]) -> dict[str, str]:
 
 
 def embedding_outputs(graph: GraphProto) -> set[str]:
-    """By their names, or as they come from a normalization with no layer after it."""
+    """Return the outputs that are embeddings: by their names, or as a normalization is their last layer."""
     nodes, constants, normalized = _in_order(graph), constant_names(graph), set[str]()
     unguarded = _Origins(nodes, ("Clip", "Expand", "Max", "Add"))
     lengths = {node.output[0] for node in nodes if node.op_type in ("Sqrt", "ReduceL2")}
@@ -120,7 +120,7 @@ def embedding_outputs(graph: GraphProto) -> set[str]:
 
 
 def choose_outputs(graph: GraphProto, wanted: Sequence[str] | None) -> tuple[list[str], list[str]]:
-    """The outputs that a target is about, and those that are only state."""
+    """Return the outputs that a target judges, and those that are only state."""
     names = dict.fromkeys(value.name for value in graph.output)
     if wanted:
         wanted = [wanted] if isinstance(wanted, str) else wanted
@@ -137,7 +137,7 @@ def choose_outputs(graph: GraphProto, wanted: Sequence[str] | None) -> tuple[lis
 
 
 def joined_parts(graph: GraphProto, names: Sequence[str]) -> dict[str, list[str]]:
-    """For each float output that Concat nodes put together, the tensors that they join."""
+    """Return, for each float output that Concat nodes put together, the tensors that they join."""
     parts: dict[str, list[str]] = {}
     constants = constant_names(graph) | {""}
     for node in _in_order(graph):
@@ -157,7 +157,7 @@ def part_numbers(parts: Mapping[str, Sequence[str]]) -> dict[str, int]:
 
 
 def with_part_maps(model: ModelProto, parts: Mapping[str, Sequence[str]]) -> tuple[ModelProto, dict[str, str]]:
-    """A copy with one more output for each joined one, which holds the number of the part that each element is from.
+    """Return a copy with one more output for each joined one, and their names. It numbers each element's part.
 
     The numbers go through copies of the nodes that join and move the parts, so any layout and any shape is followed.
     """
@@ -190,7 +190,7 @@ def with_part_maps(model: ModelProto, parts: Mapping[str, Sequence[str]]) -> tup
 
 
 def head_nodes(graph: GraphProto, joined: Sequence[str]) -> list[NodeProto]:
-    """The nodes between the last weighted layers and these outputs."""
+    """Return the nodes between the last layers with weights and these outputs."""
     producers = {name: node for node in graph.node for name in node.output if name}
     pending, found = list(joined), {}
     while pending:
@@ -246,7 +246,7 @@ def output_channels(graph: GraphProto) -> dict[str, Channels]:
 
 
 def class_axis(shape: tuple[int, ...], channels: Channels) -> int | None:
-    """None where each position has only one number."""
+    """Return the axis that holds an output's classes, or None where each position has only one number."""
     if channels.axis is not None and -len(shape) <= channels.axis < len(shape):
         return channels.axis % len(shape) if shape[channels.axis] > 1 else None
     longer = [axis for axis, size in enumerate(shape) if size > 1 and (axis or len(shape) == 1)]

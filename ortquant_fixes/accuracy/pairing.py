@@ -28,14 +28,14 @@ class DecoderPair(Pair):
 
 
 def _text_input(feed: Feed, name: str) -> NDArray[Any] | None:
-    """Where one model is an encoder and a decoder, the outputs follow the decoder's inputs."""
+    """Return the named input of a text model. A model with an encoder and a decoder gives the decoder's."""
     wanted = f"decoder_{name}" if "decoder_input_ids" in feed else name
     found = (array for key, array in feed.items() if key.lower().partition(":")[0] == wanted)
     return next((array for array in found if array.ndim == 2), None)
 
 
 def _visible(feed: Feed, shape: tuple[int, ...]) -> NDArray[np.bool_] | None:
-    """For an output with a row per token, which tokens the attention mask shows."""
+    """Return which tokens the attention mask shows, or None unless the output has a row for each token."""
     mask, tokens = _text_input(feed, "attention_mask"), _text_input(feed, "input_ids")
     if mask is None or len(shape) < 2:
         return None
@@ -69,7 +69,7 @@ def _next_tokens(feed: Feed, shape: tuple[int, ...], visible: NDArray[np.bool_] 
 
 
 def _labels(label: Any, shape: tuple[int, ...], axis: int | None) -> NDArray[Any] | None:
-    """Class indexes, for an output with its classes along `axis`. Labels of other kinds are for the user's metric."""
+    """Return the label as class indexes, or None if it is of another kind, which only the user's metric reads."""
     is_flat_list = isinstance(label, (list, tuple)) and all(map(np.isscalar, label))
     if not (is_flat_list or np.isscalar(label) or isinstance(label, np.ndarray)):
         return None
@@ -80,7 +80,7 @@ def _labels(label: Any, shape: tuple[int, ...], axis: int | None) -> NDArray[Any
 
 
 def as_array(value: Any) -> NDArray[Any]:
-    """Also of a sequence, which gives its rows one after another, of a map, and of an absent optional."""
+    """Return any output as an array. A sequence gives its rows in order, a map its values, and None no values."""
     if isinstance(value, dict):
         return np.array([value[key] for key in sorted(value)])
     if not isinstance(value, list):
@@ -104,14 +104,14 @@ def batch_sizes(feed: Feed) -> set[int]:
 
 
 def _rows(sizes: NDArray[Any] | None, where: NDArray[np.bool_] | None = None) -> NDArray[Any] | None:
-    """The sizes of a batch's rows, or of what `where` takes from each. Empty rows are dropped."""
+    """Return the sizes of a batch's rows, or of what `where` takes from each. Empty rows are dropped."""
     if sizes is not None and where is not None:
         sizes = np.add.reduceat(where.ravel(), np.cumsum(sizes) - sizes, dtype=np.int64)
     return None if sizes is None else sizes[sizes > 0]
 
 
 def _renewed(expected: NDArray[Any], actual: NDArray[Any]) -> Pair:
-    """Of a state, only the slices that differ: the past that a cache hands on would hide its new entries."""
+    """Pair only the slices of a state that differ, as the unchanged past in a cache would hide its new entries."""
     differs = expected != actual
     if differs.ndim and differs.any():
         axes = range(differs.ndim)
@@ -127,7 +127,7 @@ def _of_visible(per_token: NDArray[Any] | None, visible: NDArray[np.bool_] | Non
 
 
 def _part(array: NDArray[Any], where: NDArray[np.bool_]) -> NDArray[Any]:
-    """It keeps its rows, if they are equally long."""
+    """Return the chosen values, in rows if each row has equally many."""
     lengths = where.sum(-1)
     longest = lengths.max()
     return np.asarray(array[where].reshape(-1, longest if np.isin(lengths, (0, longest)).all() else lengths.sum()))
@@ -161,7 +161,7 @@ class Pairing:
         self.reads_last_token = bool(outputs.state_outputs(graph) if wanted else self.state)
 
     def _hide_padding(self, name: str, feed: Feed, array: NDArray[Any]) -> tuple[NDArray[Any], Any]:
-        """The array without what the mask hides, and which tokens are left, if rows were taken out."""
+        """Return the array without its padding, and which tokens are left, if rows were taken out."""
         visible, dims = _visible(feed, array.shape), self._dims[name]
         if visible is None or visible.all() or (array.ndim == 2 and dims and isinstance(dims[1], int)):
             return array, None
@@ -171,7 +171,7 @@ class Pairing:
         return array[visible], visible
 
     def require_finite(self, feed: Feed, expected: Mapping[str, Any], source: str) -> None:
-        """-inf among finite values is how models mask logits."""
+        """Raise an error if a float output is NaN or infinite. Logits that are masked with -inf are allowed."""
         for name in self.names:
             if (value := as_array(expected[name])).dtype.kind == "f":
                 shown = self._hide_padding(name, feed, value)[0]
@@ -184,7 +184,7 @@ class Pairing:
     def pairs(
         self, feed: Feed, expected: Mapping[str, Any], actual: Mapping[str, Any], maps: Mapping[str, Any], label: Any
     ) -> Iterator[tuple[str, Pair | None]]:
-        """By output or part. None stands for an output whose shape is not float's. `maps` holds the part maps."""
+        """Yield a pair for each output and part, or None for one whose shape differs. `maps` holds the part maps."""
         for name in self.names:
             if _shape(expected[name]) != _shape(actual[name]):
                 yield name, None
@@ -196,17 +196,17 @@ class Pairing:
         return {name: _renewed(a, b) for name, (a, b) in sides.items() if a.size and a.shape == b.shape}
 
     def fed_back(self, feed: Feed, results: Mapping[str, Any]) -> Feed | None:
-        """The feed with the state that it led to. None for a state that grows, as other inputs must grow with it."""
+        """Return the feed with the state that it led to, or None for a growing state, as other inputs must grow too."""
         state = {taker: results[name] for name, taker in self.state_inputs.items()}
         fits = all(isinstance(new, np.ndarray) and _alike(new, feed.get(name)) for name, new in state.items())
         return {**feed, **state} if state and fits else None
 
     def keys_of(self, names: Iterable[str]) -> set[str]:
-        """Under which `pairs` gives these outputs and their parts."""
+        """Return the keys under which `pairs` yields these outputs and their parts."""
         return {key for name in names for key in (name, *(f"{name}[{part}]" for part in self.parts.get(name, ())))}
 
     def class_axis(self, name: str, feed: Feed, array: NDArray[Any]) -> int | None:
-        """None where each position has only one number."""
+        """Return the axis that holds this output's classes, or None where each position has only one number."""
         channels = self.channels[name]
         is_one_a_row = array.ndim == 1 and channels.axis is None and len(array) in batch_sizes(feed)
         if array.dtype.kind != "f" or is_one_a_row or (channels.size == 1 and name in self.thresholds):

@@ -58,12 +58,12 @@ class Reference:
         return self.runner.run(feed, wanted, source, self._limits)
 
     def pairs(self, feed: Feed, expected: Outputs, actual: Outputs, label: Any = None) -> dict[str, Pair | None]:
-        """By output, and by part as `output[part]`. None stands for an output whose shape is not float's."""
+        """Return a pair for each output, and for each part as `output[part]`. It is None where the shapes differ."""
         maps = {name: expected[numbers] for name, numbers in self.maps.items()}
         return dict(self.pairing.pairs(feed, expected, actual, maps, label))
 
     def noise(self, pairs: Mapping[str, Pair | None], state: Mapping[str, Pair] = {}) -> float:
-        """The sum of their shares of noise. The worst state adds its own; a cache only what brings it near ruin."""
+        """Return the sum of the outputs' shares of noise, plus the worst state's. A cache counts only near ruin."""
         in_state = max((pair.noise_share(False) for pair in state.values()), default=0)
         shares = (1.0 if pair is None else pair.noise_share(self.ignores_shifts) for pair in pairs.values())
         return sum(shares) + max(in_state - (RUINOUS_NOISE / 10 if self.pairing.has_cache else 0), 0)

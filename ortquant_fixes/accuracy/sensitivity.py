@@ -29,7 +29,7 @@ _MOST_SCORE = 1e6  # A layer that alone ruins everything may have no finite one.
 K = TypeVar("K", bound=Hashable)
 
 
-class Levels(NamedTuple):
+class ValueGrid(NamedTuple):
     """The values that a quantized tensor can hold."""
 
     lowest: float
@@ -42,16 +42,16 @@ class Rounding(NamedTuple):
 
     largest_weight: int  # As an integer.
     per_channel: bool
-    input: Levels | None = None
-    output: Levels | None = None
+    input: ValueGrid | None = None
+    output: ValueGrid | None = None
     is_dynamic: bool = False
 
 
-def _levels(encoding: Encoding | None) -> Levels | None:
+def _levels(encoding: Encoding | None) -> ValueGrid | None:
     if encoding is None:
         return None
     limits, scale, zero = np.iinfo(encoding.zero_point.dtype), encoding.scale.item(), encoding.zero_point.item()
-    return Levels((limits.min - zero) * scale, (limits.max - zero) * scale, limits.max - limits.min)
+    return ValueGrid((limits.min - zero) * scale, (limits.max - zero) * scale, limits.max - limits.min)
 
 
 def roundings(
@@ -119,7 +119,7 @@ class _SwitchableModel:
         on, off = _branch(nodes), _branch([plain])
         return [helper.make_node("If", [self._switch(name)], [key], then_branch=on, else_branch=off)]
 
-    def _round(self, name: str, levels: Levels, element_type: int) -> list[NodeProto]:
+    def _round(self, name: str, levels: ValueGrid, element_type: int) -> list[NodeProto]:
         step, nodes = (levels.highest - levels.lowest) / levels.steps or 1, []
         chain = ("Max", levels.lowest), ("Min", levels.highest), ("Div", step), ("Round", None), ("Mul", step)
         for op_type, number in chain:

@@ -56,7 +56,7 @@ def _is_float(value: Any) -> bool:
 
 
 def _differ(first: NDArray[Any], second: NDArray[Any]) -> bool:
-    """By more than float's own rounding. The median is the yardstick, as a mask's huge values would hide all else."""
+    """Return whether two arrays differ by more than float rounding, relative to the median, which no mask moves."""
     usual = np.median(np.abs(first.ravel()[:: first.size // 1000 + 1]))
     return not np.allclose(first, second, _FLOAT_ROUNDING, _FLOAT_ROUNDING * usual)
 
@@ -70,7 +70,7 @@ def _exposing(model: ModelProto, names: Iterable[str], weights: Weights, label: 
 
 
 def _usual_branches(model: ModelProto, feeds: Sequence[Feed], weights: Weights) -> tuple[dict[str, bool], list[Feed]]:
-    """The most common values of the conditions of If nodes that hold layers, and feeds that give them."""
+    """Return the most common conditions of the If nodes that hold layers, and some feeds that give them."""
     branching = (node for node in model.graph.node if walk.is_op(node, "If"))
     names = [node.input[0] for node in branching if any(each.op_type in HEAVY for each in with_nested(node))]
     if not names:
@@ -97,7 +97,7 @@ class ScaleGroup:
 
 
 def scale_groups(graph: GraphProto, tensors: Iterable[str]) -> dict[str, ScaleGroup]:
-    """The group of each of these tensors."""
+    """Return, for each of these tensors, the group with which it shares a scale."""
     touching, groups = defaultdict(list), dict[str, ScaleGroup]()
     for side in ("output", "input"):  # A tensor's producer comes first.
         for node in graph.node:
@@ -119,7 +119,7 @@ class _Disturbable:
     """The float model, with each of some tensors computed as `own * keep + added`."""
 
     def __init__(self, model: ModelProto, dtypes: Mapping[str, Any], shown: Sequence[str], weights: Weights) -> None:
-        model, self.dtypes, self.runs = copy_of(model), dtypes, 0
+        model, self.dtypes = copy_of(model), dtypes
         graph, names = model.graph, Names.of_values(model.graph)
         self.own, self.keep, self.added = ({name: names.fresh(name) for name in dtypes} for _ in range(3))
 
@@ -145,7 +145,6 @@ class _Disturbable:
         self.runner = _exposing(model, [*shown, *self.own.values()], weights, "the float model")
 
     def run(self, feed: Feed, names: Sequence[str], added: Arrays, replaces: bool = False) -> dict[str, Any]:
-        self.runs += 1
         feed = {self.own.get(name, name): value for name, value in feed.items()}
         for name, value in added.items():
             feed[self.keep[name]] = np.array(not replaces, self.dtypes[name])
@@ -173,11 +172,7 @@ class Trace:
         self._shared = [name for name in (*given, *self.producers) if name in self.encodings or name in made]
         self._energies: dict[str, Any] = {}
         self._measured: dict[str, list[float]] = defaultdict(list)
-        self._counts_runs = False
         self.harm: dict[str, float] = {}
-
-    def _now(self, model: _Disturbable) -> float:
-        return model.runs if self._counts_runs else time.monotonic()
 
     def _may_be_rounded(self, name: str) -> bool:
         if name in self.encodings or name in self._outputs:
@@ -195,23 +190,20 @@ class Trace:
                 values[name] = found[name]
         return values
 
-    def run(self, deadline: float, every_tensor: bool = False, counts_runs: bool = False) -> None:
-        """Measure until the deadline. `every_tensor` also follows the error through those that are never rounded.
-
-        With `counts_runs` the deadline is about how often the float model may run, and the result is repeatable.
-        """
+    def run(self, deadline: float, every_tensor: bool = False) -> None:
+        """Measure until the deadline. `every_tensor` also follows the error through those that are never rounded."""
         names = [name for name in self._shared if every_tensor or self._may_be_rounded(name)]
         holders = [self.encodings[name].holder if name in self.encodings else name for name in names]
         runner = _exposing(self._quantized, holders, self._weights, "the quantized model")
-        model, self._counts_runs = None, counts_runs
+        model = None
         for feed in progress(self._feeds, "Tracing the error"):
             actual = self._quantized_values(runner, feed, names)
             if model is None:
                 dtypes = {name: value.dtype for name, value in actual.items() if self._may_be_rounded(name)}
                 model = _Disturbable(self._original, dtypes, list(actual), self._weights)
-            start = self._now(model)
+            start = time.monotonic()
             expected = model.run(feed, list(dict.fromkeys([*actual, *self._outputs])), {})
-            seconds = self._now(model) - start
+            seconds = time.monotonic() - start
             actual = {n: v for n, v in actual.items() if _is_float(expected[n]) and v.shape == expected[n].shape}
             if every_tensor:
                 for name, value in actual.items():
@@ -221,7 +213,7 @@ class Trace:
             outputs |= self._reference.run(feed, ()) if self._reference.maps else {}
             del expected, actual
             self._measure_harm(model, feed, outputs, errors, deadline, seconds)
-            if self._now(model) + 4 * seconds > deadline:
+            if time.monotonic() + 4 * seconds > deadline:
                 break
 
     def _local_errors(self, model: _Disturbable, feed: Feed, expected: Arrays, actual: Arrays) -> Arrays:
@@ -249,22 +241,22 @@ class Trace:
         names, is_first = list(errors), not self.harm
         if is_first:
             self.harm = dict.fromkeys(names, 0.0)
-        if is_first and names and self._now(model) + len(names) * seconds > deadline:
+        if is_first and names and time.monotonic() + len(names) * seconds > deadline:
             # Harms add up, so stretches of the network tell where to look first.
             length = math.ceil(math.sqrt(len(names)))
             for start in reversed(range(0, len(names), length)):
-                if self._now(model) < deadline:
+                if time.monotonic() < deadline:
                     stretch = names[start : start + length]
                     self.harm.update(dict.fromkeys(stretch, harm_of(stretch) / len(stretch)))
         names.sort(key=lambda name: -self.harm.get(name, math.inf))
         for name in names:
-            if self._now(model) > deadline:
+            if time.monotonic() > deadline:
                 break
             self._measured[name].append(harm_of([name]))
             self.harm[name] = fmean(self._measured[name])
 
     def tensors(self) -> list[TensorError]:
-        """In the order of the network. A tensor that is not traced passes the error of its inputs on."""
+        """Return each traced tensor's error, in the network's order. Other tensors pass their inputs' error on."""
         level = {name: decibels(*total) for name, total in self._energies.items()}
         clean = max((value for value in level.values() if value < MOST_DECIBELS), default=0)
         errors = [TensorError(n, "input", level[n], max(clean - level[n], 0)) for n in level if n not in self.producers]

@@ -37,17 +37,13 @@ from ortquant_fixes.fixes.shapes import control_flow_shapes, declarations, false
 from ortquant_fixes.fixes.speed import (
     channel_vectors,
     direct_minmax,
-    entropy_one_pass,
-    entropy_search,
+    entropy,
     graph_indexes,
     percentile_tail,
-    preprocess_weights,
-    quantize_weights,
-    repeated_layers,
-    run_order,
     shape_lookups,
     single_numbers,
     subgraph_ranges,
+    weights_on_disk,
 )
 from ortquant_fixes.fixes.tools import tool_catalogue as tools
 from ortquant_fixes.patching.fingerprints import Fingerprints
@@ -172,18 +168,18 @@ CATALOGUE = (
     ruined_results.RUINED_RESULTS,
     # Speed
     shape_lookups.SHAPE_LOOKUPS,
-    repeated_layers.REPEATED_LAYERS,
-    preprocess_weights.PREPROCESS_WEIGHTS,
-    quantize_weights.QUANTIZE_WEIGHTS,
+    shape_lookups.REPEATED_LAYERS,
+    weights_on_disk.PREPROCESS_WEIGHTS,
+    weights_on_disk.QUANTIZE_WEIGHTS,
     graph_indexes.GRAPH_INDEXES,
     subgraph_ranges.SUBGRAPH_RANGES,
     channel_vectors.CHANNEL_VECTORS,
     single_numbers.SINGLE_NUMBERS,
     direct_minmax.DIRECT_MINMAX,
-    run_order.RUN_ORDER,
+    direct_minmax.RUN_ORDER,
     percentile_tail.PERCENTILE_TAIL,
-    entropy_one_pass.ENTROPY_ONE_PASS,
-    entropy_search.ENTROPY_SEARCH,
+    entropy.ENTROPY_ONE_PASS,
+    entropy.ENTROPY_SEARCH,
     # The other tools
     *tools.FIXES,
 )

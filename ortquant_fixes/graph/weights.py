@@ -70,7 +70,7 @@ def _bits(element_type: int) -> int:
 
 
 def byte_size(tensor: TensorProto) -> int:
-    """The size of a tensor's raw data, without touching that data."""
+    """Return the size of a tensor's raw data, without touching that data."""
     return (math.prod(tensor.dims[:]) * _bits(tensor.data_type) + 7) // 8
 
 
@@ -121,7 +121,7 @@ def _copy_except(source: Any, target: Any, left_out: str) -> None:
 
 
 def outline(model: ModelProto, location: str = "") -> ModelProto:
-    """A copy without the data of the main graph's large initializers, made without copying that data first.
+    """Return a copy without the data of the main graph's large initializers, made without copying that data.
 
     With `location`, those initializers become external tensors that name this file.
     """
@@ -233,7 +233,7 @@ class Weights:
 
 @contextmanager
 def scratch() -> Iterator[Weights]:
-    """A new store for the length of one job. Code that upstream calls finds it through `current`."""
+    """Yield a new store for the length of one job. Code that upstream calls finds it through `current`."""
     folder = Path(tempfile.mkdtemp(prefix="ortquant-"))
     try:
         with using(weights := Weights(folder)):
@@ -268,7 +268,7 @@ def current_or_scratch() -> Iterator[Weights]:
 
 
 def to_array(tensor: TensorProto) -> NDArray[Any]:
-    """The values of a tensor, inline or set aside. The array may be read-only."""
+    """Return the values of a tensor, inline or on disk. The array may be read-only."""
     weights = current() if is_external(tensor) else None
     dtype = _PLAIN_FLOATS.get(tensor.data_type)
     if dtype and (weights or tensor.HasField("raw_data")):
@@ -281,7 +281,7 @@ def to_array(tensor: TensorProto) -> NDArray[Any]:
 
 
 def from_array(array: NDArray[Any], name: str) -> TensorProto:
-    """A new tensor, which goes to disk at once when it is large and a job is running."""
+    """Return a new tensor, which goes to disk at once when it is large and a job is running."""
     tensor = numpy_helper.from_array(array, name)
     if (weights := current()) and is_large(tensor):
         weights.spill(tensor, tensor.raw_data)

@@ -15,7 +15,7 @@ from onnx import GraphProto, ModelProto, NodeProto
 
 from ortquant_fixes.accuracy.check import open_runner
 from ortquant_fixes.accuracy.error import decibels
-from ortquant_fixes.accuracy.saturation import INT16, saturates_here
+from ortquant_fixes.accuracy.processors import INT16, saturates_here
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.graph.exposing import expose

@@ -21,7 +21,7 @@ _LEAST_SCALE = 1e-12  # For a row of zeros.
 _AXES_AS_INPUT = 18  # The opset from which ReduceMax takes its axes so.
 
 
-class _Rewrite:
+class _RowScaler:
     def __init__(self, model: ModelProto) -> None:
         self.graph, self.names = model.graph, Names.of_values(model.graph)
         self.least = self._constant("least_row_scale", np.array(_LEAST_SCALE, np.float32))
@@ -73,7 +73,7 @@ def scale_rows(model: ModelProto, is_chosen: NodeTest) -> int:
 
     count = sum(map(is_layer, walk.nodes(model.graph)))
     if count:
-        rewrite = _Rewrite(model)
+        rewrite = _RowScaler(model)
         for scope in reversed(list(walk.graphs(model.graph))):  # Setting a graph's nodes copies their subgraphs.
             replace_own_nodes(scope, is_layer, rewrite.replacement(scope))
         fit_ir_version(model)

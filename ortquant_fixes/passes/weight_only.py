@@ -64,7 +64,7 @@ def store_weights(flow: Dataflow, chosen: Iterable[tuple[Weight, int | None]]) -
     groups: dict[tuple[Value, int | None], list[Weight]] = {}
     for weight, axis in chosen:
         groups.setdefault((weight.stored, axis), []).append(weight)
-    rewrite = _Rewrite(flow)
+    rewrite = _WeightStorer(flow)
     places = {(scope, t.name): place for scope in flow.scopes for place, t in enumerate(scope.graph.initializer)}
     for value, axis in sorted(groups, key=lambda key: places.get((key[0].scope, key[0].name), -1)):
         rewrite.store(groups[value, axis], axis)
@@ -76,7 +76,7 @@ def _is_lookup(weight: Weight, axis: int | None) -> bool:
     return weight.node.is_op("Gather") and not weight.views and axis == weight.channel_axis
 
 
-class _Rewrite:
+class _WeightStorer:
     """Collects the new nodes, and puts them into the graphs at the end, as that copies the nodes of `flow`."""
 
     def __init__(self, flow: Dataflow) -> None:

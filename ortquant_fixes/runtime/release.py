@@ -12,7 +12,7 @@ QUANTIZER_RELEASES = DEFAULT_RELEASES
 
 
 def version() -> str:
-    """Not from package metadata: onnxruntime-gpu and its siblings are other distributions of the same package."""
+    """Return the installed release. Package metadata would miss onnxruntime-gpu and other distributions of it."""
     return str(onnxruntime.__version__)
 
 

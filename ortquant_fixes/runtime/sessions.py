@@ -136,7 +136,7 @@ def load_error(model: Path | bytes, level: int = NONE) -> Exception | None:
 
 
 def unregistered_node(model: ModelProto, error: BaseException) -> NodeProto | None:
-    """The node that `error` is about, if it says that onnxruntime does not know an operator."""
+    """Return the node that `error` is about, if it says that onnxruntime does not know an operator."""
     nodes = (*walk.nodes(model.graph), *called_nodes(model))
     return next((node for node in nodes if f"{node.domain}:{node.op_type}(-1) is not a reg" in str(error)), None)
 

@@ -42,12 +42,12 @@ def judging_of(original, feeds=None, target=None):
         yield samples, judge, store
 
 
-def traced(original, changed, feeds=None, deadline=math.inf, every_tensor=True, counts_runs=False):
+def traced(original, changed, feeds=None, deadline=math.inf, every_tensor=True):
     with weights.scratch() as store:
         trace = tracing.Trace(
             original, changed, feeds or probing.samples(original, 2), Reference(original, store), store
         )
-        trace.run(deadline, every_tensor, counts_runs)
+        trace.run(deadline, every_tensor)
     return trace
 
 
@@ -100,10 +100,12 @@ def test_short_of_time_stretches_are_measured_from_the_end(monkeypatch):
     assert [each.output_sqnr for each in trace.tensors()] == [None] * 5
 
 
-def test_a_count_of_runs_ends_it_without_a_look_at_the_clock(monkeypatch):
-    monkeypatch.setattr(tracing, "time", None)
+def test_stretches_are_measured_first_when_time_is_short(monkeypatch):
+    runs, real = [], tracing._Disturbable.run
+    monkeypatch.setattr(tracing._Disturbable, "run", lambda *given, **keys: runs.append(1) or real(*given, **keys))
+    monkeypatch.setattr(tracing, "time", SimpleNamespace(monotonic=runs.__len__))  # Each run takes a second.
     # Two runs find the errors, and two measure the stretches.
-    trace = traced(chain(), chain(1.01, 1.01, 1.1), deadline=3.5, counts_runs=True)
+    trace = traced(chain(), chain(1.01, 1.01, 1.1), deadline=3.5)
     assert trace.harm == pytest.approx({"a": 2e-4, "b": 2e-4, "c": 0.0104}, rel=0.03)
 
 

@@ -33,13 +33,13 @@ class Extremes(NamedTuple):
 
 
 def feeds(reader: Any) -> Iterator[Feed]:
-    """The samples of a calibration data reader. As in upstream, None or an empty dict ends them."""
+    """Yield the samples of a calibration data reader. As in upstream, None or an empty dict ends them."""
     while feed := reader.get_next():
         yield feed
 
 
 def run(session: Any, outputs: Sequence[str], feed: Feed) -> list[Any]:
-    """Like `session.run`, but an empty list of outputs gives none, where onnxruntime would give all."""
+    """Return these outputs of a run, and keep the model's own for the check. An empty list gives none, not all."""
     kept = KEEPING.get()
     names = list(dict.fromkeys([*outputs, *(kept.wanted_outputs if kept else ())]))
     results = dict(zip(names, session.run(names, feed), strict=False))
@@ -66,14 +66,14 @@ def reduced_extremes(session: Any, names: Sequence[str], feed: Feed) -> Extremes
 
 
 def _options() -> Any | None:
-    """The session options that the active fixes ask for, or None if upstream's own will do."""
+    """Return the session options that the active fixes ask for, or None if upstream's own will do."""
     settings = _UPSTREAMS.session_options()
     changes = [adjust(settings) for adjust in steps(SESSION_OPTIONS)]
     return settings if any(changes) else None
 
 
 def open_session(calibrator: Any, path: Any) -> Any:
-    """A calibration session for the model at `path`, on the calibrator's execution providers."""
+    """Return a calibration session for the model at `path`, on the calibrator's execution providers."""
     with explaining_load_errors(_LABEL, calibrator.model):
         return sessions.open_in_process(
             path, _options() or _UPSTREAMS.session_options(), calibrator.execution_providers

@@ -72,13 +72,13 @@ RUNNING_JOB: ContextVar[Job | None] = ContextVar("ortquant_fixes.job", default=N
 
 
 def job_of(calibrator: Any) -> Job | None:
-    """None for a calibrator that a client built."""
+    """Return the job that a calibrator serves, or None for one that a client built."""
     job: Job | None = vars(calibrator).get("_ortquant_job")
     return job
 
 
 def rewritten(model: ModelProto, request: Request) -> ModelProto:
-    """Take an `annotated` model, which may be edited, and return one."""
+    """Run the `REWRITE` steps on a model with inferred shapes, which they may edit, and return the result."""
     for rewrite in steps(REWRITE):
         if rewrite(model, request):
             model = annotated(model)
@@ -86,7 +86,10 @@ def rewritten(model: ModelProto, request: Request) -> ModelProto:
 
 
 def _opset_that_upstream_wants(model: ModelProto, arguments: dict[str, Any]) -> int | None:
-    """Its own upgrade would come after our rewrites, and is not always exact. So it is asked with an empty model."""
+    """Return the opset to which upstream would upgrade the model, or None if it would not.
+
+    Its own upgrade would come after our rewrites, and is not always exact. So it is asked with an empty model.
+    """
     update = getattr(seams.upstream("quantization.quantize"), "update_opset_version", None)
     opset = walk.default_opset(model)
     if update is None or opset is None or current().differences_in(seams.QUANTIZER.only("update_opset_version")):
@@ -184,7 +187,7 @@ def _create_calibrator(proceed: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _outside_the_job(proceed: Any, *args: Any, **kwargs: Any) -> Any:
-    """A reader is the user's code, and may use these tools for ends of its own."""
+    """Read the samples as if no job were running, as the user's reader may call these tools itself."""
     with bound(RUNNING_JOB, None), weights.using(None):
         return proceed(*args, **kwargs)
 

@@ -27,7 +27,7 @@ from ortquant_fixes.runtime.sessions import Runner
 
 
 def retyped(entry: Any, dtype: Any) -> Any:
-    """A calibrated range in another float type."""
+    """Return a copy of a calibrated range in another float type."""
     entry = copy.copy(entry)
     for name in vars(entry).keys() & {"lowest", "highest", "avg", "std"}:
         setattr(entry, name, np.asarray(getattr(entry, name), dtype))
@@ -35,7 +35,7 @@ def retyped(entry: Any, dtype: Any) -> Any:
 
 
 def copy_of_ranges(ranges: Any) -> Any:
-    """A table of calibrated ranges whose entries can be added, replaced and deleted without touching the original."""
+    """Return a table of calibrated ranges whose entries can be changed without touching the original."""
     ranges = copy.copy(ranges)
     if hasattr(ranges, "data"):
         ranges.data = dict(ranges.data)
@@ -43,7 +43,7 @@ def copy_of_ranges(ranges: Any) -> Any:
 
 
 def result_is_final() -> bool:
-    """Whether the quantized model goes straight to its file, with no one else's code to edit it on the way."""
+    """Return whether the quantized model goes straight to its file, with no one else's code to edit it."""
     return RUNNING_JOB.get() is not None and not any(map(current().foreign_in, seams.NODE_WRITERS))
 
 
@@ -77,7 +77,7 @@ class Plan:
         return self.request.enters_subgraphs and self.mode is not Mode.QDQ
 
     def restore_shared_names(self) -> None:
-        """Not after a decision about a subgraph: it is kept by name, and upstream's bytes are lost anyway."""
+        """Give tensors of different subgraphs their common name back, unless a decision is kept under a new one."""
         is_decided = self.reaches_subgraphs and (self._notes or self.mode is Mode.OPERATORS)
         if self._shared_names and not is_decided:
             rename_values(self.graph, lambda name: self._shared_names.get(name, name))
@@ -98,7 +98,7 @@ class Plan:
         self.quantizer.initializers = {tensor.name: tensor for tensor in self.graph.initializer}
 
     def _is_taken_up(self, node: NodeProto) -> bool:
-        """The QOperator format's Where ignores the lists of nodes."""
+        """Return whether upstream tries to quantize the node. A Where in the QOperator format ignores the lists."""
         return self.request.wants(node) or (node.op_type == "Where" and self.mode is Mode.OPERATORS)
 
     @property
@@ -112,7 +112,7 @@ class Plan:
         return {} if ranges is None else getattr(ranges, "data", ranges)
 
     def own_ranges(self) -> dict[str, Any]:
-        """The ranges, to add or delete entries. The caller's table is copied first."""
+        """Return the ranges, for adding or deleting entries. The caller's table is copied first."""
         if "ranges" not in self._copied and self.quantizer.tensors_range is not None:
             self._copied.add("ranges")
             self.quantizer.tensors_range = copy_of_ranges(self.quantizer.tensors_range)
@@ -130,7 +130,7 @@ class Plan:
         self.quantizer.tensor_quant_overrides.overrides[name] = entries
 
     def operator_class(self, node: NodeProto) -> type | None:
-        """The class that is registered for a node's type."""
+        """Return the class that upstream has registered for a node's type."""
         table = {Mode.QDQ: "QDQRegistry", Mode.DYNAMIC: "IntegerOpsRegistry"}.get(self.mode, "QLinearOpsRegistry")
         return getattr(seams.upstream("quantization.registry"), table).get(node.op_type)  # type: ignore[no-any-return]
 
@@ -140,17 +140,17 @@ class Plan:
         return self._names
 
     def plain(self, name: str) -> str:
-        """A name as the user knows it, also while names are marked."""
+        """Return a name as the user knows it, without the marks that keep it from clashing with upstream's names."""
         for mark in self.marks:
             name = name.replace(mark, "")
         return name
 
     def marked(self, name: str) -> str:
-        """A tensor's name as upstream knows it while names are marked."""
+        """Return a tensor's name as upstream knows it, with the mark if names are marked."""
         return name + self.marks[0] if self.marks else name
 
     def key(self, node: NodeProto) -> str:
-        """Node names are optional, so a node is known by its first output."""
+        """Return the name of a node's first output, which identifies it, as node names are optional."""
         return self.plain(next(filter(None, node.output), ""))
 
     def is_float(self, name: str) -> bool:
@@ -164,7 +164,7 @@ class Plan:
         return None if tensor is None else weights.to_array(tensor)
 
     def extremes(self, name: str) -> tuple[float, float] | None:
-        """The lowest and the highest value that calibration saw."""
+        """Return the lowest and the highest value that calibration saw."""
         if not hasattr(entry := self.ranges.get(name), "lowest"):
             return None
         return float(np.min(entry.lowest)), float(np.max(entry.highest))  # type: ignore[union-attr]
@@ -173,7 +173,7 @@ class Plan:
         return dims_of(self.quantizer.value_infos[name].type) if name in self.quantizer.value_infos else None
 
     def softmax_dims(self, node: NodeProto) -> list[Dim] | None:
-        """The sizes over which a Softmax runs. Before opset 13 it takes all axes from `axis` on as one."""
+        """Return the sizes over which a Softmax runs. Before opset 13 it takes all axes from `axis` on as one."""
         if not (dims := self.dims(node.input[0])):
             return None
         return dims[walk.attribute(node, "axis", 1) :] if self.opset < 13 else [dims[walk.attribute(node, "axis", -1)]]
@@ -222,7 +222,7 @@ class Plan:
         self._notes, self.float_nodes = other._notes, other.float_nodes
 
     def snapshot(self) -> Snapshot:
-        """The model and the decisions so far."""
+        """Return a description of the model and the decisions so far, for the debug log."""
         notes = {(subject, what) for what, subjects in self._notes.items() for subject in subjects}
         return snapshot(self.model) | notes | {(f"the node that gives {key!r}", "float") for key in self.float_nodes}
 

@@ -39,12 +39,12 @@ _PLAN_IN_FORCE: ContextVar[Plan | None] = ContextVar("ortquant_fixes.plan", defa
 
 
 def plan_of(quantizer: Any) -> Plan | None:
-    """The quantizer of a subgraph follows its root's plan."""
+    """Return the plan that a quantizer follows. The quantizer of a subgraph follows that of the main graph."""
     return root_plan(quantizer) or _PLAN_IN_FORCE.get()
 
 
 def root_plan(quantizer: Any) -> Plan | None:
-    """None also where the caller has given the quantizer another model, or has copied it."""
+    """Return the quantizer's own plan. It is None if the caller has given it another model, or has copied it."""
     plan: Plan | None = vars(quantizer).get("_ortquant_plan")
     return plan if plan and plan.graph is quantizer.model.model.graph else None
 

@@ -52,14 +52,14 @@ def dynamic_op_types() -> set[str]:
 
 
 def mode_of(quantization_mode: Any) -> Mode:
-    """From a quantizer's `mode`, which QDQQuantizer lacks."""
+    """Return the mode that a quantizer's `mode` attribute stands for. QDQQuantizer has none."""
     if quantization_mode is None:
         return Mode.QDQ
     return Mode.DYNAMIC if quantization_mode.name == "IntegerOps" else Mode.OPERATORS
 
 
 def _is_empty(value: Any) -> bool:
-    """Other objects are not asked: a CalibrationDataReader raises when it is asked for its length."""
+    """Return whether a value is an empty collection. A CalibrationDataReader would raise if asked for its length."""
     return type(value) in (list, tuple, set, frozenset, dict) and not value
 
 
@@ -100,7 +100,7 @@ class Request:
 
     @classmethod
     def of(cls, mode: Mode, arguments: Mapping[str, Any]) -> Request:
-        """From the arguments of an entry point or a constructor, or from a quantizer's attributes."""
+        """Return the request in the arguments of an entry point or a constructor, or in a quantizer's attributes."""
 
         def element_type(role: str) -> Any:
             given = arguments.get(f"{role}_type", arguments.get(f"{role}_qType", TensorProto.UINT8))
@@ -145,7 +145,7 @@ class Request:
 
     @property
     def activation_steps(self) -> int | None:
-        """How many steps span the range of a statically quantized activation. None unless they are even."""
+        """The number of steps in the range of a statically quantized activation, or None for a float8 type."""
         bits = re.fullmatch(r"U?INT(\d+)", TensorProto.DataType.Name(self.activation_type))
         return 2 ** int(bits[1]) - 1 if bits and self.mode is not Mode.DYNAMIC else None
 
@@ -163,7 +163,7 @@ class Request:
         return bool(self.extra.get("UseQDQContribOps")) or not types <= eight_bits
 
     def only_follows(self, node: NodeProto) -> bool:
-        """Whether the node is quantized only after the node before it is, and so gains nothing on its own."""
+        """Return whether the node is quantized only when the node before it is, and so gains nothing on its own."""
         return node.op_type in _FOLLOWERS or node.op_type in _MORE_FOLLOWERS.get(self.mode, ())
 
     def add_option(self, name: str, value: Any) -> None:
@@ -171,7 +171,7 @@ class Request:
         self.extra = self.extra | self.added_options  # The old table is the caller's.
 
     def changed_arguments(self) -> dict[str, Any]:
-        """The arguments to which `alias` or `add_option` has added something."""
+        """Return the arguments to which `alias` or `add_option` has added something."""
         lists = {"nodes_to_quantize": self.included, "nodes_to_exclude": self.excluded}
         changed = {key: [*names.spelt, *names.added] for key, names in lists.items() if names.added and names.spelt}
         return {**changed, "extra_options": self.extra} if self.added_options else changed
@@ -186,13 +186,13 @@ class Request:
                 names.added.update(dict.fromkeys(others))
 
     def covers_type(self, op_type: str) -> bool:
-        """Dynamic quantization turns Gemm into MatMul."""
+        """Return whether nodes of this type may be quantized. Dynamic quantization turns a Gemm into a MatMul."""
         return op_type in self.op_types or (
             op_type == "Gemm" and self.mode is Mode.DYNAMIC and "MatMul" in self.op_types
         )
 
     def wants(self, node: NodeProto) -> bool:
-        """Upstream's choice of nodes. It is mirrored here, as a subclass may see each call of the real one."""
+        """Return whether upstream would take up the node. Upstream is not asked, as a subclass would see the call."""
         if not self.covers_type(node.op_type) or node.op_type in ("QuantizeLinear", "DequantizeLinear"):
             return False
         names = [node.name]

@@ -84,7 +84,7 @@ def _collect(proceed: Any, calibrator: Any, data_reader: Any, *args: Any, **kwar
 
 
 def _watch_shortcuts(calibrator: Any, feed: Feed) -> Extremes | None:
-    """A shortcut runs a session of its own, so its result is looked at instead."""
+    """Note the empty tensors in the result of a MinMax shortcut, whose own session is not watched."""
     facts = vars(calibrator).get(_FACTS)
     if facts is None or facts.is_in_shortcut:
         return None

@@ -35,7 +35,7 @@ _STORE: ContextVar[RangeStore | None] = ContextVar("ortquant_fixes.ranges", defa
 
 
 def reusing(store: RangeStore) -> AbstractContextManager[None]:
-    """Inside this block, `quantize_static` fills the store or, if that is filled, does not calibrate."""
+    """Return a context in which `quantize_static` fills the store or, if that is filled, does not calibrate."""
     return bound(_STORE, store)
 
 
@@ -83,7 +83,7 @@ class _StoredCalibrator:
 def create_calibrator(
     proceed: Any, loaded: ModelProto, model: Any, op_types_to_calibrate: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
-    """`loaded` is the job's model. The other arguments are those of upstream's function, which `proceed` calls."""
+    """Return a calibrator that answers from the store, if one is in use. `loaded` is the job's model."""
     if (store := _STORE.get()) is None:
         return proceed(model, op_types_to_calibrate, *args, **kwargs)
     nodes = [node for node in walk.nodes(loaded.graph) if node.op_type in op_types_to_calibrate]
@@ -99,7 +99,7 @@ _IS_KEPT = ContextVar("ortquant_fixes.kept_opset", default=False)
 
 
 def keeping_opset(is_kept: bool) -> AbstractContextManager[None]:
-    """Inside this block, `quantize_static` upgrades a model only as far as 8 bits need.
+    """Return a context in which `quantize_static` upgrades a model's opset only as far as 8 bits need.
 
     QNN's 16-bit nodes are com.microsoft's, which need no upgrade to opset 21.
     """

@@ -34,7 +34,7 @@ def _load_error(model: ModelProto, job: Job, level: Any = sessions.ALL) -> str |
 
 
 def _error_after_repairs(model: ModelProto, job: Job, error: str | None) -> str | None:
-    """`error` is that of the model as it stands."""
+    """Try the repairs on a model that fails to load with `error`, and return the error that is left."""
     for repair in steps(MAKE_LOADABLE):
         if error and repair(model):
             error = _load_error(model, job)
@@ -42,7 +42,7 @@ def _error_after_repairs(model: ModelProto, job: Job, error: str | None) -> str 
 
 
 def _with_float_types(plan: Plan, job: Job, op_types: Collection[str]) -> Plan | None:
-    """None if that result does not load either."""
+    """Quantize again with nodes of these types in float. Return None if that result does not load either."""
     nodes = (node for node in job.request.wanted_nodes(job.model) if node.op_type in op_types)
     other = quantize_again(plan, job, Retry(left_float=dict.fromkeys(map(plan.key, nodes), _REASON)))
     return None if other.load_error else other
@@ -78,7 +78,7 @@ def _first_error(plan: Plan, job: Job) -> str | None:
 
 
 def _lasting_error(plan: Plan, job: Job) -> str | None:
-    """Why the result does not load, though the float model does. If a repair helps, it is made instead."""
+    """Return why the result does not load though the float model does, unless a repair of it helps."""
     try:
         error = plan.load_error = _first_error(plan, job)
     except OSError:  # There is no room for a scratch copy, which must not cost the user the model.

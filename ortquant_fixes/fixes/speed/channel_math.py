@@ -21,13 +21,13 @@ def _utils() -> Any:
 
 
 def applies(weight: TensorProto, element_type: int) -> bool:
-    """Whether this module can quantize the weight to that type. It must be float32 and not empty."""
+    """Return whether this module can quantize the weight to that type. It must be float32 and not empty."""
     return weight.data_type == TensorProto.FLOAT and element_type in _TYPES and all(weight.dims)
 
 
 @functools.cache
 def subtracts_in_float32() -> bool:
-    """Whether the installed release computes `high - low` in float32, or else in float64.
+    """Return whether the installed release computes `high - low` in float32, and not in float64.
 
     It is asked for the scale of a range whose width overflows float32.
     """
@@ -40,7 +40,7 @@ def subtracts_in_float32() -> bool:
 
 @functools.cache
 def _clip_limits(element_type: int) -> NDArray[Any]:
-    """The lowest and highest quantized value. Some releases never use the lowest value of a signed type."""
+    """Return the lowest and the highest quantized value. Some releases never use a signed type's lowest."""
     far = np.array([-1e9, 1e9], np.float32)
     return _utils().quantize_nparray(element_type, far, np.float32(1), np.int8(0))  # type: ignore[no-any-return]
 
@@ -48,7 +48,7 @@ def _clip_limits(element_type: int) -> NDArray[Any]:
 def parameters(
     values: NDArray[Any], axis: int, element_type: int, symmetric: bool, reduce_range: bool
 ) -> tuple[NDArray[Any], NDArray[Any]] | None:
-    """The zero point and the scale of each channel, or None if the weight holds NaN or infinity."""
+    """Return the zero point and the scale of each channel, or None if the weight holds NaN or infinity."""
     qmin, qmax = _utils().get_qmin_qmax_for_qType(element_type, reduce_range, symmetric=symmetric)
     other_axes = tuple(index for index in range(values.ndim) if index != axis)
     low, high = values.min(other_axes, initial=0), values.max(other_axes, initial=0)

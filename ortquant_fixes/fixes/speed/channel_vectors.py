@@ -102,7 +102,7 @@ def _skip_check_of_small_bias(
     bias_tp: TensorProto,
     is_per_channel: bool,
 ) -> Any:
-    """Upstream checks channel by channel whether a bias overflows int32. Skip that if it is nowhere near."""
+    """Skip upstream's check of each channel for a bias that overflows int32, if the bias is far from that."""
     if is_per_channel and list(bias_tp.dims) == list(weight_scale.shape):
         quarter_of_limit = weight_scale.astype(np.float64) * input_scale.item() * 2**29
         if (np.abs(to_array(bias_tp)) < quarter_of_limit).all():

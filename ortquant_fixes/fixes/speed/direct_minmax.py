@@ -13,11 +13,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import onnxruntime
 from onnx import ModelProto, TensorProto, ValueInfoProto
 
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts import calibration
-from ortquant_fixes.fixes.hosts.calibration import MINMAX_SHORTCUT, Extremes, Feed
+from ortquant_fixes.fixes.hosts.calibration import MINMAX_SHORTCUT, SESSION_OPTIONS, Extremes, Feed
 from ortquant_fixes.fixes.hosts.job import job_of
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.edit import copy_of
@@ -75,7 +76,7 @@ class _DirectMinMax:
         return calibration.reduced_extremes(self.session, self.augmented_outputs, feed)
 
     def _open_session(self, calibrator: Any, outputs: Iterable[ValueInfoProto]) -> Any:
-        """A session whose `run` can return these tensors. The calibrator's model is not edited."""
+        """Return a session whose `run` can give these tensors. The calibrator's model is not edited."""
         wanted = {value.name: value.type.tensor_type.elem_type for value in outputs}
         model = copy_of(calibrator.model)
         del model.graph.output[calibrator.num_model_outputs :]
@@ -86,7 +87,7 @@ class _DirectMinMax:
         return _JoinedSession(calibration.open_session(calibrator, self.weights.stage(model)), sequences)
 
     def _activation_size(self, feed: Feed) -> float:
-        """How many values the calibrated tensors will have for this sample. Infinite if the shapes do not tell."""
+        """Return how many values the calibrated tensors have for this sample, or infinity if that is unknown."""
         symbol_sizes: dict[Any, float] = {}
         for name, value in feed.items():
             if isinstance(value, np.ndarray):
@@ -115,7 +116,7 @@ class _DirectMinMax:
 
 
 def _has_float16(model: ModelProto) -> bool:
-    """The CPU computes float16 in float32, and rounds where a tensor becomes an output. That would move the ranges."""
+    """Return whether a tensor is float16. The CPU rounds one only when it is an output, which would move ranges."""
     values = (*model.graph.input, *model.graph.value_info, *model.graph.output)
     return any(value.type.tensor_type.elem_type == TensorProto.FLOAT16 for value in values)
 
@@ -139,7 +140,7 @@ def _postpone_graph(proceed: Any, calibrator: Any) -> None:
 
 
 def _skip_session(proceed: Any, calibrator: Any) -> None:
-    """`_DirectMinMax` opens its own, once it has seen a sample."""
+    """Open no session for a calibrator that takes the shortcut, which opens its own once it has seen a sample."""
     if getattr(calibrator, "_ortquant_direct", None) is None:
         proceed(calibrator)
 
@@ -167,4 +168,35 @@ DIRECT_MINMAX = Fix(
     ),
     relies_on=(seams.CALIBRATION,),
     needs=("quantize-weights", "minmax-fold"),
+)
+
+
+# run-order: Have a calibration session run its nodes in the order in which the model lists them. In that order each
+# tensor's minimum and maximum are taken as soon as it is computed, and it can then be freed. In the default order,
+# onnxruntime computes all of a sample's activations first.
+
+_FILE_ORDER = onnxruntime.ExecutionOrder.PRIORITY_BASED
+
+
+def _free_early(settings: Any) -> bool:
+    settings.execution_order = _FILE_ORDER
+    # A memory pattern is a second block for all activations, and planning it takes quadratic time.
+    settings.enable_mem_pattern = False
+    return True
+
+
+def _probe_run_order() -> bool:
+    source = probing.model("g (float[2, 4] x) => (float[2, 4] y) { y = MatMul(x, w) }", w=(4, 4))
+    with probing.saved(source) as (path, augmented):
+        calibrator = seams.upstream().create_calibrator(path, augmented_model_path=augmented)
+    return bool(calibrator.infer_session.get_session_options().execution_order != _FILE_ORDER)
+
+
+RUN_ORDER = Fix(
+    name="run-order",
+    kind=Kind.SPEED,
+    fault="MinMax calibration computes all of a sample's activations before it reduces and frees any.",
+    probe=_probe_run_order,
+    cure=(Step(SESSION_OPTIONS, _free_early),),
+    relies_on=(seams.CALIBRATION,),
 )

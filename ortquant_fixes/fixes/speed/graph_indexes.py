@@ -43,7 +43,7 @@ def _with_indexes(proceed: Any, quantizer: Any) -> Any:
 
 
 def _find_by_name(proceed: Any, item_name: str, item_list: Sequence[Any]) -> Any:
-    """Upstream's helper gets a bare list, which we recognize by its identity."""
+    """Look a name up in an index, if the list that upstream's helper was given is one that we have indexed."""
     for indexes in _IN_USE.get():
         for index in (indexes.initializers, indexes.new_nodes):
             if item_list is index.items:

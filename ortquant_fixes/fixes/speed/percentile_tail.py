@@ -38,7 +38,7 @@ class _Tail:
             self.cutoff = float(self.kept[0])
 
     def most_extreme(self, count: int) -> NDArray[Any]:
-        """At most `_TAIL_LENGTH` values, with the most extreme one first."""
+        """Return up to `count` of the kept values, with the most extreme one first."""
         descending = np.sort(self.kept)[::-1][: min(count, _TAIL_LENGTH)]
         return descending if self.sign > 0 else -descending
 
@@ -51,7 +51,7 @@ class _TailCounter:
         self.counts = np.zeros(edges.size - 1, np.intp)
 
     def _bins_of_tail(self, counts: NDArray[Any]) -> int:
-        """How many bins, from the start of `counts`, hold a whole tail already. More samples only lower that."""
+        """Return how many bins, from the start of `counts`, hold a whole tail already. More samples only lower that."""
         return int(np.searchsorted(np.cumsum(counts), self.tail_length)) + 1
 
     def count(self, values: NDArray[Any]) -> NDArray[Any]:
@@ -109,7 +109,7 @@ def _choose(calibrator: Any) -> type[TensorSummary] | None:
 
 
 def counts_every_value(method: Any) -> bool:
-    """For probes: whether calibration makes a histogram of each sample, or has upstream make one of them all."""
+    """Return whether calibration bins every value of every sample. The probes of the speed fixes use this."""
     source = probing.model("g (float[2, 4] x) => (float[2, 4] y) { y = MatMul(x, w) }", w=(4, 4))
 
     def calls(function: str, samples: int) -> int:

@@ -8,7 +8,7 @@ from onnxruntime.quantization import QuantType, quant_utils
 from onnxruntime.quantization.onnx_quantizer import ONNXQuantizer
 from support import assert_close, assert_parity, dense, needs_quantizer, no_warning, op_types, run, upstream, warns
 
-from ortquant_fixes.accuracy import saturation
+from ortquant_fixes.accuracy import processors
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.quantizer.repair import ruined_results
 from ortquant_fixes.graph import weights
@@ -91,7 +91,7 @@ def test_another_processor_is_imitated_exactly(saturates):
     pairs = (x[..., None].astype(int) * weight).reshape(2, 3, 17, 2, 5).sum(3)
     expected = (pairs.clip(-(2**15), 2**15 - 1) if saturates else pairs).sum(2)
     with weights.scratch() as store:
-        store.bring_all_in(imitation := saturation.as_on_processor(source, store, saturates))
+        store.bring_all_in(imitation := processors.as_on_processor(source, store, saturates))
     assert (run(imitation, {"x": x})[0] == expected).all()
 
 

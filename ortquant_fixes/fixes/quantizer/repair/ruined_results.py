@@ -16,8 +16,8 @@ import numpy as np
 from onnx import ModelProto
 
 from ortquant_fixes.accuracy.check import GLANCE, IS_CHECKED, THOROUGH, ChangedModel, Check
+from ortquant_fixes.accuracy.processors import as_on_processor, risky_matrices
 from ortquant_fixes.accuracy.ruin import GOOD, RUINED, Damage
-from ortquant_fixes.accuracy.saturation import as_on_processor, risky_matrices
 from ortquant_fixes.errors import OrtQuantError, one_line
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.hosts.calibration import feeds

@@ -47,7 +47,7 @@ def _risky_pairs(matrix: NDArray[np.int8]) -> tuple[NDArray[Any], NDArray[Any]]:
     return 2 * pairs[order], columns[order]
 
 
-class _Rewrite:
+class _Imitation:
     def __init__(self, model: ModelProto, matrices: dict[str, TensorProto]) -> None:
         self.graph, self.names, self.matrices = model.graph, Names.of_values(model.graph), matrices
         self.nodes: list[NodeProto] = []
@@ -114,7 +114,7 @@ def as_on_processor(model: ModelProto, store: weights.Weights, saturates: bool) 
             return model
         if not (matrices := risky_matrices(model)):
             return model
-        rewrite = _Rewrite(model := store.set_aside(model), matrices)
+        rewrite = _Imitation(model := store.set_aside(model), matrices)
         replace_nodes(
             model.graph,
             lambda node: walk.is_op(node, "MatMulInteger") and node.input[1] in matrices,

@@ -9,9 +9,12 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import onnx
 from onnx import ModelProto, TensorProto
 
 from ortquant_fixes.fixes import probing, seams
+from ortquant_fixes.fixes.hosts import pipeline, shape_loop
 from ortquant_fixes.fixes.hosts.job import RUNNING_JOB, WEIGHTS_STAY_ON_DISK, Job
 from ortquant_fixes.fixes.hosts.opening import reloaded
 from ortquant_fixes.fixes.hosts.request import Request
@@ -26,19 +29,19 @@ def _may_stay_on_disk(request: Request) -> bool:
 
 
 def _light_job() -> Job | None:
-    """The running job, if it has given upstream a light model."""
+    """Return the running job, if it has given upstream a model whose large weights stay on disk."""
     job = RUNNING_JOB.get()
     return job if job and job.light_path else None
 
 
 def _load(proceed: Any, model_path: Path) -> Any:
-    """The job has this model in memory already, with its shapes inferred."""
+    """Return a copy of the job's model, which is in memory with its shapes inferred, instead of loading its file."""
     job = _light_job()
     return copy_of(job.model) if job and Path(model_path) == job.light_path else proceed(model_path)
 
 
 def _reload(proceed: Any, model: ModelProto) -> Any:
-    """Upstream saves a model and loads it again only to infer its shapes."""
+    """Infer the model's shapes without saving and loading it, as upstream would."""
     job = _light_job()
     return reloaded(job.weights.set_aside(model)) if job else proceed(model)
 
@@ -49,7 +52,7 @@ def _weight_values(proceed: Any, initializer: TensorProto) -> Any:
 
 
 def _calibrate_beside_weights(proceed: Any, calibrator: Any, *args: Any, **kwargs: Any) -> None:
-    """The augmented model refers to the weights' file, so it must be written to the same folder."""
+    """Have the augmented model written to the folder of the weights' file, to which it refers."""
     proceed(calibrator, *args, **kwargs)
     if job := _light_job():
         calibrator.augmented_model_path = str(job.weights.new_path())
@@ -76,4 +79,30 @@ QUANTIZE_WEIGHTS = Fix(
     ),
     relies_on=(seams.CALIBRATION, seams.QUANTIZER),
     needs=("whole-outputs", "gemm-to-matmul"),
+)
+
+
+# preprocess-weights: Keep the large weights on disk during preprocessing. Symbolic shape inference copies its model for
+# each subgraph and each pass, and decodes weights whose values it never needs. With this fix it gets a model in which
+# large initializers are only references to a file.
+
+
+def _probe_preprocessing() -> bool:
+    source = probing.model("g (float[1, 32] x) => (float[1, 32] y) { y = Add(x, w) }", w=np.ones((32, 32), "f"))
+    source.graph.output[0].type.tensor_type.shape.dim[0].dim_value = 32
+    return probing.calls(lambda: probing.preprocessed(source), onnx.numpy_helper.to_array.__name__) > 0
+
+
+PREPROCESS_WEIGHTS = Fix(
+    name="preprocess-weights",
+    kind=Kind.SPEED,
+    fault="Shape inference copies and decodes weights that it has no use for.",
+    releases=">=1.16",
+    probe=_probe_preprocessing,
+    cure=(
+        Step(pipeline.WEIGHTS_STAY_ON_DISK, lambda _run: True),
+        shape_loop.LIGHT_MODELS,
+    ),
+    relies_on=(seams.SHAPES, seams.PREPROCESSING),
+    needs=("preprocess-stages",),
 )

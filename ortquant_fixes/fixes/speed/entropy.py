@@ -12,11 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ortquant_fixes.fixes import probing, seams
-from ortquant_fixes.patching.fix import Fix, Kind, Patch
+from ortquant_fixes.fixes.hosts.first_pass import FIRST_PASS, TensorSummary
+from ortquant_fixes.fixes.hosts.job import JOB, job_of
+from ortquant_fixes.fixes.speed.percentile_tail import counts_every_value
+from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
 
 
 def _quantized_counts(window: NDArray[Any], occupied: NDArray[Any], levels: int) -> NDArray[Any]:
-    """The counts of a window after quantization to that many levels.
+    """Return the counts of a window after quantization to that many levels.
 
     Each level merges neighbouring bins, which all get the level's total divided by its number of occupied bins.
     """
@@ -71,4 +74,39 @@ ENTROPY_SEARCH = Fix(
             replaces=True,
         ),
     ),
+)
+
+
+# entropy-one-pass: Entropy calibration in one pass over the samples, where its search has a single candidate. The
+# search tries each window of the histogram that is at least `num_quantized_bins` wide. By default the histogram has
+# just that many bins, so the whole of it is the only window, and the counts cannot change the result. With more bins
+# (`CalibNumBins`) they matter, and the second pass runs.
+
+
+class _AnyCountsWillDo(TensorSummary):
+    def equivalent_counts(self, edges: NDArray[Any]) -> NDArray[Any]:
+        return np.ones(edges.size - 1, np.intp)
+
+
+def _choose_summary(calibrator: Any) -> type[TensorSummary] | None:
+    job = job_of(calibrator)
+    has_one_candidate = calibrator.method == "entropy" and calibrator.num_bins == calibrator.num_quantized_bins
+    return _AnyCountsWillDo if job and job.ranges_only and has_one_candidate else None
+
+
+def _probe_one_pass() -> bool:
+    return counts_every_value(seams.upstream().CalibrationMethod.Entropy)
+
+
+ENTROPY_ONE_PASS = Fix(
+    name="entropy-one-pass",
+    kind=Kind.SPEED,
+    fault="With its default bins, Entropy calibration counts every value for a search that has one candidate.",
+    probe=_probe_one_pass,
+    cure=(
+        JOB,
+        Step(FIRST_PASS, _choose_summary),
+    ),
+    relies_on=(seams.CALIBRATION,),
+    needs=("histogram-samples",),
 )
