@@ -46,6 +46,14 @@ def name_patch(error: Exception) -> None:
             return
 
 
+def _is_running(function: Any, frame: FrameType) -> bool:
+    """Return whether the frame is a call of this function, and not of another closure with the same code."""
+    if getattr(function, "__code__", None) is not frame.f_code:
+        return False
+    cells = zip(frame.f_code.co_freevars, function.__closure__ or (), strict=True)
+    return all(frame.f_locals.get(name) is cell.cell_contents for name, cell in cells)
+
+
 def _fix_running_in(frame: FrameType) -> Fix | None:
     """Return the only fix of the frame's module, or else the one whose patch the frame is running."""
     fixes = [value for value in frame.f_globals.values() if isinstance(value, Fix)]
@@ -53,7 +61,7 @@ def _fix_running_in(frame: FrameType) -> Fix | None:
         return fixes[0]
     for fix in fixes:
         patches = (part for part in (*fix.cure, *(fix.fallback or ())) if isinstance(part, Patch))
-        if any(getattr(patch.around, "__code__", None) is frame.f_code for patch in patches):
+        if any(_is_running(patch.around, frame) for patch in patches):
             return fix
     return None
 

@@ -8,7 +8,7 @@ from support import dense, every_mode, needs_quantizer
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.catalogue import CATALOGUE
 from ortquant_fixes.fixes.diagnosis import shows_fault
-from ortquant_fixes.fixes.quantizer import biases
+from ortquant_fixes.fixes.quantizer import biases, int32_biases
 from ortquant_fixes.fixes.shapes import declarations
 from ortquant_fixes.patching.fix import Kind
 from ortquant_fixes.runtime.release import release_is
@@ -64,6 +64,16 @@ def test_an_error_in_a_patch_names_its_fix(monkeypatch):
     inference = seams.upstream("tools.symbolic_shape_infer").SymbolicShapeInference(9, False, False, 0)
     with pytest.raises(TypeError, match="in the fix constant-attributes"):
         inference._infer_Constant(probing.model(CONSTANT).graph.node[0])
+
+
+@needs_quantizer
+@pytest.mark.parametrize(
+    ("function", "fix"), [("_widen_weight_scale", "bias-saturation"), ("_scale_of_zeros", "vanishing-bias")]
+)
+def test_fixes_that_share_the_code_of_a_patch_are_told_apart(function, fix, monkeypatch):
+    monkeypatch.setattr(int32_biases, function, abs)
+    with pytest.raises(TypeError, match=f"in the fix {fix} "):
+        probing.static(probing.model(SHARED_BIAS, w=(4, 4), v=(4, 4), b=(4,)))
 
 
 @needs_quantizer

@@ -23,7 +23,7 @@ from ortquant_fixes.patching.runner import log_change
 # The fixes below compare these with the bounds of a Clip or the fill value of a Pad.
 
 
-class Levels(NamedTuple):
+class QuantizedRange(NamedTuple):
     """Holds the lowest and the highest value that a quantized tensor can represent, and the step between its values."""
 
     lowest: float
@@ -31,16 +31,16 @@ class Levels(NamedTuple):
     step: float
 
 
-def levels_of(scale: Any, zero_point: Any, element_type: int) -> Levels | None:
+def levels_of(scale: Any, zero_point: Any, element_type: int) -> QuantizedRange | None:
     """Return the levels of a scale and a zero point, or None for float8, whose values are not evenly spaced."""
     limits = seams.upstream("quantization.quant_utils").ONNX_INT_TYPE_RANGE.get(element_type)
     if limits is None:
         return None
     step, zero = float(np.asarray(scale).item()), int(np.asarray(zero_point).item())
-    return Levels((int(limits[0]) - zero) * step, (int(limits[1]) - zero) * step, step)
+    return QuantizedRange((int(limits[0]) - zero) * step, (int(limits[1]) - zero) * step, step)
 
 
-def levels_so_far(quantizer: Any, name: str) -> Levels | None:
+def levels_so_far(quantizer: Any, name: str) -> QuantizedRange | None:
     """Return the levels of a tensor that an ONNXQuantizer has quantized, or None if it has no single constant scale."""
     value = quantizer.quantized_value_map[name]
     scale, zero_point = map(quantizer.model.get_initializer, (value.scale_name, value.zp_name))
@@ -90,7 +90,7 @@ class _Clamps:
 _CLAMPS = StateKey[_Clamps]()
 
 
-def _clamps_alike(interval: Interval, levels: Levels | None) -> bool:
+def _clamps_alike(interval: Interval, levels: QuantizedRange | None) -> bool:
     """Return whether the quantized range lies within the interval, to within one step."""
     return (
         levels is not None

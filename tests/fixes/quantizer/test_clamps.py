@@ -7,7 +7,7 @@ from onnx import TensorProto
 from support import assert_close, assert_parity, needs_quantizer, no_warning, op_types, static_modes, warns
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.quantizer.clamps import Levels, levels_of
+from ortquant_fixes.fixes.quantizer.clamps import QuantizedRange, levels_of
 
 pytestmark = [needs_quantizer, ignores_warnings]
 
@@ -22,7 +22,7 @@ def test_a_clamp_whose_output_stays_float_is_kept(clamp):
 
 
 def test_the_values_that_a_scale_and_a_zero_point_can_hold():
-    assert levels_of(0.5, 28, TensorProto.INT8) == Levels(-78, 49.5, 0.5)
+    assert levels_of(0.5, 28, TensorProto.INT8) == QuantizedRange(-78, 49.5, 0.5)
     assert levels_of(0.5, 0, TensorProto.FLOAT8E4M3FN) is None
 
 
