@@ -131,9 +131,11 @@ def _place_casts(conversion: Conversion) -> None:
     graph = conversion.model.graph
     homes = {name: scope for scope in reversed(list(walk.graphs(graph))) for name in walk.defined_names(scope)}
     moved = {}
-    # One cast may read another, and then follows it.
+    # A cast that reads a moved cast follows it in the next round. Each moves only once, so the loop ends even if
+    # the casts of two branches have the same output name.
     casts = [node for node in graph.node if walk.is_op(node, "Cast")]
-    while misplaced := [node for node in casts if homes.get(node.input[0], graph) is not homes[node.output[0]]]:
+    while misplaced := [node for node in casts if homes.get(node.input[0], graph) is not graph]:
+        casts = [node for node in casts if homes.get(node.input[0], graph) is graph]
         for node in misplaced:
             homes[node.output[0]] = homes[node.input[0]]
             moved[node.output[0]] = node

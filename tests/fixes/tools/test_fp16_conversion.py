@@ -6,6 +6,8 @@ import pytest
 from fp16_support import assert_right, branches, layers
 from support import dense, needs_quantizer, no_warning, refuses
 
+import ortquant_fixes
+from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.tools.fp16_conversion import converted
 from ortquant_fixes.graph.edit import copy_of
 
@@ -75,6 +77,9 @@ MODELS = {
         q=np.full(8, 10**9, np.int32),
         s=np.array(3e-9, np.float32),
     ),
+    "reversed sequences": layers(
+        "h = MatMul(x, w)  y = ReverseSequence<batch_axis = 0, time_axis = 1>(h, n)", n=np.int64([1, 3, 8, 5])
+    ),
     "an old Resize": layers("h = MatMul(x, w)  y = Resize(h, s)", "float[4, 16] y", 10, s=np.array([1, 2], "f4")),
 }
 
@@ -101,3 +106,11 @@ def test_external_data_is_loaded_or_asked_for():
     assert_right(dense(32), converted(Path("model/in.onnx")), False)
     with refuses("lacks the external data of 'w'"):
         converted(onnx.load("model/in.onnx", load_external_data=False))
+
+
+def test_placing_the_casts_ends_although_two_of_them_have_one_name():
+    """Without `fp16-names`, older releases give the casts of unnamed nodes in sibling branches the same names."""
+    source = branches("a = Neg(h)  p = Max(a, a)", "b = Abs(h)  p = Min(b, b)")
+    ortquant_fixes.install(skip=["fp16-names"])
+    converted(dense())  # Imports the converter, which takes many calls.
+    assert probing.calls(lambda: converted(source), "get", most=20_000) < 20_000
