@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from onnx import GraphProto, NodeProto, helper
+from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from ortquant_fixes.graph import dataflow, walk
 from ortquant_fixes.graph.constants import constant_names
@@ -61,6 +61,8 @@ def comparable_tensors(graph: GraphProto) -> Comparable:
     """Return what to compare and what to pin. The graph's nodes must be sorted, and its tensors typed."""
     types = {name: value.type.tensor_type.elem_type for name, value in walk.value_infos(graph).items()}  # 0: no tensor.
     nodes, outputs = list(graph.node), [value.name for value in graph.output]
+    # Shape inference can give up before these nodes, whose type is always the same.
+    types |= {node.output[-1]: TensorProto.INT64 for node in nodes if node.op_type in _SELECTIONS}
     unpinnable = (name for node in nodes if _cannot_be_pinned(node, graph) for name in node.output)
     unsteady = dataflow.downstream(nodes, unpinnable, dataflow.AllBut())
     floats = [name for name in outputs if types[name] in FLOAT_TYPES and name not in unsteady]

@@ -129,21 +129,21 @@ def heavy_nodes(graph: GraphProto) -> tuple[list[NodeProto], list[NodeProto]]:
     return in_integers, in_float
 
 
-def keep_unfused(graph: GraphProto, slots: Mapping[str, int]) -> None:
+def keep_unfused(graph: GraphProto, slots: Mapping[str, int], barrier: str = "Max") -> None:
     """Hide from the optimizer what gives one input of some nodes. `slots` has that input, by the node's first output.
 
-    A Max with one input goes before it. That changes no value, and unlike an Identity it is not optimized away.
+    A `barrier` node with one input goes before it. That changes no value, and unlike an Identity it is not removed.
     """
     if not slots:
         return
     names = Names.of_values(graph)
 
-    def behind_a_max(node: NodeProto) -> list[NodeProto]:
+    def behind_a_barrier(node: NodeProto) -> list[NodeProto]:
         slot = slots[node.output[0]]
         source, node.input[slot] = node.input[slot], names.fresh(node.input[slot])
-        return [helper.make_node("Max", [source], [node.input[slot]]), node]
+        return [helper.make_node(barrier, [source], [node.input[slot]]), node]
 
-    replace_nodes(graph, lambda node: node.output[0] in slots, behind_a_max)
+    replace_nodes(graph, lambda node: node.output[0] in slots, behind_a_barrier)
 
 
 FLOAT_RESULTS = ("Gemm", "MatMul")  # Their integer kernels can give floats, which saves a rounding.
@@ -167,4 +167,5 @@ def keep_weights_float(graph: GraphProto) -> None:
     weighted = (node for node in walk.nodes(graph) if node.op_type in ("Conv", "ConvTranspose", "Gemm"))
     floats = (node for node in weighted if all(pairs.weight(name) is None for name in node.input))
     between = [node for node in floats if node.input[0] in pairs.dequantizers and pairs.is_rounded_next(node)]
-    keep_unfused(graph, {node.output[0]: 0 for node in between})
+    # QNN takes no Max with one input. A Clip without bounds would change only infinities, and these inputs have none.
+    keep_unfused(graph, {node.output[0]: 0 for node in between}, barrier="Clip")

@@ -180,8 +180,7 @@ class VariantBuilder:
     def _finish(self, variant: Variant, model: ModelProto) -> None:
         if variant.only_layers and self.first.mode is Mode.QDQ:
             qdq.read_before_rounding(model.graph)
-            if self.is_for_cpu:
-                qdq.keep_weights_float(model.graph)
+            qdq.keep_weights_float(model.graph)
         if not self.is_for_cpu:
             _share_zero_points(model)
 
