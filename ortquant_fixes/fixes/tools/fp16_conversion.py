@@ -21,11 +21,11 @@ from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.tools import tool_seams
 from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.edit import remove_repeats, remove_where
+from ortquant_fixes.graph.edit import copy_of, remove_repeats, remove_where
 from ortquant_fixes.graph.names import Names, Nicknames, rename_values, separate_node_names, separate_scopes
 from ortquant_fixes.graph.order import sort_nodes
 from ortquant_fixes.graph.snapshot import observe_model
-from ortquant_fixes.graph.weights import is_external
+from ortquant_fixes.graph.weights import is_external, outline
 from ortquant_fixes.patching.fix import Fix, Host, Patch, Stage, Step
 from ortquant_fixes.patching.selection import bind, original_of, run_steps
 from ortquant_fixes.runtime.release import release_is
@@ -61,6 +61,18 @@ class Conversion:
         return name
 
 
+def _infer_types(model: ModelProto) -> ModelProto:
+    """Add onnx's inferred types and shapes to the model, and return it.
+
+    The inference runs on a copy without the large weights, as passing them to onnx and back takes most of its time.
+    """
+    inferred = onnx.shape_inference.infer_shapes(outline(model)).graph
+    for field in ("node", "input", "output", "value_info"):  # Nodes hold the annotations of their subgraphs.
+        model.graph.ClearField(field)
+        getattr(model.graph, field).extend(getattr(inferred, field))
+    return model
+
+
 def _load(source: Any, infers: bool) -> ModelProto:
     """Return the model to convert, with inferred types if `infers` is set.
 
@@ -72,9 +84,9 @@ def _load(source: Any, infers: bool) -> ModelProto:
             raise OrtQuantError(
                 f"The model lacks the external data of {absent.name!r}. Pass its path, or load its data."
             )
-        return onnx.shape_inference.infer_shapes(source) if infers else source
+        return _infer_types(copy_of(source)) if infers else source
     model = onnx.load(source, load_external_data=False)
-    model = onnx.shape_inference.infer_shapes(model) if infers else model
+    model = _infer_types(model) if infers else model
     try:
         onnx.load_external_data_for_model(model, os.path.dirname(os.path.abspath(source)))
     except onnx.checker.ValidationError:  # Newer releases of onnx refuse external data behind a symbolic link.

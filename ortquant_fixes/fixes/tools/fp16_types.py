@@ -45,13 +45,26 @@ def _schemas() -> dict[tuple[str, str], list[Any]]:
     return found
 
 
-def _slots(names: Any, parameters: Any) -> Iterator[Slot]:
+def _describe(parameter: Any) -> Slot | None:
+    """Return the slot, still unnamed, of a schema's parameter. None means that its tensors may differ in type."""
+    types = parameter.types
+    floats = frozenset(kind for text, kind in _FLOATS.items() if text in types)
+    slot = Slot(0, "", parameter.typeStr, floats, bool(floats) and len(floats) == len(types))
+    return slot if parameter.isHomogeneous else None
+
+
+@functools.cache
+def _signature(domain: str, op_type: str, version: int) -> tuple[list[Slot | None], list[Slot | None]]:
+    """Return an operator's input and output parameters. It is cached because reading a schema is slow."""
+    schema = next((each for each in _schemas().get((domain, op_type), ()) if each.since_version <= version), None)
+    return ([*map(_describe, schema.inputs)], [*map(_describe, schema.outputs)]) if schema else ([], [])
+
+
+def _slots(names: list[str], parameters: list[Slot | None]) -> Iterator[Slot]:
     for position, name in enumerate(names if parameters else ()):
-        parameter = parameters[min(position, len(parameters) - 1)]  # The last may repeat.
-        if name and parameter.isHomogeneous:
-            types = parameter.types
-            floats = frozenset(kind for text, kind in _FLOATS.items() if text in types)
-            yield Slot(position, name, parameter.typeStr, floats, bool(floats) and len(floats) == len(types))
+        parameter = parameters[min(position, len(parameters) - 1)]  # The last one may be variadic.
+        if name and parameter:
+            yield Slot(position, name, parameter.group, parameter.floats, parameter.is_float)
 
 
 def slots(model: ModelProto, node: NodeProto) -> tuple[list[Slot], list[Slot]]:
@@ -62,12 +75,8 @@ def slots(model: ModelProto, node: NodeProto) -> tuple[list[Slot], list[Slot]]:
         if domain
         else walk.default_opset(model)
     )
-    schema = next(
-        (each for each in _schemas().get((domain, node.op_type), ()) if each.since_version <= (version or 1)), None
-    )
-    if schema is None:
-        return [], []
-    return list(_slots(node.input, schema.inputs)), list(_slots(node.output, schema.outputs))
+    inputs, outputs = _signature(domain, node.op_type, version or 1)
+    return list(_slots(node.input[:], inputs)), list(_slots(node.output[:], outputs))
 
 
 def declared_types(scope: GraphProto) -> dict[str, int]:
