@@ -1,5 +1,4 @@
-"""What the fixes of the weight-only quantizers share: the layers of a model, the user's request, and helpers for
-probes.
+"""What the fixes of the weight-only quantizers share: a model's layers, the user's request, and helpers for probes.
 
 The quantizers are `MatMulNBitsQuantizer` (`MatMul4BitsQuantizer` before 1.22) and `MatMulBnb4Quantizer`.
 """
@@ -7,9 +6,7 @@ The quantizers are `MatMulNBitsQuantizer` (`MatMul4BitsQuantizer` before 1.22) a
 from __future__ import annotations
 
 import importlib
-from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,26 +17,38 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.tools import tool_seams
 from ortquant_fixes.graph import walk
-from ortquant_fixes.graph.edit import copy_of, remove_where
+from ortquant_fixes.graph.dataflow import Dataflow, Node, Scope
+from ortquant_fixes.graph.edit import copy_of
+from ortquant_fixes.graph.layers import Weight, drop_unread, weight_at
 from ortquant_fixes.graph.types import FLOAT_TYPES
 from ortquant_fixes.runtime.release import release_is
 
 _WEIGHT_SLOTS = {"MatMul": 1, "Gemm": 1, "Gather": 0}
 
 
-@dataclass(frozen=True, eq=False)
-class Stored:
-    """A tensor as some node sees it. `route` has the nodes on the way, from the Constant that holds it, if any."""
+class NBitsLayer:
+    """A node and its stored weight, with the graphs that hold them."""
 
-    name: str
-    tensor: TensorProto
-    home: GraphProto
-    route: tuple[NodeProto, ...] = ()
+    def __init__(self, weight: Weight) -> None:
+        self.node, self.scope, self._slot = weight.node.proto, weight.node.scope.graph, weight.slot
+        self.weight_name, self.weight_scope, self.tensor = weight.stored.name, weight.stored.scope.graph, weight.tensor
+        self.shape = [self.tensor.dims[axis] for axis in weight.axes]  # As the node sees it.
+        # The nodes that carry the weight to this one: its Constant, if any, then each Identity, Transpose and Cast.
+        self.route = [node.proto for node in (weight.stored.producer, *weight.views) if node]
 
-    def followed_by(self, node: NodeProto) -> Stored:
-        return Stored(self.name, self.tensor, self.home, (*self.route, node))
+    @property
+    def is_hidden(self) -> bool:
+        """Whether upstream overlooks the weight, as it does unless a MatMul or a Gather reads an initializer."""
+        return bool(self.route) or self.node.op_type == "Gemm"
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type in which the node receives the weight."""
+        casts = [walk.attribute(node, "to") for node in self.route if node.op_type == "Cast"]
+        return np.dtype(helper.tensor_dtype_to_np_dtype(casts[-1] if casts else self.tensor.data_type))
 
     def read(self) -> NDArray[Any]:
+        """Return the weight's values as the node receives them."""
         values: NDArray[Any] = numpy_helper.to_array(self.tensor)
         for node in self.route:
             if node.op_type == "Transpose":
@@ -48,69 +57,63 @@ class Stored:
                 values = values.astype(helper.tensor_dtype_to_np_dtype(walk.attribute(node, "to")))
         return values
 
-
-@dataclass(frozen=True, eq=False)
-class NBitsLayer:
-    node: NodeProto
-    scope: GraphProto
-    weight: Stored
-
-    @property
-    def is_hidden(self) -> bool:
-        """Whether upstream overlooks the weight."""
-        return bool(self.weight.route) or self.node.op_type == "Gemm"
-
     def point_at(self, name: str) -> None:
-        self.node.input[_WEIGHT_SLOTS[self.node.op_type]] = name
+        """Make the node read its weight from the tensor of this name."""
+        self.node.input[self._slot] = name
 
     def is_finite(self) -> bool:
-        tensor = self.weight.tensor
-        return tensor.data_type not in FLOAT_TYPES or bool(np.isfinite(numpy_helper.to_array(tensor)).all())
+        return self.tensor.data_type not in FLOAT_TYPES or bool(np.isfinite(numpy_helper.to_array(self.tensor)).all())
 
 
-def _only_rearranges(node: NodeProto) -> bool:
-    is_float_cast = walk.is_op(node, "Cast") and walk.attribute(node, "to") in FLOAT_TYPES
-    return is_float_cast or walk.is_op(node, "Identity", "Transpose")
+def weight_slots(node: NodeProto) -> list[int]:
+    """Return the position of the input that the quantizers treat as this node's weight, if it has one."""
+    return [_WEIGHT_SLOTS[node.op_type]] if walk.is_op(node, *_WEIGHT_SLOTS) else []
 
 
-def _weight_inputs(node: NodeProto) -> list[str]:
-    return [node.input[_WEIGHT_SLOTS[node.op_type]]] if walk.is_op(node, *_WEIGHT_SLOTS) else []
+def _weight_of_another_type(node: Node, slot: int) -> Weight | None:
+    """Return a stored tensor that is neither float32 nor float16. The fixes must exclude or report those."""
+    value, views = node.inputs.get(slot), list[Node]()
+    while value and value.producer and value.producer.is_op("Identity", "Transpose", "Cast"):
+        views.insert(0, value.producer)
+        value = value.producer.inputs.get(0)
+    if value is None or value.tensor is None or value.tensor.data_type in FLOAT_TYPES:
+        return None
+    return Weight(node, slot, value, value.tensor, tuple(views), tuple(range(len(value.tensor.dims))))
 
 
-def layers(
-    graph: GraphProto,
-    inputs_of: Callable[[NodeProto], Iterable[str]] = _weight_inputs,
-    outer: ChainMap[str, Stored | None] | None = None,
-) -> Iterator[NBitsLayer]:
-    """Yield a layer for each stored tensor among the `inputs_of` a node, at any depth.
+def _layers_in(scope: Scope, slots_of: Callable[[NodeProto], Iterable[int]]) -> Iterator[NBitsLayer]:
+    for node in scope.nodes:
+        for slot in slots_of(node.proto):
+            weight = weight_at(node, slot) or _weight_of_another_type(node, slot)
+            constant = weight.stored.producer if weight else None
+            if weight and (not constant or constant.proto.attribute[0].name == "value"):  # A sparse one might grow.
+                yield NBitsLayer(weight)
+        for branch in node.branches:
+            yield from _layers_in(branch, slots_of)
 
-    Like upstream, this takes an initializer for a weight also when it is listed as an input.
+
+def find_layers(model: ModelProto, slots_of: Callable[[NodeProto], Iterable[int]] = weight_slots) -> list[NBitsLayer]:
+    """Return a layer for each stored tensor that a node, at any depth, reads at one of the positions `slots_of(node)`.
+
+    Like upstream, this treats an initializer as a weight even if it is also listed as an input.
     """
-    own: dict[str, Stored | None] = dict.fromkeys(walk.defined_names(graph))
-    own.update({tensor.name: Stored(tensor.name, tensor, graph) for tensor in graph.initializer})
-    known = outer.new_child(own) if outer else ChainMap(own)
-    for node in graph.node:
-        if walk.is_op(node, "Constant") and node.attribute[0].name == "value":
-            own[node.output[0]] = Stored(node.output[0], node.attribute[0].t, graph, (node,))
-        elif _only_rearranges(node) and (source := known.get(node.input[0])):
-            own[node.output[0]] = source.followed_by(node)
-    for node in graph.node:
-        yield from (NBitsLayer(node, graph, weight) for name in inputs_of(node) if (weight := known.get(name)))
-        for subgraph in walk.subgraphs(node):
-            yield from layers(subgraph, inputs_of, known)
+    try:
+        flow = Dataflow(model, overridable=False)
+    except KeyError:  # A node reads an undefined tensor. Upstream accepts such a fragment, so it is left to upstream.
+        return []
+    return list(_layers_in(flow.main, slots_of))
 
 
-def drop_unread(graph: GraphProto, names: Collection[str]) -> list[str]:
-    """Remove those of these initializers that nothing reads any more. Return their names."""
-    dropped = []
-    for scope in walk.graphs(graph) if names else ():
-        unread = set(names) - walk.read_names(scope)
-        gone = unread.intersection(tensor.name for tensor in scope.initializer)
-        listed = unread if scope is graph else gone  # A loop's body may have an input of that name.
-        remove_where(scope.initializer, lambda tensor, gone=gone: tensor.name in gone)  # type: ignore[misc]
-        remove_where(scope.input, lambda value, listed=listed: value.name in listed)  # type: ignore[misc]
-        dropped += sorted(gone)
-    return dropped
+def drop_float_weights(graph: GraphProto, names: Collection[str]) -> None:
+    """Remove the named weights that nothing reads. Their annotations stay, as do those of the ones upstream removes."""
+    if not names:
+        return
+    annotations = [(scope, list(scope.value_info)) for scope in walk.graphs(graph)]
+    drop_unread(graph, names)
+    for scope, values in annotations:
+        if len(scope.value_info) < len(values):
+            scope.ClearField("value_info")
+            scope.value_info.extend(values)
 
 
 class NBitsRequest:
@@ -148,7 +151,7 @@ class NBitsRequest:
 
     def wanted_layers(self) -> list[NBitsLayer]:
         """Return the layers with a stored weight that the user has asked to quantize."""
-        return [layer for layer in layers(self.model.graph) if self.wants(layer.node)]
+        return [layer for layer in find_layers(self.model) if self.wants(layer.node)]
 
     def reached_layers(self) -> list[NBitsLayer]:
         """Return the wanted layers that upstream will try to quantize."""
@@ -166,7 +169,7 @@ class NBitsRequest:
 
     def why_unfit(self, layer: NBitsLayer) -> str | None:
         """Return why this layer's weight cannot be quantized in blocks, or None if it can."""
-        tensor = layer.weight.tensor
+        tensor = layer.tensor
         if tensor.data_type not in (*FLOAT_TYPES, TensorProto.BFLOAT16):
             return f"the weight has the type {TensorProto.DataType.Name(tensor.data_type).lower()}"
         axis = getattr(self.config, "quant_axes", {}).get("Gather", 1)

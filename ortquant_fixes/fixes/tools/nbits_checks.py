@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,10 @@ from onnx import NodeProto, TensorProto
 from ortquant_fixes.errors import OrtQuantError, explained, listing, one_line, warn, warn_of_unknown
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.tools import nbits, tool_seams
-from ortquant_fixes.fixes.tools.nbits import NBitsLayer, NBitsRequest, layers
+from ortquant_fixes.fixes.tools.nbits import NBitsLayer, NBitsRequest, find_layers, weight_slots
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.functions import called_nodes
+from ortquant_fixes.graph.layers import fan_in
 from ortquant_fixes.graph.types import FLOAT_TYPES
 from ortquant_fixes.patching.fix import Fix, Kind, Patch
 from ortquant_fixes.runtime import release
@@ -137,7 +139,7 @@ NBITS_BITS = Fix(
 # --- nbits-left-float ---
 # One warning lists the weights that the user asked to quantize and that are still float, each with the reason.
 
-# Operators that multiply by a matrix as MatMul does, with the inputs that may be their weights.
+# Operators that multiply by a matrix as MatMul does but have no 4-bit form, with the inputs that may be weights.
 _OTHER_PRODUCTS = {
     ("", "Einsum"): slice(None),
     **{("", op_type): slice(1, 3) for op_type in ("GRU", "LSTM", "RNN")},
@@ -155,38 +157,37 @@ _OTHER_PRODUCTS = {
 
 def _is_a_weight(layer: NBitsLayer) -> bool:
     """Tell whether the stored tensor is a float matrix, as opposed to a list of sizes or indices."""
-    tensor = layer.weight.tensor
+    tensor = layer.tensor
     return len(tensor.dims) > 1 and tensor.data_type in (*FLOAT_TYPES, TensorProto.BFLOAT16, TensorProto.DOUBLE)
 
 
 def _why_still_float(request: NBitsRequest, layer: NBitsLayer) -> str:
     if reason := request.why_skipped(layer) or request.why_unfit(layer):
         return reason
-    if layer.weight.tensor.data_type == TensorProto.BFLOAT16:
+    if layer.tensor.data_type == TensorProto.BFLOAT16:
         return "the weight has the type bfloat16"
-    if layer.node.op_type != "Gather" and len(layer.weight.tensor.dims) > 2:
+    if layer.node.op_type != "Gather" and len(layer.tensor.dims) > 2:
         return "the weight has more than two axes"
     if layer.is_hidden:
         return "quantizing would save nothing, as the weight is small or an unquantized node reads it too"
     return f"{request.algorithm} does not quantize it with these settings"
 
 
-def _other_products(request: NBitsRequest) -> list[NBitsLayer]:
-    """Return the layers that multiply by a weight as MatMul does, but that no algorithm quantizes."""
-
-    def weight_inputs(node: NodeProto) -> list[str]:
-        slots = _OTHER_PRODUCTS.get(("" if node.domain in walk.DEFAULT_DOMAINS else node.domain, node.op_type))
-        return node.input[slots] if slots and request.wants(NodeProto(op_type="MatMul", name=node.name)) else []
-
-    return list(layers(request.model.graph, weight_inputs))
-
-
 def _warn_of_float_weights(proceed: Any, quantizer: Any) -> None:
     proceed(quantizer)
-    request, by_reason = NBitsRequest(quantizer), dict[str, list[str]]()
-    for layer in filter(_is_a_weight, request.wanted_layers()):
-        by_reason.setdefault(_why_still_float(request, layer), []).append(walk.describe(layer.node))
-    if others := [walk.describe(layer.node) for layer in _other_products(request) if _is_a_weight(layer)]:
+    request, by_reason, others = NBitsRequest(quantizer), dict[str, list[str]](), []
+
+    def wanted_slots(node: NodeProto) -> Sequence[int]:
+        if slots := _OTHER_PRODUCTS.get(("" if node.domain in walk.DEFAULT_DOMAINS else node.domain, node.op_type)):
+            return range(len(node.input))[slots] if request.wants(NodeProto(op_type="MatMul", name=node.name)) else []
+        return [slot for slot in weight_slots(node) if request.wants(node)]
+
+    for layer in filter(_is_a_weight, find_layers(request.model, wanted_slots)):
+        if weight_slots(layer.node):
+            by_reason.setdefault(_why_still_float(request, layer), []).append(walk.describe(layer.node))
+        else:
+            others.append(walk.describe(layer.node))
+    if others:
         by_reason["their operator has no 4-bit form; export them as MatMul"] = list(dict.fromkeys(others))
     if by_reason:
         parts = (f"{listing(nodes, 3)} ({reason})" for reason, nodes in by_reason.items())
@@ -222,12 +223,12 @@ def _block_sizes(request: NBitsRequest) -> set[int]:
     """Return the block sizes that the wanted MatMul and Gemm layers will get."""
     sizes = set()
     for layer in request.wanted_layers():
-        if layer.node.op_type == "Gather" or len(layer.weight.tensor.dims) < 2:
+        if layer.node.op_type == "Gather" or len(layer.tensor.dims) < 2:
             continue
         size = request.block_size
         if request.is_like_rtn:
             size = request.per_node.get(layer.node.name, {}).get("group_size", size)
-            size = layer.weight.read().shape[walk.attribute(layer.node, "transB", 0)] if size == _PER_CHANNEL else size
+            size = fan_in(layer.node, layer.shape) if size == _PER_CHANNEL else size
         sizes.add(size)
     return sizes
 
@@ -248,7 +249,8 @@ def _gives_wrong_results(proceed: Any, request: NBitsRequest, size: int) -> bool
 def _check_block_sizes(proceed: Any, quantizer: Any) -> None:
     request = NBitsRequest(quantizer)
     has_blocks = not getattr(request.config, "channel_wised_quantize", False)
-    for size in sorted(_block_sizes(request) - _USUAL_BLOCK_SIZES) if has_blocks else ():
+    may_be_unusual = request.block_size not in _USUAL_BLOCK_SIZES or request.per_node
+    for size in sorted(_block_sizes(request) - _USUAL_BLOCK_SIZES) if has_blocks and may_be_unusual else ():
         problem = f"onnxruntime {release.version()} cannot use block_size={size} with these settings"
         advice = "Choose 16, 32, 64, 128 or 256."
         try:

@@ -12,10 +12,11 @@ from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.tools import nbits, tool_seams
-from ortquant_fixes.fixes.tools.nbits import NBitsLayer, NBitsRequest, drop_unread, layers
+from ortquant_fixes.fixes.tools.nbits import NBitsLayer, NBitsRequest, drop_float_weights, find_layers
 from ortquant_fixes.graph import walk, weights
-from ortquant_fixes.graph.edit import remove_repeats, remove_where, set_nodes
+from ortquant_fixes.graph.edit import remove_named, remove_repeats, remove_where, set_nodes
 from ortquant_fixes.graph.functions import called_key, called_nodes, inline_functions, local_functions
+from ortquant_fixes.graph.layers import fan_in
 from ortquant_fixes.graph.names import Names, Nicknames, separate_node_names
 from ortquant_fixes.graph.types import FLOAT_TYPES
 from ortquant_fixes.passes.blocks.kernel_faults import avoid_kernel_faults
@@ -43,14 +44,14 @@ def _inline_layers(request: NBitsRequest) -> None:
         return
     trial = weights.outline(model)
     inline_functions(trial)
-    if len(list(layers(trial.graph))) > len(list(layers(model.graph))):
+    if len(find_layers(trial)) > len(find_layers(model)):
         log_change(NBITS_HIDDEN_WEIGHTS, map(walk.describe, callers))
         inline_functions(model)
 
 
 def _would_shrink(request: NBitsRequest, layer: NBitsLayer) -> bool:
     """Tell whether the weight can be quantized and gets smaller by it. A short column is padded to a whole block."""
-    tensor = layer.weight.tensor
+    tensor = layer.tensor
     if (
         tensor.data_type not in FLOAT_TYPES
         or len(tensor.dims) != 2
@@ -58,23 +59,24 @@ def _would_shrink(request: NBitsRequest, layer: NBitsLayer) -> bool:
         or request.why_unfit(layer)
     ):
         return False
-    values = layer.weight.read()
-    rows = values.shape[walk.attribute(layer.node, "transB", 0)]
+    column_bits = 8 * fan_in(layer.node, layer.shape) * layer.dtype.itemsize
     is_padded = layer.node.op_type != "Gather" and not request.is_qdq and request.algorithm != "bnb4"
-    return not is_padded or bool(8 * rows * values.itemsize > request.block_size * request.bits + _BLOCK_OVERHEAD_BITS)
+    return not is_padded or column_bits > request.block_size * request.bits + _BLOCK_OVERHEAD_BITS
 
 
 def _layers_to_expose(request: NBitsRequest) -> list[NBitsLayer]:
     """Return the layers that upstream would overlook, and whose float weight can go once they are quantized."""
     by_weight: dict[str, list[NBitsLayer]] = {}
     for layer in request.wanted_layers():
-        by_weight.setdefault(layer.weight.name, []).append(layer)
+        by_weight.setdefault(layer.weight_name, []).append(layer)
+    if not any(layer.is_hidden for group in by_weight.values() for layer in group):
+        return []
     reads = Counter(name for node in walk.nodes(request.model.graph) for name in node.input[:])
     reads.update(value.name for scope in walk.graphs(request.model.graph) for value in scope.output)
     chosen = []
     for name, group in by_weight.items():
         hidden = [layer for layer in group if layer.is_hidden]
-        route = {id(node): node for layer in hidden for node in layer.weight.route}.values()
+        route = {id(node): node for layer in hidden for node in layer.route}.values()
         all_reads = sum(reads[each] for each in {name, *(node.output[0] for node in route)})
         own_reads = sum(not request.why_skipped(layer) for layer in group) + sum(len(node.input) for node in route)
         if all_reads == own_reads and all(_would_shrink(request, layer) for layer in hidden):
@@ -112,24 +114,27 @@ def _expose(graph: GraphProto, hidden: list[NBitsLayer]) -> None:
     stored: dict[object, str] = {}  # The new initializers, by what they were made from and how.
     replacements: dict[int, list[NodeProto]] = {}
     for layer in hidden:
-        node, weight = layer.node, layer.weight
+        node = layer.node
         is_transposed, alpha = walk.attribute(node, "transB", 0), walk.attribute(node, "alpha", 1.0)
-        values = weight.read().T if is_transposed else weight.read()
+        values = layer.read().T if is_transposed else layer.read()
         # Each Transpose of a matrix shows in the strides, and each Cast in the type.
-        recipe = id(weight.tensor), values.strides, values.dtype, alpha
+        recipe = id(layer.tensor), values.strides, values.dtype, alpha
         if recipe not in stored:
-            stored[recipe] = names.fresh(weight.name)
+            stored[recipe] = names.fresh(layer.weight_name)
             scaled = values if alpha == 1 else values * values.dtype.type(alpha)
-            weight.home.initializer.append(numpy_helper.from_array(scaled, stored[recipe]))
+            # Built in place, because appending a finished tensor would copy the data again.
+            kind = helper.np_dtype_to_tensor_dtype(scaled.dtype)
+            tensor = layer.weight_scope.initializer.add(name=stored[recipe], data_type=kind, dims=scaled.shape)
+            tensor.raw_data = scaled.astype(scaled.dtype.newbyteorder("<"), copy=False).tobytes()
         layer.point_at(stored[recipe])
-        replacements.update({id(step): [] for step in weight.route})
+        replacements.update({id(step): [] for step in layer.route})
         if node.op_type == "Gemm":
             replacements[id(node)] = _as_matmul(node, layer.scope, values.dtype, names)
-    gone = {step.output[0] for layer in hidden for step in layer.weight.route}
+    gone = {step.output[0] for layer in hidden for step in layer.route}
     for scope in reversed(list(walk.graphs(graph))):  # Inner ones first, as each edit copies its nodes.
         set_nodes(scope, [new for node in scope.node for new in replacements.get(id(node), [node])])
         remove_where(scope.value_info, lambda value: value.name in gone)
-    drop_unread(graph, {layer.weight.name for layer in hidden})
+    drop_float_weights(graph, {layer.weight_name for layer in hidden})
 
 
 def _expose_hidden_weights(proceed: Any, quantizer: Any) -> None:
@@ -215,18 +220,18 @@ def _copy_weights(request: NBitsRequest) -> None:
     for layer in request.reached_layers():
         settings = request.per_node.get(layer.node.name, {}) if request.is_like_rtn else {}
         way = layer.node.op_type, repr(sorted(settings.items()))
-        groups.setdefault(id(layer.weight.tensor), {}).setdefault(way, []).append(layer)
+        groups.setdefault(id(layer.tensor), {}).setdefault(way, []).append(layer)
     copied = []
     for ways in groups.values():
         for index, group in enumerate(ways.values()):
-            weight = group[0].weight
-            if index or weight.name in clashing:
-                weight.home.initializer.append(weight.tensor)
-                name = weight.home.initializer[-1].name = names.fresh(weight.name)
-                copied.append(weight.name)
+            first = group[0]
+            if index or first.weight_name in clashing:
+                first.weight_scope.initializer.append(first.tensor)
+                name = first.weight_scope.initializer[-1].name = names.fresh(first.weight_name)
+                copied.append(first.weight_name)
                 for layer in group:
                     layer.point_at(name)
-    drop_unread(request.model.graph, copied)
+    drop_float_weights(request.model.graph, copied)
     log_change(NBITS_NAME_CLASHES, (f"initializer {name!r}" for name in copied))
 
 
@@ -292,16 +297,20 @@ def _dequantize_beside_the_weights(graph: GraphProto, given: Container[str]) -> 
 
 def _keep_what_is_read(graph: GraphProto, floats: dict[str, TensorProto]) -> list[str]:
     """Restore the float weights that are still read, and drop the others. Return the names of both."""
+    if not floats:
+        return []
     present, read = {tensor.name for tensor in graph.initializer}, walk.read_names(graph)
     lost = [name for name in floats if name in read and name not in present]
     graph.initializer.extend(floats[name] for name in lost)
-    return [*lost, *drop_unread(graph, floats)]
+    drop_float_weights(graph, floats)
+    remove_named(graph.input, floats.keys() - read)  # Upstream leaves the inputs of the weights that it has dropped.
+    return [*lost, *sorted(present & (floats.keys() - read))]
 
 
 def _store_shared_weights_once(proceed: Any, quantizer: Any) -> None:
     request = NBitsRequest(quantizer)
     given = Names.of_values(request.model.graph).taken
-    floats = {each.weight.name: each.weight.tensor for each in request.reached_layers()} if request.is_like_rtn else {}
+    floats = {each.weight_name: each.tensor for each in request.reached_layers()} if request.is_like_rtn else {}
     proceed(quantizer)
     graph = request.model.graph
     changed = _dequantize_beside_the_weights(graph, given) if request.is_qdq else []

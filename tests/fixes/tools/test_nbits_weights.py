@@ -14,7 +14,7 @@ from nbits_support import (
     since,
 )
 from onnx import helper
-from support import needs_quantizer, no_warning, op_types, run, warns
+from support import assert_parity, needs_quantizer, no_warning, op_types, run, warns
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.tools import nbits
@@ -164,3 +164,8 @@ def test_the_integer_kernels_compute_the_result_correctly(body, kind, dtype):
     onnx.checker.check_model(fast)
     wanted, got = (run(model, feed, optimize=True)[0].astype(np.float32) for model in (plain, fast))
     assert np.linalg.norm(got - wanted) < 0.03 * np.linalg.norm(wanted)
+
+
+def test_a_fragment_that_reads_an_undefined_tensor_gets_upstreams_bytes():
+    source = layers("h = MatMul(x, w)  y = Add(h, elsewhere)", w=(32, 32))
+    assert_parity(lambda: nbits.quantized(source))
