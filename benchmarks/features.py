@@ -116,10 +116,10 @@ JOBS = {
         f"preprocess {ORIGINAL} {OUTPUT}",
         is_upstreams=True,
     ),
-    "static-sound": Job(("yolov8n", "resnet50"), run_and_copy_model, sound_static, f"{QUANTIZE} --data {DATA}", True),
+    "static-sound": Job(("resnet18", "resnet50"), run_and_copy_model, sound_static, f"{QUANTIZE} --data {DATA}", True),
     "static-ruined": Job(("magika", "resnet50"), run_and_copy_model, static, is_upstreams=True),
     "dynamic-sound": Job(("magika", "distilbert"), copy_model, dynamic, QUANTIZE, is_upstreams=True),
-    "dynamic-ruined": Job(("ocr4-rec", "t5"), copy_model, dynamic, is_upstreams=True),
+    "dynamic-ruined": Job(("resnet18", "t5"), copy_model, dynamic, is_upstreams=True),
     "MatMulNBitsQuantizer": Job(
         ("minilm", "distilbert"),
         copy_model,

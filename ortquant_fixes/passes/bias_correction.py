@@ -21,6 +21,7 @@ from ortquant_fixes.passes.editing import Editor
 from ortquant_fixes.passes.layer_groups import APPENDED, LinearLayer, find_groups
 from ortquant_fixes.passes.model_and_samples import ActivationSession, PassFiles, Place, each_sample, opened
 from ortquant_fixes.passes.zero_rows import fragile_values
+from ortquant_fixes.runtime.blas import one_thread_if_small
 from ortquant_fixes.runtime.release import release_is
 from ortquant_fixes.samples.sources import Samples
 from ortquant_fixes.storage.loading import ModelSource
@@ -85,6 +86,7 @@ def _channel_means(session: ActivationSession, samples: Samples) -> dict[Place, 
     return {place: mean for place, mean in means.items() if np.isfinite(mean).all()}
 
 
+@one_thread_if_small()
 def _corrected(files: PassFiles, rounding: WeightRounding) -> tuple[ModelProto, int]:
     """A MatMul without a bias is left alone, as an Add after it would cost time and be rounded itself."""
     if not rounding.is_predictable:

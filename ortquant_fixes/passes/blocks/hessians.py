@@ -23,6 +23,7 @@ from ortquant_fixes.passes.blocks.cache import read_arrays, write_arrays
 from ortquant_fixes.passes.blocks.formats import BLOCK_SIZES
 from ortquant_fixes.passes.layer_groups import find_groups
 from ortquant_fixes.passes.model_and_samples import ActivationSession, Place, each_sample
+from ortquant_fixes.runtime.blas import one_thread_if_small
 from ortquant_fixes.samples.sources import Samples
 
 _MOST_WAITING_BYTES = 2**29
@@ -101,7 +102,9 @@ class LayerInputs:
                 continue
             rows = rows if is_usable.all() else rows[is_usable]
             for section in self.sections(rows.shape[1]):
-                sums = rows[:, section].T @ rows[:, section]
+                part = rows[:, section]
+                with one_thread_if_small(part.size * part.shape[1] / 2):
+                    sums = part.T @ part
                 if self._rows[place]:
                     sums += self._read(place, section, may_rebuild=False)
                 write_arrays(self._path(place, section), [sums])

@@ -13,6 +13,7 @@ import numpy as np
 from ortquant_fixes.graph.dataflow import Array
 from ortquant_fixes.passes.blocks.formats import Blocks, Format
 from ortquant_fixes.passes.blocks.hessians import Products
+from ortquant_fixes.runtime.blas import one_thread_if_small
 
 _COLUMNS_AT_ONCE, _ROWS_AT_ONCE = 4096, 32
 _LEAST_DAMPING, _DAMPING_PER_CHANNEL = 0.01, 0.25
@@ -36,7 +37,8 @@ class Compensation:
         importance = energy + damping * (energy + np.median(energy[energy > 0]))
         damped = products.sums[np.ix_(order[::-1], order[::-1])]
         np.fill_diagonal(damped, importance[order[::-1]])
-        factor = np.linalg.cholesky(damped)[::-1, ::-1]
+        with one_thread_if_small(len(damped) ** 3 / 24):  # Of a sixth of the cube, only a part runs in parallel.
+            factor = np.linalg.cholesky(damped)[::-1, ::-1]
         return cls(importance / importance.max(), order, np.ascontiguousarray((factor / factor.diagonal()).T))
 
 
@@ -53,6 +55,7 @@ def _compensated_levels(weight: Array, steps: Array, zero_points: Array, form: F
     return levels
 
 
+@one_thread_if_small()
 def _rounded_columns(weight: Array, form: Format, dtype: np.dtype[Any], plan: Compensation | None) -> Blocks:
     importance = plan.importance if plan else np.ones(len(weight), np.float32)
     blocks = [slice(start, start + form.block_size) for start in range(0, len(weight), form.block_size)]

@@ -26,10 +26,13 @@ from ortquant_fixes.passes.equalization.transforms import find_fold, rewritten
 from ortquant_fixes.passes.layer_groups import Group, find_groups
 from ortquant_fixes.passes.model_and_samples import ActivationSession, each_sample, opened
 from ortquant_fixes.passes.zero_rows import fragile_values
+from ortquant_fixes.runtime.blas import one_thread_if_small
 from ortquant_fixes.runtime.progress import progress
 from ortquant_fixes.samples.inputs import Sample
 from ortquant_fixes.samples.sources import Samples
 from ortquant_fixes.storage.loading import ModelSource
+
+_CHECKED_IN_A_REPAIR = 2
 
 
 @dataclass(frozen=True)
@@ -112,10 +115,14 @@ def _choose_all(groups: list[Group], statistics: dict[int, list[Statistics]], fr
     return choices
 
 
+@one_thread_if_small()
 def equalized(
     model: ModelProto, samples: Samples, weights: Weights, only: Container[str] | None = None
 ) -> tuple[ModelProto, Equalization]:
-    """Return the equalized model and a report. `only` names, by their outputs, the layers whose inputs may change.
+    """Return the equalized model and a report.
+
+    A repair passes `only`, which names by their outputs the layers whose inputs may change. It measures its result
+    against the float model anyway, so the rewrite is then checked on a few samples instead of all.
 
     `model` has its large weights in `weights`, the current store. It is not edited, and may be what comes back.
     """
@@ -131,13 +138,15 @@ def equalized(
     if not choices:
         return model, Equalization(len(watched))
 
+    checked = samples if only is None else samples.take(samples.indexes[:_CHECKED_IN_A_REPAIR])
+
     def rewrite(indexes: list[int]) -> tuple[ModelProto, int]:
         return rewritten(model, {index: choices[index].transform for index in indexes}, weights)
 
     def keeps_results(candidate: ModelProto) -> bool:
         try:
             session = ActivationSession(candidate, weights)
-            return reference.matches(session.run(sample)[0] for sample in each_sample(samples, "Checking the results"))
+            return reference.matches(session.run(sample)[0] for sample in each_sample(checked, "Checking the results"))
         except OrtQuantError:  # The original did load and run.
             return False
 
