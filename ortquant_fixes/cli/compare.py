@@ -1,4 +1,4 @@
-"""Measure any quantized model against its float model."""
+"""Measure a quantized model, or a folder of them, against the float one."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from pathlib import Path
 from ortquant_fixes.cli import findings, flags
 
 _WORST_SHOWN = 5
+_ALONE = "quantizing only this tensor gives an output SQNR of"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,9 +23,11 @@ def run(arguments: argparse.Namespace) -> int:
     from ortquant_fixes.storage.overwrites import refuse_overwrites
 
     models = arguments.float, arguments.quantized
-    refuse_overwrites(models, [arguments.data, arguments.metric], report=arguments.report)
+    refuse_overwrites(
+        flags.model_files(*models), [arguments.data, arguments.metric, arguments.app], report=arguments.report
+    )
     flags.start(arguments)
-    options = {name: getattr(arguments, name) for name in ("target", "metric", "outputs", "profile", "threads")}
+    options = {name: getattr(arguments, name) for name in ("app", "target", "metric", "outputs", "profile", "threads")}
     with findings.only_findings_on_stdout():
         result = comparison.compare(*models, arguments.data, **options)
     if arguments.report:
@@ -33,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
         findings.print_json(asdict(result))
     else:
         harms = [
-            ("Harms most", f"{each.name} ({each.op_type}): alone it leaves the outputs {each.output_sqnr:.1f} dB")
+            ("Harms most", f"{each.name} ({each.op_type}): {_ALONE} {each.output_sqnr:.1f} dB")
             for each in result.comparison.worst_tensors[:_WORST_SHOWN]
         ]
         findings.print_rows(result.verdict, [*report.facts(result), *harms, *report.advice(result.comparison)])

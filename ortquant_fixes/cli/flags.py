@@ -55,9 +55,14 @@ def start(arguments: argparse.Namespace) -> None:
 def add_measuring_flags(parser: argparse.ArgumentParser, target_help: str) -> None:
     formats = "a folder of .npz files or of test_data_set_* folders, one .npz or .npy, or file.py:function"
     add_flag(parser, "data", type=Path, metavar="PATH", help=f"samples: {formats}")
+    application = (
+        "for a folder of models: takes the folder, and returns a function from one input of --data to its answer"
+    )
+    add_flag(parser, "app", metavar="FILE.py:FUNCTION", help=application)
     targets = (
         "top1=0.98, cosine=0.99, sqnr=30, detections=0.9, text=0.95, mask=0.9, accuracy_drop=0.01, "
-        "perplexity_rise=0.02, or a number for --metric. Settings follow after commas, as in mask=0.9,threshold=0.3"
+        "perplexity_rise=0.02, with --app also wer=0.1 or equal=0.95, or a number for --metric. "
+        "Settings follow after commas, as in mask=0.9,threshold=0.3"
     )
     add_flag(parser, "target", metavar="METRIC=VALUE", help=f"{target_help}: {targets}")
     add_flag(parser, "metric", metavar="FILE.py:FUNCTION", help="a metric of your own; higher is better")
@@ -68,3 +73,8 @@ def add_measuring_flags(parser: argparse.ArgumentParser, target_help: str) -> No
     add_flag(parser, "json", action="store_true", help="print the findings as JSON")
     add_flag(parser, "report", type=Path, metavar="FILE.html", help="also write them as one page")
     add_library_flag(parser)
+
+
+def model_files(*paths: Path) -> list[Path]:
+    """Return the paths, with each folder replaced by the models in it."""
+    return [file for path in paths for file in (sorted(path.rglob("*.onnx")) if path.is_dir() else [path])]

@@ -13,11 +13,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from ortquant_fixes import __version__
-from ortquant_fixes.cli import compare, preprocess, quantize, status
+from ortquant_fixes.cli import compare, prepare, quantize, status
 from ortquant_fixes.cli.flags import add_flag, spell_out_switches
 from ortquant_fixes.errors import OrtQuantError, one_line, printable
 
-_COMMANDS = {"preprocess": preprocess, "quantize": quantize, "compare": compare, "status": status}
+_COMMANDS = {"preprocess": prepare, "quantize": quantize, "compare": compare, "status": status}
 _BAD_INPUT, _INTERRUPTED = 2, 130
 
 
@@ -31,7 +31,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
         add_flag(command, "traceback", action="store_true", help="show the traceback of an error")
         command.set_defaults(run=module.run)
         if words[:1] == [name]:  # Asked directly, so that flags may stand between the paths.
-            return command.parse_intermixed_args(spell_out_switches(words[1:], preprocess.SWITCHES))
+            return command.parse_intermixed_args(spell_out_switches(words[1:], prepare.SWITCHES))
     return parser.parse_args(words)
 
 

@@ -1,4 +1,4 @@
-"""Preprocess and quantize a model, check the result, and search for one that meets a target."""
+"""Preprocess and quantize a model or a folder of them, check the result, and search for one that meets a target."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ortquant_fixes.cli import findings, flags
 from ortquant_fixes.errors import OrtQuantError
 
 _TYPES = ("QUInt8", "QInt8", "QUInt16", "QInt16")
-_SEARCH_OPTIONS = ("target", "metric", "eval_data", "outputs", "objective", "profile", "time_limit", "threads")
+_SEARCH_OPTIONS = ("app", "target", "metric", "eval_data", "outputs", "objective", "profile", "time_limit", "threads")
 
 
 def _choice(parser: argparse.ArgumentParser, name: str, choices: tuple[str, ...], text: str, **options: Any) -> None:
@@ -62,6 +62,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _check_script_path(arguments: argparse.Namespace) -> None:
     from ortquant_fixes.storage.overwrites import is_same_file
 
+    if arguments.input.is_dir():
+        raise OrtQuantError("--script writes the program for one model file, and not for a folder. Leave it out.")
     if is_same_file(arguments.input, arguments.output):
         raise OrtQuantError(
             "The program of --script needs the float model, which OUT would replace. Choose another OUT."
@@ -71,27 +73,28 @@ def _check_script_path(arguments: argparse.Namespace) -> None:
 
 
 def _write_script(arguments: argparse.Namespace, result: Any) -> None:
-    from ortquant_fixes.search.script import standalone
+    from ortquant_fixes.search.script import preamble
     from ortquant_fixes.storage.transaction import whole_file
 
     reading = str(arguments.input), str(arguments.data), result.calibration_samples
     with whole_file(arguments.script) as draft:
-        draft.write_text(standalone(result.script, os.getcwd(), arguments.custom_ops_library, *reading), "utf-8")
+        draft.write_text(f"{preamble(os.getcwd(), arguments.custom_ops_library, *reading)}{result.script}\n", "utf-8")
 
 
 def run(arguments: argparse.Namespace) -> int:
     from ortquant_fixes.measure import report
-    from ortquant_fixes.search import api, options
+    from ortquant_fixes.search import api, recipes
     from ortquant_fixes.storage.overwrites import refuse_overwrites
 
+    is_folder, read = arguments.input.is_dir(), [arguments.data, arguments.eval_data, arguments.metric, arguments.app]
     for path in filter(None, (arguments.report, arguments.script)):
-        refuse_overwrites(
-            [arguments.input], [arguments.data, arguments.eval_data, arguments.metric], arguments.output, path
-        )
+        if is_folder and path.resolve().is_relative_to(arguments.output.resolve()):
+            raise OrtQuantError(f"'{path}' lies in the output folder, which is replaced whole. Put it beside that.")
+        refuse_overwrites(flags.model_files(arguments.input), read, None if is_folder else arguments.output, path)
     if arguments.script:
         _check_script_path(arguments)
     flags.start(arguments)
-    given = {name: getattr(arguments, name) for name in (*options.OPTIONS, *_SEARCH_OPTIONS)}
+    given = {name: getattr(arguments, name) for name in (*recipes.OPTIONS, *_SEARCH_OPTIONS)}
     with findings.only_findings_on_stdout():
         result = api.quantize_to_target(
             arguments.input, arguments.output, arguments.data, preprocess=not arguments.skip_preprocess, **given
@@ -104,7 +107,6 @@ def run(arguments: argparse.Namespace) -> int:
         findings.print_json(asdict(result))
     else:
         program = str(arguments.script or "--script FILE.py writes one that makes the same model")
-        findings.print_rows(
-            result.verdict, [("Wrote", str(arguments.output)), *report.facts(result), ("Program", program)]
-        )
+        rows = [("Wrote", str(arguments.output)), *report.facts(result)]
+        findings.print_rows(result.verdict, rows if is_folder else [*rows, ("Program", program)])
     return 0 if result.ok else 1

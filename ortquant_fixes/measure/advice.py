@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto
 
 from ortquant_fixes.accuracy.tracing import ScaleGroup, TensorError, scale_groups, with_nested
-from ortquant_fixes.errors import listing
+from ortquant_fixes.errors import OrtQuantError, collecting, listing
 from ortquant_fixes.graph import dataflow, walk
 from ortquant_fixes.graph.layers import channel_axis
-from ortquant_fixes.graph.qdq import Pairs, activation_encodings
+from ortquant_fixes.graph.qdq import HEAVY, Pairs, activation_encodings
+from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.measure.results import Advice, Comparison
 from ortquant_fixes.measure.rules import integer_weights
+from ortquant_fixes.passes.equalization.equalize import equalized
 from ortquant_fixes.runtime.release import release_is
+from ortquant_fixes.samples.sources import Samples
 
 _LEAST_SPREAD = 8  # Of the widest channel over the median one, which then has lost 3 of its bits.
 _HARM_TO_REMOVE = 0.9
+_EQUALIZING_SAMPLES, _LEAST_GAIN_DB = 16, 3  # That gain halves the noise.
 
 
 def _layers(count: int) -> str:
@@ -53,9 +58,34 @@ def _uneven_channels(original: GraphProto, quantized: GraphProto) -> Iterator[Ad
         yield Advice(cause_here, cure, {"nodes_to_exclude": convolutions})
 
 
+def _harms(tensors: Sequence[TensorError]) -> dict[str, float]:
+    return {each.name: 10 ** (-each.output_sqnr / 10) for each in tensors if each.output_sqnr is not None}
+
+
+def _outlier_channels(
+    original: ModelProto, tensors: Sequence[TensorError], samples: Samples, weights: Weights
+) -> Iterator[Advice]:
+    """Equalize the inputs of the layers where most of the error arises, and advise that if it is measured to help."""
+    harms, layers, total = _harms(tensors), set[str](), 0.0
+    heavy = [node for node in walk.nodes(original.graph) if node.op_type in HEAVY]
+    for name in sorted(harms, key=lambda name: -harms[name]):
+        if total < _HARM_TO_REMOVE * sum(harms.values()):
+            layers.update(node.output[0] for node in heavy if name in (node.input[0], node.output[0]))
+            total += harms[name]
+    with collecting(), suppress(OrtQuantError):  # The verdict does not rest on this.
+        report = equalized(original, samples.spread(_EQUALIZING_SAMPLES), weights, layers)[1]
+        if report.changed and report.gain_db >= _LEAST_GAIN_DB:
+            cause = (
+                f"Outlier channels take up the range in the inputs of the most sensitive layers. Equalizing "
+                f"{report.changed} of those inputs lowers their layers' error by a median of {report.gain_db:.0f} dB."
+            )
+            cure = "Equalize the float model with `ortquant-fixes preprocess --equalize`, and quantize the result."
+            yield Advice(cause, cure, {})
+
+
 def _harmful_tensors(original: GraphProto, quantized: GraphProto, tensors: Sequence[TensorError]) -> Iterator[Advice]:
     """A tensor stays float only if all nodes that write or read it, or hand its scale on, are excluded."""
-    harms = {each.name: 10 ** (-each.output_sqnr / 10) for each in tensors if each.output_sqnr is not None}
+    harms = _harms(tensors)
     ranked = sorted(harms, key=lambda name: -harms[name])
     sums = np.cumsum([harms[name] for name in ranked])
     if not ranked:
@@ -83,11 +113,19 @@ def _harmful_tensors(original: GraphProto, quantized: GraphProto, tensors: Seque
         yield Advice(cause, cure, {})
 
 
-def advise(original: ModelProto, quantized: ModelProto, facts: Comparison, is_accurate: bool) -> list[Advice]:
+def advise(
+    original: ModelProto,
+    quantized: ModelProto,
+    facts: Comparison,
+    is_accurate: bool,
+    samples: Samples,
+    weights: Weights,
+) -> list[Advice]:
     """The causes of error come first, and then those of slowness."""
     found: list[Advice] = []
     if not is_accurate:
         found += _uneven_channels(original.graph, quantized.graph)
+        found += _outlier_channels(original, facts.tensors, samples, weights)
         for each in _harmful_tensors(original.graph, quantized.graph, facts.tensors):
             cure = f"If the above is not enough, {each.cure[0].lower()}{each.cure[1:]}" if found else each.cure
             found.append(replace(each, cure=cure))

@@ -14,12 +14,11 @@ from ortquant_fixes.accuracy.error import decibels
 from ortquant_fixes.accuracy.reference import Outputs, Reference
 from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.graph.weights import Weights
-from ortquant_fixes.measure.bounds import Losses
+from ortquant_fixes.measure.bounds import LEAST_SAMPLES, Losses
 from ortquant_fixes.measure.metrics import AGREEMENT
-from ortquant_fixes.measure.output_layout import STUDIED_SAMPLES, OutputLayout, study
-from ortquant_fixes.measure.own_metric import Observation
+from ortquant_fixes.measure.output_layout import LAYOUT_SAMPLES, OutputLayout, find_layout
 from ortquant_fixes.measure.tally import Tally
-from ortquant_fixes.measure.targets import Target
+from ortquant_fixes.measure.targets import Observation, Target
 from ortquant_fixes.measure.timing import Loaded
 from ortquant_fixes.runtime.progress import progress
 from ortquant_fixes.runtime.server import Settings
@@ -27,8 +26,7 @@ from ortquant_fixes.runtime.sessions import ALL, Runner
 from ortquant_fixes.samples.inputs import Sample
 from ortquant_fixes.samples.sources import Samples
 
-_MOST_CACHED_BYTES = 2**30
-_SAMPLES_DESPITE_DEADLINE = 30
+_MOST_CACHED_BYTES = 2**29
 _NEXT_STEP = " in the next step"
 
 
@@ -43,6 +41,7 @@ class Evaluation:
     ruined: dict[str, str] = field(default_factory=dict)  # Those that are, each with its figure.
     # The ruined outputs that the target judges. The target decides, as a user may ask for little, but they are named.
     ruined_anyway: dict[str, str] = field(default_factory=dict)
+    has_no_bound: bool = False  # Whether the user's metric can only score all samples at once.
 
     @property
     def loss(self) -> float:
@@ -59,13 +58,15 @@ class Evaluator:
     """The float model, and what to hold other models to."""
 
     def __init__(
-        self, original: Loaded, weights: Weights, target: Target | None, outputs: Sequence[str] | None, threads: int
+        self,
+        reference: Reference,
+        target: Target | None,
+        outputs: Sequence[str] | None,
+        threads: int = 1,
+        original: Runner | None = None,
     ) -> None:
-        self.target, self.threads = target, threads
-        self.reference = Reference(original.model, weights, outputs, original.label, Settings(ALL, threads))
-        self.pairing, self.original = self.reference.pairing, self.reference.runner
-        if self.reference.maps:  # Their nodes must not be timed.
-            self.original = Runner(original.path, original.label, Settings(ALL, threads))
+        self.target, self.threads, self.reference = target, threads, reference
+        self.pairing, self.original = reference.pairing, original or reference.runner
         self.reference.ignores_shifts = bool(target and target.metric.judges_answers)
         if outputs and target and (target.metric.judges_answers or target.metric.reading):
             self.pairing.embeddings.clear()  # The user knows better than our guess.
@@ -73,9 +74,20 @@ class Evaluator:
         # A metric of the user's sees every output, unless they chose some.
         self.fetched = self.original.names if self.own and not outputs else self.reference.names
         self.own_needs_all = False
-        self.study = OutputLayout()
+        self.layout = OutputLayout()
         self._cache: dict[object, dict[str, Any]] = {}
         self._cached_bytes = 0
+
+    @classmethod
+    def of(
+        cls, original: Loaded, weights: Weights, target: Target | None, outputs: Sequence[str] | None, threads: int
+    ) -> Evaluator:
+        """Open the float model."""
+        settings = Settings(ALL, threads)
+        reference = Reference(original.model, weights, outputs, original.label, settings)
+        # The nodes that tell the parts of a joined output apart must not be timed.
+        timed = Runner(original.path, original.label, settings) if reference.maps else None
+        return cls(reference, target, outputs, threads, timed)
 
     def expected(self, sample: Sample, key: object = None) -> dict[str, Any]:
         """The float outputs. Under a `key` they are kept for the next candidate, while there is room."""
@@ -88,25 +100,30 @@ class Evaluator:
             self._cached_bytes += sum(getattr(value, "nbytes", 0) for value in found.values())
         return found
 
-    def require_finite(self, samples: Samples) -> None:
-        """Refuse, before the work, samples that the float model fails on."""
+    def require_finite(self, samples: Samples, seconds: float = math.inf) -> float:
+        """Refuse samples that the float model fails on, for at most `seconds`. Return the time that one run takes."""
+        start, count = time.monotonic(), 0
         for index in progress(samples.indexes, "Checking samples"):
             self.expected(samples.load(index))
+            count += 1
+            if count > 1 and time.monotonic() > start + seconds:
+                break
+        return max(time.monotonic() - start, 1e-9) / count
 
     def require_judgeable(self, samples: Samples) -> None:
         """Find out how to read the outputs, and refuse, before the work, a target that fits none."""
-        studied = map(samples.load, samples.spread(STUDIED_SAMPLES).indexes)
-        self.study = study(self.reference, ((each.feed, self.expected(each)) for each in studied), self.target)
+        examined = map(samples.load, samples.spread(LAYOUT_SAMPLES).indexes)
+        self.layout = find_layout(self.reference, ((each.feed, self.expected(each)) for each in examined), self.target)
         if self.target is None or self.own:
             return
-        metric, readings = self.target.metric, self.study.readings
-        tally = Tally(self.study, [metric])
+        metric, readings = self.target.metric, self.layout.readings
+        tally = Tally(self.layout, [metric])
         for sample in map(samples.load, samples.indexes if readings or not metric.reading else ()):
             expected = self.expected(sample)
             tally.add(self.reference.pairs(sample.feed, expected, expected, sample.label), expected, expected)
             if tally.fits(metric):
                 return
-        assumed = "".join(f" {each}" for each in self.study.assumptions if metric.reading)
+        assumed = "".join(f" {each}" for each in self.layout.assumptions if metric.reading)
         advice = "For a detector use detections=0.9" if readings and not metric.reading else "Choose another target"
         raise OrtQuantError(
             f"No output can be judged by {metric.name}, which needs one with {metric.needs}.{assumed} "
@@ -141,14 +158,14 @@ class Evaluator:
         In those, a model with a ruined output has no losses, and so can meet no target.
         """
         wanted, state_names = self.target.metric if self.target and not self.own else None, self.pairing.state
-        shown = [*AGREEMENT.values(), self.study.task] if final else []
-        tally = Tally(self.study, list(dict.fromkeys(filter(None, [*shown, wanted]))))
-        result, seen = Evaluation(), []
+        shown = [*AGREEMENT.values(), self.layout.task] if final else []
+        tally = Tally(self.layout, list(dict.fromkeys(filter(None, [*shown, wanted]))))
+        result, seen = Evaluation(has_no_bound=self.own_needs_all), []
         for index in progress(samples.indexes, "Judging"):
-            if result.samples >= _SAMPLES_DESPITE_DEADLINE and time.monotonic() > deadline and not self.own_needs_all:
+            if result.samples >= LEAST_SAMPLES and time.monotonic() > deadline and not self.own_needs_all:
                 break
             sample = samples.load(index)
-            expected = self.expected(sample, None if final else index)
+            expected = self.expected(sample, (final, index))
             actual = runner.run(sample.feed, self.fetched, sample.name)
             pairs = self.reference.pairs(sample.feed, expected, actual, sample.label)
             state = self.pairing.state_pairs(expected, actual)

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import hashlib
+import importlib
+import os
 import platform
-from collections.abc import Sequence
+import sys
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnx import ModelProto, TensorProto
 
-from ortquant_fixes.errors import OrtQuantError, listing
+from ortquant_fixes.errors import OrtQuantError, listing, one_line
 from ortquant_fixes.graph.dataflow import Dataflow
 from ortquant_fixes.graph.edit import copy_of, set_nodes
 from ortquant_fixes.graph.layers import stored_at
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.weights import current_or_scratch
-from ortquant_fixes.measure import htp_emulator, rules
+from ortquant_fixes.measure import htp_limits, rules
 from ortquant_fixes.measure.timing import Loaded
 from ortquant_fixes.runtime import sessions
-from ortquant_fixes.runtime.server import Settings
+from ortquant_fixes.runtime.server import Plugin, Settings
 from ortquant_fixes.runtime.sessions import Runner
 from ortquant_fixes.storage.loading import load
 
@@ -76,7 +80,11 @@ class Hardware:
         found = ((rule, list(rule.offenders(model))) for rule in self.rules if rule.is_binding == binding)
         return [f"{rule.text}: {listing(offenders, 3)}." for rule, offenders in found if offenders]
 
-    def how_judged(self, model: ModelProto, broken_rules: Sequence[str]) -> str:
+    def faults(self, model: ModelProto) -> int:
+        """Count the reasons why the model would not run wholly and correctly on this hardware."""
+        return len(self.check(model, binding=True))
+
+    def how_judged(self, model: ModelProto) -> str:
         """Return a sentence on what measured the accuracy, for a device that this machine only stands in for."""
         return "" if self.is_timed else "Accuracy is measured on this machine's CPU."
 
@@ -85,31 +93,33 @@ class _Qnn(Hardware):
     """Qualcomm's NPU. Its emulator judges where that is installed, and elsewhere the CPU and the rules do."""
 
     def _emulates(self, model: ModelProto) -> bool:
-        return htp_emulator.plugin() is not None and not any(rules.dynamic_inputs(model))
+        return plugin() is not None and not any(rules.dynamic_inputs(model))
 
     def open(self, path: Path, label: str, threads: int) -> Runner:
-        if htp_emulator.plugin():
+        if plugin():
             with current_or_scratch() as weights:
                 emulates = self._emulates(load(path, weights))
-            if emulates and (runner := htp_emulator.place(path, label, threads).runner):
+            if emulates and (runner := place(path, label, threads).runner):
                 return runner
         return super().open(path, label, threads)
 
     def check(self, model: ModelProto, binding: bool) -> list[str]:
         found = super().check(model, binding)
         if binding and self._emulates(model):
-            with current_or_scratch() as weights:
-                runner, fault = htp_emulator.place(weights.stage(model), "the model")
-                if fault and not (runner and found):  # A broken rule says better why the CPU is needed.
-                    found.append(fault)
+            opens, fault = _placement_of(model)
+            if fault and not (opens and found):  # A broken rule says better why the CPU is needed.
+                found.append(fault)
         return found
 
-    def how_judged(self, model: ModelProto, broken_rules: Sequence[str]) -> str:
-        if htp_emulator.plugin() is None:
+    def faults(self, model: ModelProto) -> int:
+        return super().faults(model) + sum(1 for _ in htp_limits.left_to_the_cpu(model))
+
+    def how_judged(self, model: ModelProto) -> str:
+        if plugin() is None:
             reason = "; on x86-64 Linux, install ortquant-fixes[qnn] to use it"
         elif not self._emulates(model):
             reason = ", which needs fixed input shapes"
-        elif any(rule.startswith(htp_emulator.DOES_NOT_OPEN) for rule in broken_rules):
+        elif not _placement_of(model)[0]:
             reason = ", where the model does not open"
         else:
             return "Accuracy is measured on QNN's HTP emulator."
@@ -128,3 +138,55 @@ def hardware_named(name: str) -> Hardware:
     if name not in known:
         raise OrtQuantError(f"There is no profile {name!r}. Choose among {', '.join(known)}.")
     return known[name]
+
+
+_placements: dict[bytes, tuple[bool, str]] = {}
+_ARCHITECTURE = "73"  # That of the Snapdragon 8 Gen 2 and X Elite.
+_WITHOUT_CPU = {"session.disable_cpu_ep_fallback": "1"}
+
+
+class Placement(NamedTuple):
+    """The result of opening a model on the emulator."""
+
+    runner: Runner | None  # None if the model does not compile, even with the CPU's help.
+    fault: str = ""  # A sentence, unless the whole graph lands on the HTP.
+
+
+@cache
+def plugin() -> Plugin | None:
+    """Return QNN's execution provider with the emulator as its backend, or None where that is not installed."""
+    if sys.platform != "linux" or platform.machine() != "x86_64":
+        return None
+    try:
+        package = importlib.import_module("onnxruntime_qnn")
+    except ImportError:
+        return None
+    # By default the CPU converts the inputs and outputs, and then no graph would be wholly on the HTP.
+    options = {"htp_arch": _ARCHITECTURE, "offload_graph_io_quantization": "0"}
+    return Plugin(package.EP_NAME, package.get_library_path(), options | {"backend_path": package.get_qnn_htp_path()})
+
+
+def place(path: Path, label: str, threads: int = 1) -> Placement:
+    """Open the model wholly on the HTP, or else with the CPU's help. The emulator must be installed."""
+    label = f"{label} on the HTP emulator"
+    try:
+        return Placement(Runner(path, label, Settings(sessions.ALL, threads, _WITHOUT_CPU, plugin=plugin())))
+    except OrtQuantError:
+        pass
+    try:
+        runner = Runner(path, label, Settings(sessions.ALL, threads, plugin=plugin()))
+    except OrtQuantError as error:
+        return Placement(None, f"The model does not open on the HTP emulator: {one_line(error.__cause__ or error)}")
+    return Placement(runner, "QNN's HTP emulator leaves a part of the graph to the CPU.")
+
+
+def _placement_of(model: ModelProto) -> tuple[bool, str]:
+    """Return whether the model opens on the emulator, and its fault there. Compiling is slow, so that is remembered."""
+    with current_or_scratch() as weights:
+        path = weights.stage(model)
+        key = hashlib.sha256(os.fsencode(path.parent) + path.read_bytes()).digest()
+        if key not in _placements:
+            runner, fault = place(path, "the model")
+            _placements[key] = runner is not None, fault
+            del runner
+    return _placements[key]

@@ -65,7 +65,10 @@ def asymmetric_channels(model: ModelProto) -> Iterator[str]:
             yield repr(pairs.source(name))
 
 
-def _pad_constant(node: NodeProto, pairs: Pairs) -> float | None:
+def pad_constant(node: NodeProto, pairs: Pairs) -> float | None:
+    """Return the value that a node pads with. Return None if it is not known, or the node is no constant Pad."""
+    if not walk.is_op(node, "Pad") or _text(node, "mode", "constant") != "constant":
+        return None
     if not (name := walk.operand(node, 2)):
         return float(walk.attribute(node, "value", 0))
     if (tensor := pairs.constants.get(name, pairs.weight(name))) is None:
@@ -80,10 +83,10 @@ def clipped_pads(model: ModelProto) -> Iterator[str]:
     """Yield the Pad nodes whose constant lies more than one step outside the range of their quantized input."""
     pairs = Pairs(model.graph)
     for node in walk.nodes(model.graph):
-        if not walk.is_op(node, "Pad") or _text(node, "mode", "constant") != "constant":
+        if (value := pad_constant(node, pairs)) is None:
             continue
         scale, zero_point = pairs.scale(node.input[0]), pairs.zero_point(node.input[0])
-        if scale is None or scale.size > 1 or (value := _pad_constant(node, pairs)) is None:
+        if scale is None or scale.size > 1:
             continue
         zero = np.zeros((), np.uint8) if zero_point is None else to_array(zero_point)
         if zero.dtype.kind in "iu":

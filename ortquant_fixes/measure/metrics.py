@@ -198,4 +198,7 @@ METRICS = AGREEMENT | {
     "detections": _of_task("detections", Detections),
     "text": _of_task("text", Text, judges_answers=True),
     "mask": _of_task("mask", Masks),
+    # These two score the answers of an application, and no output of a model.
+    "wer": Metric("wer", lambda _: None, float, float, lambda target: 0 <= target < 1, "", lower_is_better=True),
+    "equal": Metric("equal", lambda _: None, _share, complement, lambda target: 0 < target <= 1, ""),
 }

@@ -16,10 +16,10 @@ from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.measure.metrics import METRICS, Metric
 from ortquant_fixes.measure.targets import Target
 from ortquant_fixes.measure.tasks.detections import Detections
-from ortquant_fixes.measure.tasks.reading import Evidence, Reading, Settings, are_probabilities
+from ortquant_fixes.measure.tasks.reading import Evidence, Reading, TargetSettings, are_probabilities
 from ortquant_fixes.runtime.sessions import Feed
 
-STUDIED_SAMPLES, _MOST_BYTES = 16, 2**26
+LAYOUT_SAMPLES, _MOST_BYTES = 16, 2**26
 
 
 @dataclass
@@ -39,7 +39,7 @@ def _is_map(shape: tuple[int, ...]) -> bool:
     return len(shape) > 3 and shape[2] > 1 and sum(size > 1 for size in shape[1:]) > 1
 
 
-def _settle_answers(evidence: Evidence, settings: Settings, keys: Sequence[str]) -> list[str]:
+def _settle_answers(evidence: Evidence, settings: TargetSettings, keys: Sequence[str]) -> list[str]:
     """Apply the settings of a metric that counts answers, and say where they are not the best of a last axis."""
     pairing, assumptions = evidence.pairing, []
     if "threshold" in settings:
@@ -48,7 +48,7 @@ def _settle_answers(evidence: Evidence, settings: Settings, keys: Sequence[str])
         settings.index("axis", max(evidence.example(name).ndim for name in evidence.outputs), None)
         pairing.set_class_axis(int(settings["axis"]))
     for name in (key for key in keys if key in evidence.outputs):
-        axis = evidence.class_axis(name, Settings())
+        axis = evidence.class_axis(name, TargetSettings())
         if axis is None and name in pairing.thresholds:
             assumptions.append(
                 f"Each number of {name!r} is a yes or a no, with threshold={pairing.thresholds[name]:g}."
@@ -58,16 +58,16 @@ def _settle_answers(evidence: Evidence, settings: Settings, keys: Sequence[str])
     return assumptions
 
 
-def study(reference: Reference, runs: Iterable[tuple[Feed, Outputs]], target: Target | None) -> OutputLayout:
+def find_layout(reference: Reference, runs: Iterable[tuple[Feed, Outputs]], target: Target | None) -> OutputLayout:
     """This also tells the reference's pairing what it has found."""
     pairing, feeds, size = reference.pairing, [], 0
     outputs, values = defaultdict[str, list[Any]](list), defaultdict[str, list[Any]](list)
     if target and "tokens" in target.settings:
         pairing.reads_last_token = target.settings.choice("tokens", ("last", "all"), "") == "last"
-    has_prompts, studied = False, []
+    has_prompts, examined = False, []
     for feed, expected in runs:
         feeds.append(feed)
-        studied.append((feed, expected))
+        examined.append((feed, expected))
         for name in pairing.names:
             outputs[name].append(as_array(expected[name]))
             size += outputs[name][-1].nbytes
@@ -86,7 +86,7 @@ def study(reference: Reference, runs: Iterable[tuple[Feed, Outputs]], target: Ta
             raise OrtQuantError(f"The target {target.name} cannot tell how to read the model's outputs. {doubt}")
     elif not (target and target.settings):
         found.task = METRICS["detections"]
-        found.readings = [each for each in Detections.find(evidence, Settings()) if each.is_unmistakable]
+        found.readings = [each for each in Detections.find(evidence, TargetSettings()) if each.is_unmistakable]
     found.answerless = pairing.keys_of(name for each in found.readings for name in each.outputs)
     found.readings = [each for each in found.readings if not each.doubt]
     found.assumptions = [each.assumed for each in found.readings]
@@ -99,6 +99,6 @@ def study(reference: Reference, runs: Iterable[tuple[Feed, Outputs]], target: Ta
         found.assumptions += _settle_answers(evidence, target.settings, keys)
     else:
         found.answerless |= pairing.keys_of(name for name in outputs if _is_map(evidence.example(name).shape))
-    pairs = ({**reference.pairs(feed, each, each), **pairing.state_pairs(each, each)} for feed, each in studied)
+    pairs = ({**reference.pairs(feed, each, each), **pairing.state_pairs(each, each)} for feed, each in examined)
     found.judge = Judge(pairs)
     return found

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from ortquant_fixes.errors import listing
@@ -34,6 +34,8 @@ _FORMATS = {
     "detections": "F1 of the objects {:.3f}",
     "text": "text {:.1%}",
     "mask": "overlap {:.3f}",
+    "wer": "word error rate {:.1%}",
+    "equal": "{:.1%} equal",
 }
 
 
@@ -45,15 +47,27 @@ def _speed(ratio: float | None, interval: Sequence[float] | None) -> str:
     return f"{ratio:.2f}x ({interval[0]:.2f} to {interval[1]:.2f})" if ratio and interval else ""
 
 
+def scores(by_metric: Mapping[str, float | None]) -> str:
+    """Return the scores of one output in words."""
+    known = ((name, value) for name, value in by_metric.items() if value is not None)
+    return ", ".join(_FORMATS[n].format(value) if n in _FORMATS else f"{n} {value:.4g}" for n, value in known)
+
+
+def _sizes(before: int, after: int) -> str:
+    return f"{size(before)} -> {size(after)} ({after / before:.0%})"
+
+
 def facts(result: CompareResult) -> list[tuple[str, str]]:
     found, rows, reasons = result.comparison, [], ""
-    if isinstance(result, QuantizeResult):
+    for model in found.models:
+        recipe = f"; {model.recipe}" if model.recipe else ""
+        rows.append(("Model", f"{model.path}: {_sizes(model.float_bytes, model.quantized_bytes)}{recipe}"))
+    if isinstance(result, QuantizeResult) and not found.models:
         rows.append(("Recipe", result.recipe))
         reasons = "; ".join(f"{count}: {reason}" for reason, count in result.float_reasons.items())
-    ratio = found.quantized_bytes / found.float_bytes
-    rows.append(("Size", f"{size(found.float_bytes)} -> {size(found.quantized_bytes)} ({ratio:.0%})"))
-    for name, scores in found.agreement.items():
-        figures = ", ".join(_FORMATS[key].format(value) for key, value in scores.items() if value is not None)
+    rows.append(("Size", _sizes(found.float_bytes, found.quantized_bytes)))
+    for name, by_metric in found.agreement.items():
+        figures = scores(by_metric)
         rows.append(("Agreement", f"{name}: {figures or 'not comparable; see the notes'} ({found.samples} samples)"))
     if found.assumptions:
         hint = " To correct a setting, add it to the target after a comma." if result.target else ""
@@ -83,7 +97,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]], long: int) -
 
 
 def _candidates(result: QuantizeResult, metric: str) -> list[str]:
-    by_speed = result.objective == "speed" and result.comparison.speedup is not None
+    by_speed = result.objective == "speed" and result.comparison.speedup is not None and not result.comparison.models
     points, rows = [], []
     for number, each in enumerate(result.candidates, 1):
         share = each.bytes / result.comparison.float_bytes
@@ -131,11 +145,16 @@ def write_page(path: Path, result: CompareResult) -> None:
     parts = [f'<h1 class="{mood}">{text(result.verdict)}</h1>', _table((), facts(result), 1)]
     if result.comparison.advice:
         parts += ["<h2>Causes and cures</h2>", _table((), advice(result.comparison), 1)]
+    if changed := result.comparison.changed_answers:
+        pairs = [
+            row for each in changed for row in ((each.input, "float", each.expected), ("", "quantized", each.actual))
+        ]
+        parts += ["<h2>The answers that changed most</h2>", _table(("Input", "Models", "Answer"), pairs, 2)]
     if isinstance(result, QuantizeResult) and result.target:
         parts += _candidates(result, result.target)
     if result.comparison.tensors:
         parts += _errors(result.comparison)
-    if isinstance(result, QuantizeResult):
+    if isinstance(result, QuantizeResult) and result.script:
         parts += ["<h2>The same as a program</h2><pre>", "\n".join(map(text, result.script.split("\n"))), "</pre>"]
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>Quantization report</title>'
     page = (

@@ -16,6 +16,25 @@ class Advice:
 
 
 @dataclass
+class ModelSummary:
+    """One model of a folder. `path` counts from that folder."""
+
+    path: str
+    float_bytes: int
+    quantized_bytes: int
+    recipe: str = ""
+
+
+@dataclass
+class ChangedAnswer:
+    """An answer of an application that differs from float's. `input` is the input's number, from 0."""
+
+    input: int
+    expected: str
+    actual: str
+
+
+@dataclass
 class Comparison:
     float_bytes: int
     quantized_bytes: int
@@ -38,10 +57,14 @@ class Comparison:
     saturated_elsewhere: dict[str, float] = field(default_factory=dict)  # A layer's SQNR without VNNI.
     advice: list[Advice] = field(default_factory=list)
     measured_on: str = ""  # For another device than this machine: whether the CPU or an emulator ran the samples.
+    models: list[ModelSummary] = field(default_factory=list)  # Of a folder.
+    changed_answers: list[ChangedAnswer] = field(default_factory=list)  # The worst first.
 
     @property
     def worst_cosine(self) -> float | None:
-        return min((cosine for each in self.agreement.values() if (cosine := each["cosine"]) is not None), default=None)
+        return min(
+            (cosine for each in self.agreement.values() if (cosine := each.get("cosine")) is not None), default=None
+        )
 
 
 @dataclass(kw_only=True)
@@ -58,7 +81,7 @@ class CompareResult:
 
 
 @dataclass
-class Trial:
+class CandidateSummary:
     recipe: str
     score: float | None
     speedup: float | None
@@ -74,6 +97,6 @@ class QuantizeResult(CompareResult):
     float_reasons: dict[str, int]
     script: str
     calibration_samples: list[int]
-    candidates: list[Trial]
+    candidates: list[CandidateSummary]
     objective: str = "speed"
     selection_samples: list[int] = field(default_factory=list)

@@ -17,7 +17,7 @@ from ortquant_fixes.runtime.sessions import Runner
 from ortquant_fixes.samples.sources import Samples
 from ortquant_fixes.storage.loading import label, load
 
-_TIMED_SAMPLES, _LEAST_PAIRS, _MOST_PAIRS = 16, 6, 200
+_TIMED_SAMPLES, LEAST_PAIRS, _MOST_PAIRS = 16, 6, 200
 _NORMAL_975 = 1.96
 
 
@@ -63,7 +63,7 @@ def time_against(original: Runner, candidate: Runner, samples: Samples, seconds:
     """Pairs of runs in turn, so that a busy moment on the machine hits both models alike. Both have run before."""
     feeds, ratios = list(samples.spread(_TIMED_SAMPLES)), list[float]()
     end = time.perf_counter() + seconds
-    while len(ratios) < _LEAST_PAIRS or (time.perf_counter() < end and len(ratios) < _MOST_PAIRS):
+    while len(ratios) < LEAST_PAIRS or (time.perf_counter() < end and len(ratios) < _MOST_PAIRS):
         feed = feeds[len(ratios) % len(feeds)]
         ratios.append(original.session.seconds(feed) / candidate.session.seconds(feed))
     return Speed.of(ratios)

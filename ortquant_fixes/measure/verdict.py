@@ -44,7 +44,7 @@ def resized_note(evaluation: Evaluation) -> str:
     outputs = listing([f"{name!r} in {count}" for name, count in evaluation.resized.items()])
     return (
         f"An output's length differs from float's ({outputs} of {evaluation.samples} samples), so its values cannot "
-        "be compared. Evaluator it with a metric of your own, or choose other outputs with --outputs."
+        "be compared. Judge it with a metric of your own, or choose other outputs with --outputs."
     )
 
 

@@ -46,6 +46,12 @@ def _save(path: Path, session: Any, feed: Mapping[str, Any]) -> None:
                     np.save(member, _as_array(name, value, declared[name]), allow_pickle=False)
 
 
+def model_path(session: Any) -> Path | None:
+    """Return the file that a session was opened from, or None for one that was given bytes."""
+    path = getattr(session, "_model_path", None)
+    return Path(os.path.realpath(path)) if path else None
+
+
 class _ModelSamples:
     """Reservoir sampling: however long the run, each call has the same chance to be among the files."""
 
@@ -76,7 +82,7 @@ class _ModelSamples:
             self.failure = one_line(error)
 
 
-class _Recorder:
+class Recorder:
     def __init__(self, folder: Path, limit: int) -> None:
         self.folder, self.limit, self._given = folder.absolute(), limit, folder
         self.is_on = True
@@ -89,7 +95,7 @@ class _Recorder:
         with self.lock:
             if self.is_on:
                 if session not in self._sessions:
-                    self._sessions[session] = self._samples_of(session)
+                    self._sessions[session] = self._model_of(session)
                 self._sessions[session].add(session, feed)
 
     def stop(self) -> None:
@@ -105,7 +111,14 @@ class _Recorder:
         if not self.models:
             warn(f"Nothing was recorded in '{self._given}': the block ran no session. Other processes are not seen.")
 
-    def _samples_of(self, session: Any) -> _ModelSamples:
+    def samples_of(self, model: Path) -> Path | None:
+        """Return the folder with the samples of a model file, or None if no run of it was recorded."""
+        found = self.models.get(os.path.realpath(model))
+        if found is None and any(isinstance(key, bytes) for key in self.models):
+            found = self.models.get(hashlib.sha256(model.read_bytes()).digest())
+        return found.folder if found and found.files else None
+
+    def _model_of(self, session: Any) -> _ModelSamples:
         """Sessions of one model share a folder. onnxruntime has no public way to ask a session for its model."""
         path, content = getattr(session, "_model_path", None), getattr(session, "_model_bytes", None)
         key = os.path.realpath(path) if path else hashlib.sha256(content).digest() if content else session
@@ -132,9 +145,17 @@ def record(folder: str | os.PathLike[str], limit: int = 200) -> Iterator[None]:
     root.mkdir(parents=True, exist_ok=True)
     for draft in root.glob("*/.ortquant-*.npz"):  # Of a recording that was killed.
         draft.unlink(missing_ok=True)
-    recorder = _Recorder(Path(folder), limit)
+    with recording(Path(folder), limit):
+        yield
+
+
+@contextmanager
+def recording(folder: Path, limit: int) -> Iterator[Recorder]:
+    """Record into a folder that holds no samples yet, and yield the recorder."""
+    folder.mkdir(exist_ok=True)
+    recorder = Recorder(folder, limit)
     try:
         with watching_runs(recorder.add):
-            yield
+            yield recorder
     finally:  # A server's block ends with Ctrl-C.
         recorder.stop()

@@ -12,12 +12,15 @@ from typing import Any
 from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.fixes import api
 from ortquant_fixes.graph.weights import scratch
+from ortquant_fixes.measure.answers import AppSource
+from ortquant_fixes.measure.comparison import is_application
 from ortquant_fixes.measure.results import QuantizeResult
 from ortquant_fixes.measure.targets import MetricSource, parse_target
 from ortquant_fixes.runtime import release
+from ortquant_fixes.search.applications import FolderSearch
 from ortquant_fixes.search.candidates import Clock
-from ortquant_fixes.search.options import BLOCK_OPTIONS, STATIC_OPTIONS, names, one_of, pinned_fields
 from ortquant_fixes.search.profiles import OBJECTIVES, PROFILES
+from ortquant_fixes.search.recipes import BLOCK_OPTIONS, STATIC_OPTIONS, names, one_of, pinned_fields
 from ortquant_fixes.search.search import Goal, Search
 from ortquant_fixes.storage.overwrites import refuse_overwrites
 
@@ -34,6 +37,7 @@ def quantize_to_target(
     output: str | os.PathLike[str],
     data: Any = None,
     *,
+    app: AppSource | None = None,
     target: str | float | None = None,
     metric: MetricSource | None = None,
     eval_data: Any = None,
@@ -50,6 +54,9 @@ def quantize_to_target(
     `data` and `eval_data` are paths, CalibrationDataReaders, or anything that yields samples. `target` is "top1=0.98",
     "cosine=0.99", "sqnr=30", "detections=0.9", "text=0.95", "mask=0.9", "accuracy_drop=0.01" or "perplexity_rise=0.02";
     or a number that `metric(float_outputs, quantized_outputs)` must reach. This installs the fixes if none is on.
+
+    `model` and `output` may be folders. `app(folder)` then returns a function from one item of `data` to its answer,
+    and the target is on those answers, where it may also be "wer=0.1" or "equal=0.95".
     """
     _check_numbers(time_limit, threads)
     clock, pinned, wanted = Clock(time.monotonic(), time_limit), pinned_fields(options), parse_target(target, metric)
@@ -58,7 +65,12 @@ def quantize_to_target(
     if not where.is_cpu and (unfit := sorted(name for name in (*BLOCK_OPTIONS, "dynamic") if pinned.get(name))):
         raise OrtQuantError(f"The profile {profile} cannot use {unfit[0]}, as it is only for a CPU. Leave it out.")
     is_static = pinned.keys() & STATIC_OPTIONS or pinned.get("weight_type", "").endswith("16") or not where.is_cpu
-    if data is None and (wanted or eval_data is not None or outputs or is_static or pinned.get("dynamic") is False):
+    is_folder = is_application(Path(model), app, data, wanted)
+    if (
+        data is None
+        and app is None
+        and (wanted or eval_data is not None or outputs or is_static or pinned.get("dynamic") is False)
+    ):
         raise OrtQuantError(
             "A target, evaluation data, chosen outputs, static options and the profiles for accelerators all need "
             "samples. Give them with --data."
@@ -68,8 +80,12 @@ def quantize_to_target(
     if not any(fix.active for fix in api.status()):
         api.install()
     source, destination = Path(model), Path(output)
-    refuse_overwrites([source], [data, eval_data, metric], destination)
+    if not is_folder:
+        refuse_overwrites([source], [data, eval_data, metric], destination)
     goal = Goal(source, destination, wanted, outputs, where, objective, pinned, clock, threads, preprocess)
     with scratch() as weights:
+        if is_folder:
+            folder = FolderSearch(goal, weights)
+            return folder.without_application() if app is None else folder.with_application(app, data, eval_data)
         search = Search(goal, weights)
         return search.without_samples() if data is None else search.with_samples(data, eval_data)

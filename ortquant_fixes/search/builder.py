@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import filecmp
+import math
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,7 +19,7 @@ from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.samples.sources import Samples
 from ortquant_fixes.search import script
 from ortquant_fixes.search.int8_storage import has_storable_weights
-from ortquant_fixes.search.recipes import COMPENSATE, STORE, Recipe
+from ortquant_fixes.search.recipes import COMPENSATE, ROW_SCALES, STORE, Recipe
 from ortquant_fixes.storage.loading import load
 
 
@@ -36,12 +38,20 @@ class Builder:
         self._rounded_blocks = weights.new_path("")
         self._models: dict[Path, ModelProto] = {}
         self._ranges: dict[tuple[Path, str], RangeStore] = defaultdict(RangeStore)
+        self._deadline = math.inf
+
+    def stop_at(self, deadline: float) -> None:
+        """Make a build that still reads samples after the deadline raise OutOfTime."""
+        self._deadline = deadline
 
     def _run(self, call: script.Call, before: Built, method: str) -> Built:
         output = self.weights.new_path()
         unprinted = {"cache": self._rounded_blocks} if call.name == COMPENSATE else {}
-        with collecting() as warnings, reusing(self._ranges[before.path, method]), without_repair():
-            call.run(str(before.path), str(output), self.calibration, **unprinted)
+        with collecting() as warnings, ExitStack() as stack:
+            if not call.is_checked:
+                stack.enter_context(reusing(self._ranges[before.path, method]))
+                stack.enter_context(without_repair())
+            call.run(str(before.path), str(output), self.calibration.until(self._deadline), **unprinted)
         return Built(output, (*before.calls, call), (*before.notes, *warnings))
 
     def _float_result(self, call: script.Call, before: Built) -> Built:
@@ -50,7 +60,7 @@ class Builder:
         if key not in self._float_results:
             start = time.monotonic()
             after = self._run(call, before, "")
-            if call.reads_samples and filecmp.cmp(before.path, after.path, shallow=False):
+            if (call.reads_samples or call.name == ROW_SCALES) and filecmp.cmp(before.path, after.path, shallow=False):
                 after.path.unlink()
                 after = before
             self._float_results[key] = after

@@ -11,7 +11,6 @@ import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
@@ -20,11 +19,8 @@ from ortquant_fixes.graph.layers import channel_axis, weight_at
 from ortquant_fixes.graph.opsets import fit_ir_version
 from ortquant_fixes.graph.qdq import HEAVY
 from ortquant_fixes.graph.types import FLOAT_TYPES
-from ortquant_fixes.graph.weights import scratch
+from ortquant_fixes.passes.model_and_samples import opened
 from ortquant_fixes.passes.weight_only import store_weights
-from ortquant_fixes.storage import saving
-from ortquant_fixes.storage.loading import load
-from ortquant_fixes.storage.overwrites import refuse_overwrites
 
 _LEAST_WIDTH, _LEAST_VALUES = 16, 4096  # Per scale, and in all. With fewer there is little to save.
 _File = str | os.PathLike[str]
@@ -90,21 +86,12 @@ def _store(model: ModelProto, axis_of: _AxisOf, exclude: Collection[str]) -> int
 
 
 @contextmanager
-def editing(source: _File, output: _File, external_data: bool) -> Iterator[GraphProto]:
-    """Yield the graph of `source`, and write the model to `output` afterwards."""
-    with _editing_model(source, output, external_data) as model:
-        yield model.graph
-
-
-@contextmanager
-def _editing_model(source: _File, output: _File, external_data: bool) -> Iterator[ModelProto]:
-    refuse_overwrites([Path(source)], output=Path(output))
-    with scratch() as weights:
-        model = weights.set_aside(load(source, weights))
-        yield model
-        fit_ir_version(model)
-        external = saving.External(attributes=True) if external_data else None
-        saving.save(model, Path(output), weights, external, Path(source))
+def editing(source: _File, output: _File, external_data: bool) -> Iterator[ModelProto]:
+    """Yield the model in `source`, and write it to `output` once the block has edited it."""
+    with opened(source, output, None, needs_samples=False) as files:
+        yield files.model
+        fit_ir_version(files.model)
+        files.save(files.model, external_data, attributes=True)
 
 
 def quantize_embeddings(
@@ -118,11 +105,11 @@ def quantize_embeddings(
 
     A table stays as it is if one of its Gather nodes is named in `exclude`.
     """
-    with _editing_model(source, output, external_data) as model:
+    with editing(source, output, external_data) as model:
         return _store(model, _table_axis, [exclude] if isinstance(exclude, str) else exclude)
 
 
 def store_tables_and_layers(source: _File, output: _File, exclude: Collection[str], external_data: bool) -> None:
-    with _editing_model(source, output, external_data) as model:
+    with editing(source, output, external_data) as model:
         _store(model, _table_axis, exclude)
         _store(model, _layer_axis, exclude)

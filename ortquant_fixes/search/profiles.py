@@ -12,15 +12,27 @@ from onnx import ModelProto, NodeProto
 
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.types import dims_of
-from ortquant_fixes.measure import hardware
-from ortquant_fixes.search.options import BLOCK_OPTIONS, SHARED_OPTIONS, STATIC_OPTIONS
-from ortquant_fixes.search.recipes import COMPENSATE, CORRECT_BIAS, DENSE, EQUALIZE, Precision, Recipe
+from ortquant_fixes.measure import hardware, htp_limits
+from ortquant_fixes.search.recipes import (
+    BLOCK_OPTIONS,
+    COMPENSATE,
+    CORRECT_BIAS,
+    DENSE,
+    EQUALIZE,
+    ROW_SCALES,
+    SHARED_OPTIONS,
+    SHIFT_PADS,
+    STATIC_OPTIONS,
+    Precision,
+    Recipe,
+)
 
 SPEED, SIZE = OBJECTIVES = ("speed", "size")
 _BOTH_PASSES = (EQUALIZE, CORRECT_BIAS)
 # Conv is left out, as it has no fast dynamic form.
 DYNAMIC = Recipe(dynamic=True, op_types=("MatMul", "LSTM", "Attention"))
 WEIGHTS = Recipe(weights_only=True)
+DEFAULT_DYNAMIC, DEFAULT_STATIC = Recipe(dynamic=True, passed=()), Recipe(passed=())
 
 
 def _share_of_convolutions(model: ModelProto) -> float:
@@ -38,7 +50,7 @@ def _share_of_convolutions(model: ModelProto) -> float:
 
 
 def _for_cpu(model: ModelProto, objective: str) -> list[Recipe]:
-    dynamic = [DYNAMIC, replace(DYNAMIC, passes=(EQUALIZE,))]
+    dynamic = [replace(DYNAMIC, passes=passes) for passes in [(), (EQUALIZE,), (EQUALIZE, ROW_SCALES)]]
     every, layers = Recipe(method="Percentile"), Recipe(layers_only=True)
     blocks = [Recipe(bits=bits, passes=passes) for bits in (8, 4) for passes in [(COMPENSATE,), (EQUALIZE, COMPENSATE)]]
     if objective == SIZE:
@@ -47,11 +59,12 @@ def _for_cpu(model: ModelProto, objective: str) -> list[Recipe]:
         blocks = [Recipe(bits=8), *blocks[:2], Recipe(bits=4), *blocks[2:]]
     if _share_of_convolutions(model) > 1 / 2:
         static = [every, layers, replace(layers, method="Percentile"), replace(every, passes=_BOTH_PASSES)]
-        return [*static, Recipe(passes=_BOTH_PASSES), DYNAMIC, WEIGHTS, *(blocks if objective == SIZE else [])]
+        static += [Recipe(passes=_BOTH_PASSES), DEFAULT_STATIC]
+        return [*static, DYNAMIC, WEIGHTS, *(blocks if objective == SIZE else []), DEFAULT_DYNAMIC]
     static = [replace(layers, passes=(EQUALIZE,)), replace(every, passes=_BOTH_PASSES)]
     if objective == SIZE:
-        return [blocks[0], WEIGHTS, blocks[1], *dynamic, static[0], *blocks[2:]]
-    return [*dynamic, static[0], WEIGHTS, *blocks, static[1]]
+        return [blocks[0], WEIGHTS, blocks[1], *dynamic, static[0], *blocks[2:], DEFAULT_DYNAMIC, DEFAULT_STATIC]
+    return [*dynamic, static[0], DEFAULT_DYNAMIC, WEIGHTS, *blocks, static[1], DEFAULT_STATIC]
 
 
 def _for_arm(model: ModelProto, objective: str) -> list[Recipe]:
@@ -103,9 +116,18 @@ class Profile:
         listed = self.first_recipes(model, SIZE if pinned.keys() & BLOCK_OPTIONS else objective)
         if not pinned.keys() - SHARED_OPTIONS and not any(map(_has_dynamic_form, walk.nodes(model.graph))):
             listed = [recipe for recipe in listed if not recipe.dynamic]
-        return list(dict.fromkeys(replace(r, **pinned, rest_in_int8=in_int8) for r in listed if _allows(pinned, r)))
+        # The repair decides for itself which weights stay float.
+        recipes = (replace(r, **pinned, rest_in_int8=in_int8 and not r.is_default_call) for r in listed)
+        return list(dict.fromkeys(new for old, new in zip(listed, recipes, strict=True) if _allows(pinned, old)))
+
+    def cured(self, recipe: Recipe, quantized: ModelProto) -> Recipe | None:
+        """Return a recipe that avoids a rule of the hardware that `quantized` breaks, if one is known."""
+        if recipe.for_qnn and SHIFT_PADS not in recipe.passes and any(htp_limits.clipped_pads(quantized)):
+            return replace(recipe, passes=(SHIFT_PADS, *recipe.passes))
+        return None
 
     def ladder(self, recipe: Recipe) -> list[Precision]:
+        """Return the higher precisions that the sensitive layers of this recipe can get, the cheapest first."""
         if recipe.bits == 4:
             return [Precision.BLOCKS_8]
         if recipe.for_qnn and not recipe.has_16_bit_activations:
@@ -122,7 +144,7 @@ def _allows(pinned: Mapping[str, Any], recipe: Recipe) -> bool:
     own = pinned.keys() - SHARED_OPTIONS
     if own & BLOCK_OPTIONS:
         return bool(recipe.bits) and recipe.bits == pinned.get("bits", recipe.bits)
-    if recipe.bits or recipe.weights_only:
+    if recipe.bits or recipe.weights_only or recipe.is_default_call:
         return not own
     if recipe.dynamic:
         is_wide = pinned.get("weight_type", "").endswith("16")

@@ -20,29 +20,24 @@ from ortquant_fixes.graph.qdq import FLOAT_RESULTS, HEAVY
 from ortquant_fixes.passes.bias_correction import correct_bias
 from ortquant_fixes.passes.blocks.quantization import quantize_blocks
 from ortquant_fixes.passes.equalization.equalize import equalize
-from ortquant_fixes.runtime.progress import progress
 from ortquant_fixes.search import steps
-from ortquant_fixes.search.recipes import COMPENSATE, CORRECT_BIAS, DENSE, EQUALIZE, STORE, Precision, Recipe
+from ortquant_fixes.search.recipes import (
+    COMPENSATE,
+    CORRECT_BIAS,
+    DENSE,
+    EQUALIZE,
+    ROW_SCALES,
+    SHIFT_PADS,
+    STORE,
+    Precision,
+    Recipe,
+)
 from ortquant_fixes.search.steps import node_name
 
 # Upstream's 128 bins leave its search one candidate, which is MinMax's range.
 _ENTROPY_BINS = 2048
+_PARAMETERS = {"op_types": "op_types_to_quantize"}  # The fields of a recipe that onnxruntime names otherwise.
 _FEEDS = "feeds = list(iter(reader.get_next, None))"
-_READER = """class Reader:
-    def __init__(self, feeds):
-        self.feeds = iter(feeds)
-
-    def get_next(self):
-        return next(self.feeds, None)
-"""
-
-
-class _Reader:
-    def __init__(self, feeds: Iterable[Any]) -> None:
-        self.feeds = iter(progress(feeds, "Calibrating"))
-
-    def get_next(self) -> Any:
-        return next(self.feeds, None)
 
 
 @dataclass(frozen=True)
@@ -56,15 +51,16 @@ class Call:
     is_float: bool = False  # Its result is a float model, which other recipes may start from too.
     reads_samples: bool = False
     takes_reader: bool = False
+    is_checked: bool = False  # Whether the call checks its result for ruin, and repairs it.
 
     def run(self, source: str, output: str, feeds: Iterable[Any], **unprinted: Any) -> None:
-        samples = [_Reader(feeds) if self.takes_reader else feeds] if self.reads_samples else []
+        samples = [steps.FeedReader(feeds) if self.takes_reader else feeds] if self.reads_samples else []
         # onnxruntime edits some of its arguments, which are yet to be printed.
         self.function(source, output, *samples, **copy.deepcopy(_given(self.keywords)), **unprinted)
 
     def code(self, source: str, output: str) -> str:
         """`source` and `output` are expressions."""
-        samples = ["Reader(feeds)" if self.takes_reader else "feeds"] if self.reads_samples else []
+        samples = ["steps.FeedReader(feeds)" if self.takes_reader else "feeds"] if self.reads_samples else []
         arguments = ", ".join([source, output, *samples])
         lines = "".join(f"    {key}={_literal(value)},\n" for key, value in _given(self.keywords).items())
         return f"{self.spelling}(\n    {arguments},\n{lines})" if lines else f"{self.spelling}({arguments})"
@@ -88,6 +84,8 @@ def float_calls(recipe: Recipe, preprocess: bool) -> list[Call]:
     if preprocess:
         function = shape_inference.quant_pre_process
         calls.append(Call("preprocessed", function, "shape_inference.quant_pre_process", is_float=True))
+    if SHIFT_PADS in recipe.passes:
+        calls.append(Call(SHIFT_PADS, steps.shift_pads, "steps.shift_pads", is_float=True))
     if EQUALIZE in recipe.passes:
         calls.append(Call(EQUALIZE, equalize, "ortquant_fixes.equalize", is_float=True, reads_samples=True))
     return calls
@@ -141,6 +139,19 @@ def _step(name: str, function: Callable[..., object], recipe: Recipe, **keywords
     return Call(name, function, f"steps.{function.__name__}", keywords | {"external_data": recipe.external_data})
 
 
+def _default_call(recipe: Recipe, model: ModelProto) -> Call:
+    """Return onnxruntime's call with only the arguments that the user chose, so that the repair may set the others."""
+    arguments = _common_arguments(recipe, model, list(recipe.exclude))
+    wanted = {"nodes_to_exclude", *(_PARAMETERS.get(name, name) for name in recipe.passed or ())}
+    if recipe.external_data:
+        wanted.add("use_external_data_format")
+    keywords = {name: value for name, value in arguments.items() if name in wanted}
+    if recipe.dynamic:
+        return Call("quantized", quantization.quantize_dynamic, "quantize_dynamic", keywords, is_checked=True)
+    reading = {"reads_samples": True, "takes_reader": True}
+    return Call("quantized", quantization.quantize_static, "quantize_static", keywords, is_checked=True, **reading)
+
+
 def quantizing_calls(recipe: Recipe, model: ModelProto) -> list[Call]:
     """`model` is the result of the recipe's float calls."""
     nodes, calls = list(walk.nodes(model.graph)), []
@@ -152,6 +163,10 @@ def quantizing_calls(recipe: Recipe, model: ModelProto) -> list[Call]:
     unnamed = {node_name(node) for node in nodes if not node.name}
     if unnamed & {*excluded, *in_blocks} or (unnamed and recipe.for_qnn):  # QNN's config tells readers apart by name.
         calls.append(Call("named", steps.name_nodes, "steps.name_nodes", is_float=True))
+    if recipe.is_default_call:
+        return [*calls, _default_call(recipe, model)]
+    if ROW_SCALES in recipe.passes:
+        calls.append(Call(ROW_SCALES, steps.scale_rows, "steps.scale_rows", {"exclude": excluded}, is_float=True))
     if CORRECT_BIAS in recipe.passes and recipe.weight_type.endswith("Int8"):
         keywords = {name: getattr(recipe, name) for name in ("per_channel", "reduce_range", "weight_type")}
         keywords |= {"op_types": list(recipe.op_types), "exclude": excluded}
@@ -181,24 +196,19 @@ def script(calls: Sequence[Call], source: str, output: str) -> str:
     """A program that writes the same model, given a `reader` of the calibration samples."""
     lines = ["import tempfile", "", "import ortquant_fixes.apply", "from onnxruntime.quantization import *"]
     lines += ["from ortquant_fixes.search import steps", ""]
-    lines += [_READER] * any(call.takes_reader for call in calls)
     lines += [_FEEDS] * any(call.reads_samples for call in calls)
     between = (f"folder + '/{call.name.replace(' ', '-')}.onnx'" for call in calls[:-1])
     paths = [repr(source), *between, repr(output)]
     body = "\n".join(call.code(paths[place], paths[place + 1]) for place, call in enumerate(calls))
-    return "\n".join(
-        [
-            *lines,
-            "with tempfile.TemporaryDirectory() as folder, steps.without_repair():",
-            *(f"    {n}" for n in body.split("\n")),
-        ]
-    )
+    unchecked = "" if any(call.is_checked for call in calls) else ", steps.without_repair()"
+    lines.append(f"with tempfile.TemporaryDirectory() as folder{unchecked}:")
+    return "\n".join([*lines, *(f"    {line}" for line in body.split("\n"))])
 
 
-def standalone(text: str, folder: str, libraries: Sequence[str], model: str, data: str, indexes: Sequence[int]) -> str:
-    """That program as one that runs as it is, from anywhere. Its paths count from `folder`."""
-    imports, _, rest = text.partition("steps\n\n")
-    setting = [f"os.chdir({folder!r})", *(f"ortquant_fixes.register_custom_ops_library({p!r})" for p in libraries)]
-    feeds = f"feeds = steps.read_feeds({model!r}, {data!r}, {list(indexes)!r})"
-    lines = [feeds if line == _FEEDS else line for line in rest.split("\n")]
-    return "\n".join([f"import os\n{imports}steps", "", *setting, "", *lines, ""])
+def preamble(folder: str, libraries: Sequence[str], model: str, data: str, indexes: Sequence[int]) -> str:
+    """Return the lines that let a program of `script` run from anywhere. Its paths count from `folder`."""
+    lines = ["import os", "", "import ortquant_fixes", "from ortquant_fixes.search import steps", ""]
+    lines += [f"os.chdir({folder!r})", *(f"ortquant_fixes.register_custom_ops_library({p!r})" for p in libraries)]
+    if indexes:
+        lines.append(f"reader = steps.FeedReader(steps.read_feeds({model!r}, {data!r}, {list(indexes)!r}))")
+    return "\n".join([*lines, "", ""])

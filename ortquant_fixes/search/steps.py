@@ -1,44 +1,99 @@
-"""The steps of a recipe that take more than one call of onnxruntime's. The programs that the search prints use them."""
+"""The steps of a recipe that take more than one call of onnxruntime's. Saved `--script` programs call them."""
 
 from __future__ import annotations
 
 import importlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from onnx import NodeProto
+import numpy as np
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 from onnxruntime import quantization
 
 from ortquant_fixes.fixes.api import keeping_opset
 from ortquant_fixes.fixes.api import without_repair as without_repair
 from ortquant_fixes.graph import qdq, walk
+from ortquant_fixes.graph.edit import remove_named, replace_own_nodes
+from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.weights import scratch
+from ortquant_fixes.measure.htp_limits import pad_constant
+from ortquant_fixes.passes import row_scales
+from ortquant_fixes.runtime.progress import progress
 from ortquant_fixes.samples.inputs import Feed, Inputs
 from ortquant_fixes.samples.sources import read_samples
 from ortquant_fixes.search.int8_storage import editing, store_tables_and_layers
 from ortquant_fixes.storage.loading import load
 
+# Subtracting a larger constant, such as a mask's, would wipe out the values even in float.
+_LARGEST_SHIFT = 1e3
+
+
+class FeedReader:
+    """A CalibrationDataReader that gives the feeds once."""
+
+    def __init__(self, feeds: Iterable[Feed]) -> None:
+        self._feeds = iter(progress(feeds, "Calibrating"))
+
+    def get_next(self) -> Feed | None:
+        return next(self._feeds, None)
+
 
 def node_name(node: NodeProto) -> str:
-    """A node can only be excluded by name. This is the one that it has after `name_nodes`."""
+    """Return the name that the node has after `name_nodes`."""
     return str(node.name or f"{node.op_type}#{max(node.output)}")
 
 
 def name_nodes(source: str, output: str) -> None:
-    with editing(source, output, external_data=False) as graph:
-        for node in walk.nodes(graph):
+    """Give each unnamed node a name, because the quantizers can exclude a node only by name."""
+    with editing(source, output, external_data=False) as model:
+        for node in walk.nodes(model.graph):
             node.name = node_name(node)
 
 
 def read_feeds(model: str, data: str, indexes: Sequence[int]) -> list[Feed]:
-    """These samples of `data`, as the search has read them."""
+    """Return these samples of `data`, fitted to the model's inputs as the search fitted them."""
     with scratch() as weights:
         return list(read_samples(data, Inputs(load(Path(model), weights)), weights.folder).take(indexes))
 
 
+def scale_rows(source: str, output: str, *, exclude: Collection[str] = ()) -> None:
+    """Give the input of each MatMul and Gemm a per-token scale, for `quantize_dynamic`. `exclude` names nodes."""
+    with editing(source, output, external_data=False) as model:
+        row_scales.scale_rows(model, lambda node: node.name not in exclude)
+
+
+def _shift_pads(model: ModelProto) -> None:
+    graph, names = model.graph, Names.of_values(model.graph)
+    pairs, infos = qdq.Pairs(graph), walk.value_infos(graph)
+
+    def is_chosen(node: NodeProto) -> bool:
+        value = pad_constant(node, pairs)
+        is_float = node.input[0] in infos and infos[node.input[0]].type.tensor_type.elem_type == TensorProto.FLOAT
+        return value is not None and is_float and 0 < abs(value) <= _LARGEST_SHIFT
+
+    def shifted(pad: NodeProto) -> list[NodeProto]:
+        source, result = pad.input[0], pad.output[0]
+        constant, lowered, padded = (names.fresh(f"{result}_{role}") for role in ("constant", "shifted", "padded"))
+        graph.initializer.append(numpy_helper.from_array(np.array(pad_constant(pad, pairs), np.float32), constant))
+        graph.value_info.extend(helper.make_tensor_value_info(n, TensorProto.FLOAT, None) for n in (lowered, padded))
+        pad.input[0], pad.output[0] = lowered, padded
+        pad.input[2:] = ["", pad.input[3]] if len(pad.input) > 3 else []
+        remove_named(pad.attribute, {"value"})
+        before = helper.make_node("Sub", [source, constant], [lowered])
+        return [before, pad, helper.make_node("Add", [padded, constant], [result])]
+
+    replace_own_nodes(graph, lambda node: walk.is_op(node, "Pad") and is_chosen(node), shifted)
+
+
+def shift_pads(source: str, output: str) -> None:
+    """Rewrite `Pad(x, c)` as `Pad(x - c, 0) + c`. QNN clips the constant to its input's range, which always holds 0."""
+    with editing(source, output, external_data=False) as model:
+        _shift_pads(model)
+
+
 def quantize_for_qnn(source: str, output: str, reader: Any, changes: Mapping[str, Any] = {}, **options: Any) -> None:
-    """`options` are those of `get_qnn_qdq_config`. `changes` are then made to that config's fields."""
+    """Quantize with the config of `get_qnn_qdq_config(**options)`, after making `changes` to its fields."""
     qnn = importlib.import_module("onnxruntime.quantization.execution_providers.qnn")
     config = qnn.get_qnn_qdq_config(source, reader, **options)
     vars(config).update(changes, extra_options=config.extra_options | changes.get("extra_options", {}))
@@ -47,13 +102,13 @@ def quantize_for_qnn(source: str, output: str, reader: Any, changes: Mapping[str
 
 
 def spare_float_nodes(source: str, output: str, *, layers_only: bool = False, external_data: bool = False) -> None:
-    """Keep the quantized nodes of a QDQ model from costing the others their precision."""
-    with editing(source, output, external_data) as graph:
+    """Let the float nodes of a QDQ model keep float weights, and with `layers_only` read unrounded inputs."""
+    with editing(source, output, external_data) as model:
         if layers_only:
-            qdq.read_before_rounding(graph)
-        qdq.keep_weights_float(graph)
+            qdq.read_before_rounding(model.graph)
+        qdq.keep_weights_float(model.graph)
 
 
 def store_in_int8(source: str, output: str, *, exclude: Collection[str] = (), external_data: bool = False) -> None:
-    """The tables, and the weights of the layers that compute in float. `exclude` names nodes."""
+    """Store in int8 the embedding tables and the weights of the layers that compute in float. `exclude` names nodes."""
     store_tables_and_layers(source, output, set(exclude), external_data)

@@ -5,14 +5,18 @@ from __future__ import annotations
 import itertools
 import math
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from ortquant_fixes.measure.evaluation import Evaluation
+from ortquant_fixes.measure.targets import Target
 from ortquant_fixes.measure.timing import Speed
+from ortquant_fixes.measure.verdict import MET, MISSED, judge_accuracy
 from ortquant_fixes.search.profiles import SIZE
 from ortquant_fixes.search.ranking import Ranking
-from ortquant_fixes.search.recipes import Precision, Recipe
+from ortquant_fixes.search.recipes import ROW_SCALES, Precision, Recipe
 
 _SAME_COST = 1.05  # Timings differ by this much from run to run, and so small a gain is not worth any accuracy.
 _NEAR = 3  # A loss of up to this many times the target's tells how noise turns into loss near the target.
@@ -34,6 +38,7 @@ class Candidate:
     bits: float = 8  # Then this stands in for time: the mean precision of the nodes.
     is_quantized: bool = True
     drift: float = 0  # The part of the forecast that is chance: one standard deviation.
+    faults: int = 0  # The hardware's rules that it breaks, and the nodes that it leaves to a CPU.
 
     @property
     def time(self) -> float:
@@ -42,10 +47,11 @@ class Candidate:
     def beats(self, other: Candidate) -> bool:
         """In speed, size and bound at once."""
         is_closer = (self.bound, self.loss, self.noise) < (other.bound, other.loss, other.noise)
-        return self.is_quantized and is_closer and self.time <= other.time and self.size <= other.size
+        is_no_worse = self.time <= other.time and self.size <= other.size and self.faults <= other.faults
+        return self.is_quantized and is_closer and is_no_worse
 
 
-class Trials(Protocol):
+class CandidateSource(Protocol):
     def attempt(self, recipe: Recipe) -> Candidate | None:
         """None if the recipe fails, or there is no time for it."""
 
@@ -64,8 +70,8 @@ class Strategy:
     Without an `objective`, the first candidate that is accurate enough ends the search.
     """
 
-    def __init__(self, trials: Trials, allowed: float, objective: str | None, exponent: float = 1) -> None:
-        self.trials, self.allowed, self.objective, self.exponent = trials, allowed, objective, exponent
+    def __init__(self, runner: CandidateSource, allowed: float, objective: str | None, exponent: float = 1) -> None:
+        self.runner, self.allowed, self.objective, self.exponent = runner, allowed, objective, exponent
         self.tried: list[Candidate] = []
 
     def _is_slow(self, candidate: Candidate) -> bool:
@@ -86,15 +92,15 @@ class Strategy:
         usual = sum(each.loss for each in near) * candidate.noise**self.exponent / total
         return float(candidate.forecast + max(usual - candidate.loss, 0))
 
-    def _shortfall(self, each: Candidate) -> tuple[bool, float, bool]:
+    def _shortfall(self, each: Candidate) -> tuple[bool, int, float, bool]:
         """What rules out "met" for a candidate, the gravest first."""
-        return not each.is_quantized, max(each.loss, self.allowed), self._is_slow(each)
+        return not each.is_quantized, each.faults, max(each.loss, self.allowed), self._is_slow(each)
 
     def _is_accurate(self, candidate: Candidate) -> bool:
         return candidate.is_quantized and max(candidate.loss, self._forecast(candidate)) <= self.allowed
 
     def _is_sure(self, candidate: Candidate) -> bool:
-        return self._is_accurate(candidate) and not self._is_slow(candidate)
+        return self._is_accurate(candidate) and not (self._is_slow(candidate) or candidate.faults)
 
     def _choose(self, candidates: Sequence[Candidate]) -> Candidate:
         """Of those that cost the same, the one that is better in the other of speed and size, then the least noisy."""
@@ -117,7 +123,13 @@ class Strategy:
         forecast, drift = min((self._forecast(each), each.drift) for each in rivals)
         if forecast > self.allowed:  # A lucky count has no spread, so the usual one stands in.
             forecast += max(drift, statistics.median(each.drift for each in rivals)) / 2
-        return self._choose([each for each in rivals if self._forecast(each) <= max(forecast, self.allowed)])
+        hopeful = [each for each in rivals if self._forecast(each) <= max(forecast, self.allowed)]
+        # Without a margin for any, it is not worth being noisier than onnxruntime's repaired default call.
+        defaults = [each for each in self.tried if each.recipe.is_default_call and self._shortfall(each) == least]
+        if defaults and not any(map(self._is_accurate, hopeful)):
+            default = min(defaults, key=lambda each: each.noise)
+            hopeful = [each for each in (*rivals, default) if each.noise <= default.noise]
+        return self._choose(hopeful)
 
     def _could_win(self, candidate: Candidate) -> bool:
         """Whether it would be chosen, if it were accurate at the same cost."""
@@ -135,37 +147,46 @@ class Strategy:
         sure = [each for each in self.tried if self._is_sure(each)]
         twins = [each for each in self.tried if each.recipe.structure == recipe.structure]
         if twins:
-            return all(self._could_win(each) and not self._is_accurate(each) for each in twins)
-        if not sure or not self.objective:
+            return all(self._could_win(each) and (each.faults or not self._is_accurate(each)) for each in twins)
+        if not sure or not self.objective or recipe.is_default_call:
             return not sure
+        if ROW_SCALES in recipe.passes:  # They cost a little speed, for an accuracy that may not be needed.
+            return not any(each.recipe.dynamic and not each.recipe.raised for each in sure)
         if self.objective == SIZE:
             return not any(each.recipe.bits == 4 for each in sure)
         return not recipe.weights_only  # It is as fast as float.
 
     def _attempt(self, recipe: Recipe) -> Candidate | None:
-        candidate = self.trials.attempt(recipe)
+        candidate = self.runner.attempt(recipe)
         if candidate and candidate not in self.tried:
             self.tried.append(candidate)
         return candidate
 
-    def run(self, recipes: Sequence[Recipe]) -> None:
+    def run(self, recipes: Sequence[Recipe], refines: bool = True) -> None:
         """Each whole recipe, then the least noisy of each kind with its worst layers raised, while that could win."""
         waiting, wholes, refined = list(recipes), list[Candidate](), set[Recipe]()
         while True:
             done = refined | {each.recipe.structure for each in wholes if self._is_accurate(each)}
             bases = [each for each in wholes if each.is_quantized and each.recipe.structure not in done]
-            bases = [each for each in bases if self._could_win(each)]
-            if waiting and not (bases and len(wholes) > 1 and self.trials.is_time_to_refine()):
+            bases = [each for each in bases if refines and self._could_win(each) and not each.recipe.is_default_call]
+            if waiting and not (bases and len(wholes) > 1 and self.runner.is_time_to_refine()):
                 recipe = waiting.pop(0)
                 if self._is_worth_trying(recipe) and (candidate := self._attempt(recipe)):
                     wholes.append(candidate)
             elif bases:
                 base = min(bases, key=lambda each: (self._is_slow(each), each.noise))
                 refined.add(base.recipe.structure)
-                if ranking := self.trials.rank(base):
-                    any(self._refine(base, ranking, step) for step in self.trials.ladder(base.recipe))
+                if ranking := self.runner.rank(base):
+                    any(self._refine(base, ranking, step) for step in self.runner.ladder(base.recipe))
             else:
-                return
+                break
+        # Weight-only quantization gains no speed, but it is what remains if the held-out samples refute all others.
+        if self.objective and refines and (safest := next((each for each in recipes if each.weights_only), None)):
+            self._attempt(safest)
+
+    def has_usable(self, must_be_fast: bool) -> bool:
+        """Return whether some candidate is quantized, and if that is asked for, faster than float."""
+        return any(each.is_quantized and not (must_be_fast and self._is_slow(each)) for each in self.tried)
 
     def _step_up(self, candidate: Candidate) -> float:
         """How many times less noise it would take."""
@@ -186,7 +207,7 @@ class Strategy:
             if candidate is None:
                 return True
             if self._is_accurate(candidate) or not (candidate.is_quantized and self._could_win(candidate)):
-                enough, is_settled = count, is_settled or candidate.is_quantized
+                enough, is_settled = count, is_settled or (candidate.is_quantized and candidate.faults <= base.faults)
             elif left[count] * _MOST_STEP <= left[progress] and candidate.noise * _LEAST_STEP > noise:
                 break  # What is left of the noise has a cause that this step does not cure.
             else:
@@ -196,15 +217,47 @@ class Strategy:
         return is_settled
 
     def finalists(self) -> list[Candidate]:
-        """`best`, after the safest candidate and before the cheapest that reached the target without a margin.
+        """Return the candidates to test on the held-out samples, from the safest to the cheapest.
 
-        Few selection samples make a forecast too hopeful at times, and too wary at others.
+        Few selection samples make a forecast too hopeful at times, and too wary at others. So `best` comes after the
+        most accurate candidate and the most accurate fast one, and before the cheapest that only lacks a margin.
         """
         best = self.best()
-        if not self._is_sure(best):
-            return [best]
-        usable = [each for each in self._unbeaten() if each.is_quantized and not self._is_slow(each)]
+        usable = [each for each in self.tried if each.is_quantized and each.faults <= best.faults]
         reaching = [each for each in usable if each.loss <= self.allowed]
-        safest = min(reaching, key=lambda each: (self._forecast(each), each.noise))
-        cheaper = [each for each in reaching if self._could_win(each)]
-        return list(dict.fromkeys([safest, best, self._choose(cheaper or [best])]))
+        if best not in reaching:
+            return [best]
+        fast = [each for each in reaching if not self._is_slow(each)] or [best]
+        safer = [min(group, key=lambda each: each.noise) for group in (reaching, fast)]
+        cheaper = [each for each in fast if self._is_sure(best) and self._could_win(each)]
+        ladder = [*(each for each in safer if each.noise < best.noise), best, self._choose(cheaper or [best])]
+        return list(dict.fromkeys(reversed(ladder)))[::-1]
+
+
+def confirm(
+    finalists: Sequence[Candidate],
+    best: Candidate,
+    evaluate: Callable[[Candidate], Evaluation],
+    target: Target,
+    deadline: float,
+) -> tuple[Candidate, Evaluation]:
+    """Test the finalists in their order, and return the last one that gets the same outcome as the first.
+
+    The order is fixed beforehand, and the first that falls short ends it. So a false "met" needs the first finalist
+    that truly misses the target to pass, and is as rare as with one model alone. This is fixed-sequence testing.
+    Only "met", with time to spare, leads past `best`.
+    """
+    first_outcome = None
+    for candidate in finalists:
+        start = time.monotonic()
+        evaluation = evaluate(candidate)
+        outcome = MISSED if evaluation.ruined else judge_accuracy(target, evaluation).outcome
+        first_outcome = first_outcome or outcome
+        if outcome != first_outcome:
+            break
+        confirmed = candidate, evaluation
+        seconds = time.monotonic() - start
+        has_time = time.monotonic() + seconds <= deadline
+        if outcome == MISSED or (candidate is best and not (outcome == MET and has_time)):
+            break
+    return confirmed

@@ -38,7 +38,9 @@ def judging_of(original, feeds=None, target=None):
     onnx.save(original, "float.onnx")
     with weights.scratch() as store:
         samples = read_samples(feeds or probing.samples(original, 2), Inputs(original), store.folder)
-        judge = evaluation.Evaluator(Loaded.of(Path("float.onnx"), store), store, parse_target(target, None), None, 1)
+        judge = evaluation.Evaluator.of(
+            Loaded.of(Path("float.onnx"), store), store, parse_target(target, None), None, 1
+        )
         yield samples, judge, store
 
 
@@ -138,23 +140,24 @@ def test_a_selection_keeps_the_float_outputs_and_the_verdict_has_every_metric(mo
         assert final.noise == {} and final.agreement == {
             "y": pytest.approx({"top1": 1, "cosine": 1, "sqnr": 20}, rel=1e-4)
         }
-        assert judge._cache == {}
+        judge._cache.clear()
+        judge._cached_bytes = 0
         monkeypatch.setattr(evaluation, "_MOST_CACHED_BYTES", 32)
         chosen = judge.evaluate(runner(chain(1.1)), samples, final=False)
         assert chosen.noise == pytest.approx({0: 0.01, 1: 0.01}, rel=1e-3) and list(chosen.agreement["y"]) == ["sqnr"]
-        assert list(judge._cache) == [0] and judge.expected(None, 0) is judge._cache[0]
+        assert list(judge._cache) == [(False, 0)] and judge.expected(None, (False, 0)) is judge._cache[False, 0]
 
 
-def test_past_the_deadline_thirty_samples_are_still_judged():
+def test_past_the_deadline_ten_samples_are_still_judged():
     with judging_of(chain(), probing.samples(chain(), 32)) as (samples, judge, _):
-        assert judge.evaluate(runner(chain()), samples, final=True, deadline=0).samples == 30
+        assert judge.evaluate(runner(chain()), samples, final=True, deadline=0).samples == 10
 
 
 @pytest.mark.parametrize(("samples", "notes"), [(19, 2), (20, 1)])
 def test_the_notes_of_a_measurement(samples, notes):
     facts, judge = (
         Comparison(1, 1, 0, 0),
-        SimpleNamespace(pairing=SimpleNamespace(hid_padding=True), study=SimpleNamespace(assumptions=[]), target=None),
+        SimpleNamespace(pairing=SimpleNamespace(hid_padding=True), layout=SimpleNamespace(assumptions=[]), target=None),
     )
     comparison.add_measurements(facts, judge, evaluation.Evaluation(samples, agreement={"y": {}}), Speed(2, 1, 3))
     assert (facts.samples, facts.agreement, facts.speedup, facts.speedup_interval) == (samples, {"y": {}}, 2, [1, 3])

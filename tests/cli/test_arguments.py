@@ -14,7 +14,7 @@ from support import dense
 
 import ortquant_fixes
 from ortquant_fixes import errors
-from ortquant_fixes.cli import findings, main, preprocess, status
+from ortquant_fixes.cli import findings, main, prepare, status
 from ortquant_fixes.fixes import catalogue, diagnosis, seams
 from ortquant_fixes.measure import comparison, report
 from ortquant_fixes.measure.results import Comparison, QuantizeResult, TensorError
@@ -39,7 +39,7 @@ RESULT = QuantizeResult(
 def calls(monkeypatch):
     """The arguments of each call into the library."""
     found = []
-    for module, name in ((api, "quantize_to_target"), (comparison, "compare"), (preprocess, "_preprocess")):
+    for module, name in ((api, "quantize_to_target"), (comparison, "compare"), (prepare, "_preprocess")):
         monkeypatch.setattr(module, name, lambda *args, **kwargs: found.append((args, kwargs)) or RESULT)
     monkeypatch.setattr(report, "facts", lambda result: [("Size", str(result.comparison.float_bytes))])
     onnx.save(dense(), "a")
@@ -162,7 +162,8 @@ def test_findings_in_the_terminal(calls, capsys):
         "",
     ]
     main.main(["compare", "a", "b"])
-    harms = [f"  Harms most     t{index} (Gemm): alone it leaves the outputs {index}.0 dB" for index in range(5)]
+    alone = "quantizing only this tensor gives an output SQNR of"
+    harms = [f"  Harms most     t{index} (Gemm): {alone} {index}.0 dB" for index in range(5)]
     assert capsys.readouterr().out.splitlines() == ["Fine.", "  Size           2", *harms]
 
 
@@ -196,7 +197,7 @@ def test_a_warning_and_an_error_get_one_line_each(error, code, line, capsys, mon
 def test_upstreams_log_shows_only_on_request(verbose, expected, monkeypatch):
     levels = []
     monkeypatch.setattr(logging, "basicConfig", lambda level: levels.append(level))
-    monkeypatch.setattr(preprocess, "run", lambda _: logging.root.isEnabledFor(logging.WARNING))
+    monkeypatch.setattr(prepare, "run", lambda _: logging.root.isEnabledFor(logging.WARNING))
     assert main.main(["preprocess", "--verbose", str(verbose)]) == bool(verbose) and levels == expected
     assert logging.root.isEnabledFor(logging.WARNING)
 

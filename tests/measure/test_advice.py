@@ -9,6 +9,7 @@ from onnxruntime import quantization
 from support import needs_quantizer, upstream
 
 from ortquant_fixes import compare
+from ortquant_fixes.cli.main import main
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.measure import hardware
 from ortquant_fixes.measure.timing import Speed
@@ -61,6 +62,15 @@ def test_uneven_channels_want_a_scale_each():
     assert first_cure(False, reduce_range=True) == {"per_channel": True}
 
 
+def test_outlier_channels_in_an_input_want_equalization():
+    weight = np.random.default_rng(1).standard_normal((16, 16), "f") / UNEVEN[:, None]
+    save("h = Mul(x, sizes)  y = MatMul(h, w)", w=weight, sizes=UNEVEN)
+    options = {"reduce_range": True, "per_channel": True}
+    assert "preprocess --equalize" in result_of(False, **options).comparison.advice[0].cure
+    assert main(["preprocess", "in.onnx", "in.onnx", "--equalize"]) == 0
+    assert result_of(False, **options).ok
+
+
 def test_a_dynamic_convolution_with_uneven_channels_is_excluded():
     weight = RANDOM.standard_normal((16, 16, 1), "f") * UNEVEN[:, None, None]
     save("h = Conv(x, w)  d = Div(h, sizes)  y = Conv(d, v)", w=weight, sizes=UNEVEN[:, None], v=(16, 16, 1))
@@ -97,7 +107,7 @@ def test_weights_that_would_saturate_elsewhere_are_not_met(is_static):
 
 @pytest.mark.parametrize("is_static", [True, False])
 def test_saturation_is_imitated_where_it_cannot_be_measured(is_static, monkeypatch):
-    monkeypatch.setattr("ortquant_fixes.measure.saturation.saturates_here", lambda: False)
+    monkeypatch.setattr("ortquant_fixes.measure.vnni.saturates_here", lambda: False)
     monkeypatch.setattr(hardware, "CPU", replace(hardware.CPU, imitates_arm=True))  # So that no processor saturates.
     weight = np.random.default_rng(0).standard_normal((16, 16), "f")
     save("y = MatMul(x, w)", w=np.sign(weight))

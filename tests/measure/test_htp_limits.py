@@ -3,7 +3,7 @@
 import pytest
 from htp_forms import FORMS, quantized
 
-from ortquant_fixes.measure import hardware, htp_emulator, rules
+from ortquant_fixes.measure import hardware, rules
 
 
 def broken(model, binding=True):
@@ -42,5 +42,5 @@ def test_a_form_that_runs_on_the_cpu_is_a_note(body):
 
 
 def test_without_the_emulator_the_user_learns_how_to_get_it(monkeypatch):
-    monkeypatch.setattr(htp_emulator, "plugin", lambda: None)
-    assert "install ortquant-fixes[qnn]" in hardware.QNN.how_judged(quantized("b = Elu(a)"), [])
+    monkeypatch.setattr(hardware, "plugin", lambda: None)
+    assert "install ortquant-fixes[qnn]" in hardware.QNN.how_judged(quantized("b = Elu(a)"))

@@ -8,8 +8,7 @@ from ortquant_fixes.accuracy.error import Pair, decibels
 from ortquant_fixes.measure.bounds import Losses
 from ortquant_fixes.measure.evaluation import Evaluation
 from ortquant_fixes.measure.metrics import METRICS
-from ortquant_fixes.measure.own_metric import Observation, OwnMetric
-from ortquant_fixes.measure.targets import parse_target
+from ortquant_fixes.measure.targets import Observation, OwnMetric, parse_target
 from ortquant_fixes.measure.timing import Speed
 from ortquant_fixes.measure.verdict import MET, MISSED, NOT_SHOWN, Verdict, judge_accuracy, judge_speed
 from ortquant_fixes.samples.inputs import Sample

@@ -12,18 +12,18 @@ from htp_forms import FEED, FORMS, quantized
 
 from ortquant_fixes import compare, quantize_to_target
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.measure import hardware, htp_emulator
+from ortquant_fixes.measure import hardware
 from ortquant_fixes.runtime import sessions
 from ortquant_fixes.runtime.server import Settings
 from ortquant_fixes.runtime.sessions import Runner
 
-pytestmark = pytest.mark.skipif(htp_emulator.plugin() is None, reason="needs onnxruntime-qnn on x86-64 Linux")
+pytestmark = pytest.mark.skipif(hardware.plugin() is None, reason="needs onnxruntime-qnn on x86-64 Linux")
 FEEDS = [{"x": FEED["x"] * (1 - index / 100)} for index in range(12)]
 
 
 def runs_rightly(body):
     onnx.save(quantized(body), path := Path("model.onnx"))
-    runner, fault = htp_emulator.place(path, "it")
+    runner, fault = hardware.place(path, "it")
     if fault:
         return False
     expected, actual = (each.run(FEED)["y"] for each in (Runner(path, "it", Settings(sessions.NONE)), runner))
@@ -39,7 +39,7 @@ def against_itself(body, batch=1):
     """On the CPU the model equals itself, so any error is the emulator's."""
     onnx.save(model := quantized(body, batch), "model.onnx")
     result = compare("model.onnx", "model.onnx", FEEDS, target="sqnr=20", profile="qnn")
-    return result, hardware.QNN.how_judged(model, result.comparison.broken_rules)
+    return result, hardware.QNN.how_judged(model)
 
 
 def test_accuracy_is_that_on_the_emulator():
@@ -70,7 +70,7 @@ def test_the_search_gives_a_model_that_lands_on_the_htp():
     onnx.save(probing.model(text, w=(64, 8, 1, 1), v=(64, 64, 3, 3)), "in.onnx")
     data = {"x": np.random.default_rng(0).standard_normal((40, 8, 8, 8), "f")}
     result = quantize_to_target("in.onnx", "out.onnx", data, target="sqnr=20", profile="qnn")
-    assert result.ok and not htp_emulator.place(Path("out.onnx"), "it").fault
+    assert result.ok and not hardware.place(Path("out.onnx"), "it").fault
 
 
 def test_what_the_emulator_prints_stays_out_of_the_json():

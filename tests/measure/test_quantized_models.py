@@ -92,7 +92,7 @@ def test_what_tensorrt_11_added_is_a_note(operator):
     ],
 )
 def test_the_rules_of_qnn(body, broken, noted, monkeypatch):
-    monkeypatch.setattr("ortquant_fixes.measure.htp_emulator.plugin", lambda: None)
+    monkeypatch.setattr("ortquant_fixes.measure.hardware.plugin", lambda: None)
     assert [len(offenders("qnn", model(body), binding)) for binding in (True, False)] == [broken, noted]
 
 

@@ -12,7 +12,14 @@ from xml.etree import ElementTree
 import pytest
 
 from ortquant_fixes.measure import comparison, plots, report
-from ortquant_fixes.measure.results import Advice, CompareResult, Comparison, QuantizeResult, TensorError, Trial
+from ortquant_fixes.measure.results import (
+    Advice,
+    CandidateSummary,
+    CompareResult,
+    Comparison,
+    QuantizeResult,
+    TensorError,
+)
 
 TENSORS = [
     TensorError("a", "Conv", 40, 0),
@@ -48,9 +55,9 @@ SEARCHED = QuantizeResult(
     calibration_samples=[0],
     selection_samples=[1, 2],
     candidates=[
-        Trial("static", 20, 0.5, False, 10, [0.4, 0.6], 300_000),
-        Trial("dynamic", 30.123, 1.5, True, None, [1.25, 2], 250_000),
-        Trial("broken", None, None, False),
+        CandidateSummary("static", 20, 0.5, False, 10, [0.4, 0.6], 300_000),
+        CandidateSummary("dynamic", 30.123, 1.5, True, None, [1.25, 2], 250_000),
+        CandidateSummary("broken", None, None, False),
     ],
 )
 
@@ -260,12 +267,10 @@ def test_all_the_ticks_around_a_target():
     ids=["close", "noticeable", "far", "no-cosine"],
 )
 def test_the_summary_of_a_model_without_a_target(changes, summary):
-    assert comparison._summary(replace(BARE, **changes), SimpleNamespace(resized={})) == summary
+    assert comparison.summary(replace(BARE, **changes), SimpleNamespace(resized={})) == summary
 
 
 def test_the_summary_when_nothing_can_be_compared():
-    assert comparison._summary(BARE, None) == "Nothing was measured, as there are no samples."
+    assert comparison.summary(BARE, None) == "Nothing was measured, as there are no samples."
     resized = SimpleNamespace(resized={"y": 1})
-    assert comparison._summary(FULL, resized).startswith(
-        "The quantized model's outputs differ in length from float's. "
-    )
+    assert comparison.summary(FULL, resized).startswith("The quantized model's outputs differ in length from float's. ")

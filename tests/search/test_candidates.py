@@ -60,8 +60,8 @@ class Deadlined(list):
 
 @pytest.fixture
 def real(monkeypatch):
-    """Trials that began at second 100, have 30 s, and leave 10 samples to the verdict."""
-    builder = SimpleNamespace(calibration=Deadlined())
+    """CandidateSource that began at second 100, have 30 s, and leave 10 samples to the verdict."""
+    builder = SimpleNamespace(stop_at=lambda deadline: setattr(builder, "deadline", deadline))
     parts = SimpleNamespace(selection=Deadlined(), held_out=range(10))
     made = candidates.CandidateRunner(builder, None, parts, PROFILES["cpu"], candidates.Clock(100, 30), None)
     made.now = 100
@@ -69,12 +69,12 @@ def real(monkeypatch):
     return made
 
 
-@pytest.mark.parametrize(("per_sample", "for_verdict"), [(0.25, 5), (9, 10)])
+@pytest.mark.parametrize(("per_sample", "for_verdict"), [(0.05, 2 + 1), (1, 10 + 12)])
 def test_the_deadline_leaves_time_for_the_verdict_and_its_timing(real, per_sample, for_verdict):
-    real._durations, real._seconds_per_sample = [2], per_sample
+    real._durations, real.seconds_per_sample = [2], per_sample
     real._set_deadline()
-    deadline = 130 - for_verdict - 1 - 1
-    assert real.selection == real.builder.calibration == deadline and not real.is_time_to_refine()
+    deadline = 130 - for_verdict - 1
+    assert real.selection == real.builder.deadline == deadline and not real.is_time_to_refine()
     real.now = (100 + deadline) / 2 + 0.1
     assert real.is_time_to_refine()
 

@@ -11,9 +11,9 @@ from support import dense, needs_quantizer
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.search import profiles, script
-from ortquant_fixes.search.float_reasons import float_reasons
 from ortquant_fixes.search.profiles import DYNAMIC, PROFILES, WEIGHTS
 from ortquant_fixes.search.recipes import COMPENSATE, CORRECT_BIAS, DENSE, EQUALIZE, STORE, Precision, Recipe
+from ortquant_fixes.search.search import float_reasons
 
 pytestmark = needs_quantizer
 BOTH = (EQUALIZE, CORRECT_BIAS)
@@ -73,7 +73,7 @@ def kinds(recipes):
 def test_the_order_of_recipes_on_a_cpu(share, objective, expected, monkeypatch):
     monkeypatch.setattr(profiles, "_share_of_convolutions", lambda _model: share)
     recipes = PROFILES["cpu"].recipes(dense(), objective, {})
-    assert kinds(recipes) == expected and all(recipe.rest_in_int8 for recipe in recipes)
+    assert kinds(recipes) == expected and all(recipe.rest_in_int8 != recipe.is_default_call for recipe in recipes)
 
 
 def test_a_model_without_a_layer_that_has_a_dynamic_form_gets_no_dynamic_recipe():
@@ -149,12 +149,13 @@ def calls(recipe, model=None):
     names = {
         name: getattr(printed, name) for name in ("quantize_static", "quantize_dynamic", "steps", "ortquant_fixes")
     }
+    printed.steps.FeedReader = tuple
     types = {kind.__name__: kind for kind in (CalibrationMethod, QuantFormat, QuantType)}
-    with mock.patch.object(script, "_Reader", tuple):
+    with mock.patch.object(script.steps, "FeedReader", tuple):
         for call in script.quantizing_calls(recipe, model or dense()):
             assert call.spelling.rpartition(".")[2] == call.function.__name__
             replace(call, function=attrgetter(call.spelling)(made)).run("in", "out", [1])
-            exec(call.code("'in'", "'out'"), names | types | {"Reader": tuple, "feeds": [1]})
+            exec(call.code("'in'", "'out'"), names | types | {"feeds": [1]})
     assert made.mock_calls == printed.mock_calls
     return made
 
@@ -238,9 +239,8 @@ def test_each_float_layer_has_one_reason():
         "excluded by name": 1,
         "the recipe leaves out Gemm": 1,
         "no constant weight": 1,
-        "cannot be quantized soundly; see the notes": 1,
-        "onnxruntime's quantizer skips it": 1,
+        "left float by the quantizer; see any notes": 2,
         "inside a subgraph": 2,
     }
-    assert float_reasons(model.graph, recipe, ["Left in float: 'f' ''."]) == expected
-    assert float_reasons(model.graph, Recipe(), [])["onnxruntime's quantizer skips it"] == 6
+    assert float_reasons(model.graph, recipe) == expected
+    assert float_reasons(model.graph, Recipe())["left float by the quantizer; see any notes"] == 6

@@ -8,16 +8,17 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from onnxruntime.quantization import quantize_dynamic
 from support import assert_close, dense, files, needs_quantizer, op_types, refuses
 
-from ortquant_fixes import compare, quantize_embeddings, quantize_to_target
+from ortquant_fixes import OrtQuantWarning, compare, quantize_embeddings, quantize_to_target
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.graph import walk
 from ortquant_fixes.measure.hardware import Hardware
 from ortquant_fixes.measure.timing import Speed
 from ortquant_fixes.runtime.sessions import Runner
-from ortquant_fixes.search.profiles import DYNAMIC, PROFILES, WEIGHTS
-from ortquant_fixes.search.recipes import COMPENSATE, CORRECT_BIAS, EQUALIZE, STORE, Precision, Recipe
+from ortquant_fixes.search.profiles import DEFAULT_DYNAMIC, DEFAULT_STATIC, DYNAMIC, PROFILES, WEIGHTS
+from ortquant_fixes.search.recipes import COMPENSATE, CORRECT_BIAS, EQUALIZE, ROW_SCALES, STORE, Precision, Recipe
 
 pytestmark = needs_quantizer
 OUTLIERS = np.float32([300] + [1] * 31)
@@ -80,6 +81,9 @@ def assert_the_program_writes_the_same(result, feeds):
 KINDS = {
     "dynamic": DYNAMIC,
     "equalized": replace(DYNAMIC, passes=(EQUALIZE,)),
+    "a scale per row": replace(DYNAMIC, passes=(EQUALIZE, ROW_SCALES)).raising([("Gemm#h", Precision.WEIGHTS_8)]),
+    "the default dynamic call": DEFAULT_DYNAMIC,
+    "the default static call": DEFAULT_STATIC,
     "both passes": Recipe(method="Percentile", passes=(EQUALIZE, CORRECT_BIAS)),
     "entropy": Recipe(method="Entropy", op_types=("MatMul",), inputs_only=True),
     "operators": Recipe(quant_format="QOperator").raising([("Gemm#h", Precision.FLOAT)]),
@@ -332,7 +336,7 @@ def test_see_the_notes_has_its_note():
         y = MatMul(x, w)  m = Add(x, mask)  p = MatMul(m, v)  z = Tanh(p) }"""
     feeds = saved(probing.model(text, w=(4, 4), v=np.eye(4, dtype="f"), mask=np.float32([-3e38, 0, 0, 0])))
     result = quantize(feeds, None, method="MinMax")
-    assert result.float_reasons == {"cannot be quantized soundly; see the notes": 1}
+    assert result.float_reasons == {"left float by the quantizer; see any notes": 1}
     assert any("Left in float" in note for note in result.comparison.notes)
 
 
@@ -386,6 +390,47 @@ def test_for_qnn_16_bits_are_the_next_step():
     assert result.ok and scores["MinMax"] < 0.99 < scores["bits"]
     assert any("fixed shapes" in note for note in result.comparison.notes)
     assert_the_program_writes_the_same(result, feeds)
+
+
+def test_for_qnn_a_pads_constant_is_kept_within_its_inputs_range():
+    text = """g (float[1, 8, 8, 8] x) => (float[1, 8, 10, 10] y) <int64[8] pads = {0, 0, 1, 1, 0, 0, 1, 1},
+        float value = {-30}> { c = Conv(x, w)  p = Pad(c, pads, value)  y = Conv(p, v) }"""
+    feeds = saved(probing.model(text, w=(8, 8, 1, 1), v=(8, 8, 1, 1)), 40)
+    result = quantize(feeds, "sqnr=20", profile="qnn")
+    assert result.ok and "Pad constants" in result.recipe and result.comparison.broken_rules == []
+    assert_the_program_writes_the_same(result, feeds)
+
+
+def test_a_scale_per_row_is_found_where_one_token_has_huge_values():
+    model = probing.model("g (float[N, 64] x) => (float[N, 64] y) { y = MatMul(x, w) }", w=(64, 64))
+    onnx.save(model, "in.onnx")
+    rows = np.random.default_rng(0).standard_normal((40, 16, 64), "f") * np.float32([300] + [1] * 15)[:, None]
+    result = quantize([{"x": x} for x in rows], "top1=0.75", dynamic=True)
+    assert result.ok and ROW_SCALES in result.recipe and "float" not in result.recipe
+
+
+def test_without_samples_the_result_is_that_of_the_repaired_default_call():
+    language_model()
+    result = quantize_to_target("in.onnx", "out.onnx", preprocess=False)
+    with pytest.warns(OrtQuantWarning, match="made-up"):
+        quantize_dynamic("in.onnx", "default.onnx")
+    assert Path("out.onnx").read_bytes() == Path("default.onnx").read_bytes()
+    assert result.ok and "made up" in result.verdict and any("repaired" in note for note in result.comparison.notes)
+    assert_the_program_writes_the_same(result, [])
+
+
+def test_the_largest_tensors_are_left_out_of_a_trace(monkeypatch):
+    text = "g (float[2, 8] x) => (float[2, 8] y) { a = MatMul(x, w)  wide = MatMul(a, u)  y = MatMul(wide, v) }"
+    model = probing.model(text, w=(8, 8), u=(8, 256), v=(256, 8))
+    onnx.save(probing.static(model), "out.onnx")
+    monkeypatch.setattr("ortquant_fixes.measure.comparison._MOST_TRACED_VALUES", 100)
+    assert [each.name for each in compare("in.onnx", "out.onnx", saved(model)).comparison.tensors] == ["x", "a", "y"]
+
+
+def test_a_long_search_shows_its_progress_in_a_pipe(monkeypatch, capsys):
+    monkeypatch.setattr("ortquant_fixes.runtime.progress._SECONDS_BETWEEN_LINES", 0)
+    quantize(saved(dense()))
+    assert "Searching, at step: 2" in capsys.readouterr().err
 
 
 def test_for_qnn_16_bits_leave_the_opset_as_it_is():

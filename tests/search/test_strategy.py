@@ -61,6 +61,11 @@ CHOICES = {
         made_up("", 0.9, 1.2, forecast=1.2, drift=0.2),
         made_up("winner", 0.95, 2, forecast=1.25, drift=0.2),
     ),
+    "without a margin, none that is noisier than the default call": (
+        made_up("", 0.95, 2, forecast=1.25, drift=0.2),
+        made_up("winner", 0.9, 1.8, forecast=1.2, drift=0.2, kind={"passed": ()}),
+    ),
+    "one that keeps the hardware's rules": (made_up("", 0.1, 3, faults=1), made_up("winner", 0.8, 2)),
     "a gain of 2% is none": (replace(made_up("", 0.1), speed=Speed(1.02, 1.01, 1.03)), made_up("winner", 0.95, 1.5)),
     "a chance beats being slower than float": (made_up("", 0.1, 0.9), made_up("winner", 1, 1.5)),
     "a speed that may be noise is not fast": (made_up("", 0.1, 1.01), made_up("winner", 0.95, 1.5)),
@@ -110,7 +115,7 @@ def test_a_refinement_ends_where_raising_nodes_no_longer_lowers_the_noise():
 def test_a_lucky_count_of_errors_does_not_make_a_noisy_candidate_sure():
     lucky, quiet = made_up("lucky", 0.4, 3, noise=4, forecast=0.9), made_up("quiet", 0.3, 2, noise=0.25)
     strategy = Strategy(Trials([lucky, made_up("as noisy", 1.6, 3, noise=4), quiet]), 1, "speed", exponent=0.5)
-    strategy.run(list(strategy.trials.wholes))
+    strategy.run(list(strategy.runner.wholes))
     assert strategy.best() == quiet
 
 
@@ -134,7 +139,13 @@ def test_what_cannot_beat_a_sure_candidate_is_not_built():
     wholes = [made_up("good", speed=3), made_up("slow", 2, 2), made_up("fast", 2, 4)]
     twins = [replace(each, recipe=replace(each.recipe, method=f"{each.recipe.method} too")) for each in wholes]
     search(trials := Trials([*wholes, *twins, made_up("weights", kind={"weights_only": True})]))
-    assert [name for name, _ in trials.log] == ["good", "slow", "fast", "fast too"]
+    assert [name for name, _ in trials.log] == [
+        "good",
+        "slow",
+        "fast",
+        "fast too",
+        "weights",
+    ]  # The last is the fallback.
     search(trials := Trials([made_up("4 bits", kind={"bits": 4}), made_up("8 bits")]), "size")
     assert trials.log == [("4 bits", 0)]
 
@@ -156,7 +167,7 @@ FINALISTS = {
     "not if it is as fast": (made_up("other", 0.95, 2.02), ["best"]),
     "not if it misses the target": (made_up("other", 1.05, 4), ["best"]),
     "a safer one comes first": (made_up("other", 0.1, 1.2), ["other", "best"]),
-    "not if it is slower than float": (made_up("other", 0.1, 0.9), ["best"]),
+    "also if it is slower than float": (made_up("other", 0.1, 0.9), ["other", "best"]),
 }
 
 
@@ -165,3 +176,11 @@ def test_the_finalists(other, names):
     strategy = run(Trials([other, made_up("best", 0.5, 2)]))
     assert strategy.best().recipe.method == "best"
     assert [each.recipe.method for each in strategy.finalists()] == names
+
+
+def test_a_choice_without_a_margin_also_has_safer_finalists_before_it():
+    risky, safe = (
+        made_up("risky", 0.95, 2, forecast=1.25, drift=0.2),
+        made_up("safe", 0.9, 1.2, forecast=1.2, drift=0.2),
+    )
+    assert run(Trials([risky, safe])).finalists() == [safe, risky]

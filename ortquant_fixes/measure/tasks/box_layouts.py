@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ortquant_fixes.errors import OrtQuantError
-from ortquant_fixes.measure.tasks.reading import Array, Arrays, Evidence, Settings, are_probabilities, spelt
+from ortquant_fixes.measure.tasks.reading import Array, Arrays, Evidence, TargetSettings, are_probabilities, spelt
 
 SCORE_COLUMNS = ("classes", "score", "objectness")
 _MOST_TRIED = 8
@@ -177,7 +177,7 @@ def _named(names: Sequence[str], pattern: re.Pattern[str]) -> str:
     return next((name for name in names if pattern.search(name.lower())), "")
 
 
-def _partners(evidence: Evidence, boxes: str, axis: int, settings: Settings) -> Layout:
+def _partners(evidence: Evidence, boxes: str, axis: int, settings: TargetSettings) -> Layout:
     """Return a layout, without its columns, that names the other outputs with a value for each of these boxes."""
     shape = evidence.example(boxes).shape
     lead, width = shape[:axis] + shape[axis + 1 :], shape[axis]
@@ -241,7 +241,7 @@ def _with_columns(layout: Layout, evidence: Evidence, rows: Array) -> Layout:
     return replace(layout, columns="+".join([*before, scores, *["label"] * bool(layout.labels)]))
 
 
-def _column_axes(arrays: Sequence[Array], settings: Settings) -> list[int]:
+def _column_axes(arrays: Sequence[Array], settings: TargetSettings) -> list[int]:
     """The likeliest comes first: there are more candidates than columns, and the columns' number never changes."""
     example = max(arrays, key=np.size)
     if (
@@ -256,7 +256,7 @@ def _column_axes(arrays: Sequence[Array], settings: Settings) -> list[int]:
     return sorted(dict.fromkeys(fixed), key=lambda axis: max(example.shape[axis], 7))
 
 
-def _layouts(evidence: Evidence, settings: Settings) -> Iterator[tuple[Layout, bool]]:
+def _layouts(evidence: Evidence, settings: TargetSettings) -> Iterator[tuple[Layout, bool]]:
     """Those that fit, the likeliest first, and whether its scores are probabilities or an output of their own."""
     names = sorted(
         evidence.outputs, key=lambda name: ("box" not in name.lower(), evidence.example(name).shape[-1:] != (4,))
@@ -279,7 +279,7 @@ def _layouts(evidence: Evidence, settings: Settings) -> Iterator[tuple[Layout, b
                 yield layout, bool(layout.scores) or all(are_scores)
 
 
-def find_layout(evidence: Evidence, settings: Settings) -> Layout | None:
+def find_layout(evidence: Evidence, settings: TargetSettings) -> Layout | None:
     """The user's columns may fit either axis, so scores are taken for logits only where none has probabilities."""
     first = None
     for layout, is_plain in _layouts(evidence, settings):

@@ -13,7 +13,7 @@ from ortquant_fixes.measure.tasks.reading import (
     Arrays,
     Evidence,
     Reading,
-    Settings,
+    TargetSettings,
     add_up_to_one,
     are_probabilities,
     dominant,
@@ -99,7 +99,7 @@ class Detections(Reading):
         *("axis", "columns", "box", "activation", "background"),
     )
 
-    def __init__(self, layout: Layout, evidence: Evidence, settings: Settings) -> None:
+    def __init__(self, layout: Layout, evidence: Evidence, settings: TargetSettings) -> None:
         self.layout, self.name, rows = layout, layout.boxes, layout.rows(evidence)
         self.places = layout.places(rows.shape[1])
         self.threshold, self.iou = settings.number("threshold", 0.25, 0, 1), settings.number("iou", 0.5, 0, 1)
@@ -134,7 +134,7 @@ class Detections(Reading):
         if rows.shape[1] > (used := max(place.stop for place in self.places.values())):
             self.assumed += f" The last {rows.shape[1] - used} columns are not judged."
 
-    def _doubt(self, rows: Array, evidence: Evidence, settings: Settings) -> str:
+    def _doubt(self, rows: Array, evidence: Evidence, settings: TargetSettings) -> str:
         """Return why the values contradict a part of the layout that the user did not give, or else an empty text."""
         boxes, scores = rows[:, self.places["box"]], self._probabilities(rows[:, self.scores])
         used = boxes[(boxes != boxes[:, :1]).any(1) & (scores.max(1) > 0)]
@@ -177,7 +177,7 @@ class Detections(Reading):
         return name in self.layout.outputs or is_count or own.shape[: boxes.ndim - 1] == boxes.shape[:-1]
 
     @classmethod
-    def find(cls, evidence: Evidence, settings: Settings) -> list[Detections]:
+    def find(cls, evidence: Evidence, settings: TargetSettings) -> list[Detections]:
         layout = find_layout(evidence, settings)
         return [cls(layout, evidence, settings)] if layout else []
 

@@ -12,7 +12,7 @@ from ortquant_fixes.measure.tasks.reading import (
     Arrays,
     Evidence,
     Reading,
-    Settings,
+    TargetSettings,
     add_up_to_one,
     are_probabilities,
     dominant,
@@ -47,7 +47,7 @@ class Masks(Reading):
     NEEDS = "a score or a class for each pixel, and some pixels that are not background (`,threshold=` moves the line)"
     SETTINGS = ("threshold", "axis", "background")
 
-    def __init__(self, name: str, evidence: Evidence, settings: Settings) -> None:
+    def __init__(self, name: str, evidence: Evidence, settings: TargetSettings) -> None:
         self.name, self.outputs, arrays, example = name, [name], evidence.outputs[name], evidence.example(name)
         self.axis: int | None = None
         self.threshold: float | None = None
@@ -74,7 +74,7 @@ class Masks(Reading):
         layout = spelt(**({} if self.axis is None else {"axis": self.axis}), background=self.background)
         self.assumed = f"{name!r} is read as a class for each pixel, with {layout}."
 
-    def _find_class_axis(self, evidence: Evidence, settings: Settings, top: float | None) -> None:
+    def _find_class_axis(self, evidence: Evidence, settings: TargetSettings, top: float | None) -> None:
         axis, example = evidence.class_axis(self.name, settings), evidence.example(self.name)
         if axis is None:
             return
@@ -94,7 +94,7 @@ class Masks(Reading):
                 )
 
     @classmethod
-    def find(cls, evidence: Evidence, settings: Settings) -> list[Masks]:
+    def find(cls, evidence: Evidence, settings: TargetSettings) -> list[Masks]:
         names = [name for name in evidence.of_most_axes() if name not in evidence.pairing.embeddings]
         return [cls(name, evidence, settings) for name in names]
 

@@ -20,7 +20,7 @@ Arrays = Mapping[str, Array]
 _ROUNDING = 1e-3
 
 
-class Settings(dict[str, str]):
+class TargetSettings(dict[str, str]):
     """What follows a target's value, as in `mask=0.9,threshold=0.3`."""
 
     def refuse(self, key: str, wanted: str) -> OrtQuantError:
@@ -62,7 +62,7 @@ class Evidence:
     def example(self, name: str) -> Array:
         return max(self.outputs[name], key=np.size)
 
-    def class_axis(self, name: str, settings: Settings) -> int | None:
+    def class_axis(self, name: str, settings: TargetSettings) -> int | None:
         arrays = self.outputs[name]
         feed, array = max(zip(self.feeds, arrays, strict=True), key=lambda each: each[1].size)
         return settings.index("axis", array.ndim, self.pairing.class_axis(name, feed, array))
@@ -108,7 +108,7 @@ class Reading(ABC):
 
     @classmethod
     @abstractmethod
-    def find(cls, evidence: Evidence, settings: Settings) -> Sequence[Reading]:
+    def find(cls, evidence: Evidence, settings: TargetSettings) -> Sequence[Reading]:
         """A reading for each output, or group of outputs, that has this task's form."""
 
     @abstractmethod

@@ -8,7 +8,7 @@ import numpy as np
 
 from ortquant_fixes.accuracy.error import choices
 from ortquant_fixes.accuracy.pairing import batch_sizes
-from ortquant_fixes.measure.tasks.reading import Array, Arrays, Evidence, Reading, Settings, dominant, spelt
+from ortquant_fixes.measure.tasks.reading import Array, Arrays, Evidence, Reading, TargetSettings, dominant, spelt
 
 
 def edit_distance(first: Array, second: Array) -> int:
@@ -26,7 +26,7 @@ class Text(Reading):
     SETTINGS = ("axis", "time", "blank")
     UNSEEN_SHARE = 1 / 2  # Misread lines keep much of their text.
 
-    def __init__(self, name: str, evidence: Evidence, settings: Settings) -> None:
+    def __init__(self, name: str, evidence: Evidence, settings: TargetSettings) -> None:
         self.name, self.outputs, example = name, [name], evidence.example(name)
         self.axis = evidence.class_axis(name, settings) if example.dtype.kind == "f" else None
         others = [axis for axis in range(example.ndim) if axis != self.axis]
@@ -45,7 +45,7 @@ class Text(Reading):
         self.assumed = f"{name!r} is read as CTC text, with {layout}."
 
     @classmethod
-    def find(cls, evidence: Evidence, settings: Settings) -> list[Text]:
+    def find(cls, evidence: Evidence, settings: TargetSettings) -> list[Text]:
         def has_steps(name: str) -> bool:
             if (example := evidence.example(name)).dtype.kind != "f":
                 return example.ndim > 0 and example.size > 1

@@ -8,7 +8,7 @@ import pytest
 from ortquant_fixes.measure.bounds import Losses
 from ortquant_fixes.measure.evaluation import Evaluation
 from ortquant_fixes.measure.targets import parse_target
-from ortquant_fixes.search.confirming import confirm
+from ortquant_fixes.search.strategy import confirm
 
 NAMES = ("safe", "best", "bold")
 

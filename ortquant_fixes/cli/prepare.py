@@ -1,15 +1,16 @@
-"""Prepare a model for quantization: shape inference, basic optimizations and, with --data, equalization."""
+"""Prepare a model for quantization: shape inference, basic optimizations and, if asked for, equalization."""
 
 from __future__ import annotations
 
 import argparse
 import importlib
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ortquant_fixes.cli import flags
-from ortquant_fixes.errors import OrtQuantError, printable, warn
+from ortquant_fixes.errors import OrtQuantError, printable
 
 SWITCHES = {
     "skip_optimization": "do not run onnxruntime's optimizer",
@@ -20,6 +21,8 @@ SWITCHES = {
     "save_as_external_data": "write the weights to external data files",
     "all_tensors_to_one_file": "use one external data file",
 }
+_MADE_UP_SAMPLES = 32
+_SECONDS_PER_RUN, _BYTES_PER_SECOND = 30, 2e7  # A made-up input may take a second more for each 20 MB of weights.
 _NUMBERS = {
     "int_max": (2**31 - 1, "the index from which a Slice counts as unbounded"),
     "verbose": (0, "0 to 3: how much shape inference logs"),
@@ -34,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_flag(
         parser, "data", metavar="PATH", help="samples, as for `quantize`: equalize, so that the model quantizes better"
     )
+    flags.add_flag(parser, "equalize", action="store_true", help="equalize also without --data, on made-up inputs")
     for name, text in SWITCHES.items():
         flags.add_flag(
             parser, name, type=flags.boolean, nargs="?", const=True, default=False, metavar="BOOL", help=text
@@ -48,37 +52,48 @@ def _preprocess(source: str, output: str, options: dict[str, Any]) -> None:
     importlib.import_module("onnxruntime.quantization.shape_inference").quant_pre_process(source, output, **options)
 
 
-def _preprocess_and_equalize(source: str, output: Path, data: str, options: dict[str, Any]) -> str:
-    """Nothing is written to `output` before the result is checked. Return what was done, in one line."""
+def _preprocess_and_equalize(source: str, output: Path, data: str | None, options: dict[str, Any]) -> str:
+    """Write the equalized model once it is checked, and return what was done, in one line."""
     import onnx
 
-    from ortquant_fixes.graph.weights import outline, scratch
     from ortquant_fixes.passes.equalization.equalize import equalized
-    from ortquant_fixes.samples.inputs import Inputs
-    from ortquant_fixes.samples.sources import read_samples
+    from ortquant_fixes.passes.model_and_samples import opened
     from ortquant_fixes.storage import saving
     from ortquant_fixes.storage.data_files import require_inside
-    from ortquant_fixes.storage.loading import load
 
     external = saving.External.of(options)
     if external and external.location and external.one_file:
         require_inside(external.location, output)
-    with scratch() as unused:
-        inputs = Inputs(outline(load(source, unused)))
-    with scratch() as weights:
-        # The samples come first, so that a slip in them shows before the long work.
-        samples, prepared = read_samples(data, inputs, weights.folder), weights.new_path()
+    # The samples are read first, so that a mistake in them shows early.
+    with opened(source, output, data, needs_samples=False) as files:
+        weights, prepared = files.weights, files.weights.new_path()
         one_file = {"save_as_external_data": True, "all_tensors_to_one_file": True, "external_data_location": None}
         _preprocess(source, str(prepared), options | one_file)
         model = onnx.load(prepared, load_external_data=False)  # Its data is in the store's folder already.
         weights.settle(model)
-        result, report = equalized(weights.set_aside(model), samples, weights)
-        if output.exists():  # Saving clears away an earlier result's data files, unless it knows them as the input's.
-            load(source, weights)
-        saving.save(result, output, weights, external, Path(source))
-    for notice in inputs.notices:
-        warn(notice)
-    return report.summary
+        model = weights.set_aside(model)
+        result, report = equalized(model, files.samples if data else _made_up_samples(model, weights), weights)
+        saving.save(result, output, weights, external, files.source)
+    return report.summary if data else f"{report.summary} The inputs were made up from the graph."
+
+
+def _made_up_samples(model: Any, weights: Any) -> Any:
+    from ortquant_fixes.accuracy.check import Check
+    from ortquant_fixes.graph.weights import total_bytes
+    from ortquant_fixes.runtime.server import Limits
+    from ortquant_fixes.samples.sources import Samples
+
+    size = total_bytes(model)
+    check = Check(model, weights, limits=Limits(_SECONDS_PER_RUN + size / _BYTES_PER_SECOND, 2**31 + 2 * size))
+    feeds = []
+    with suppress(OrtQuantError):  # A run has crashed, or has passed its limits.
+        if check.is_possible:
+            check.make_up_samples(model.graph)
+            made_up = Samples.of(sample.feed for sample in check.samples).spread(_MADE_UP_SAMPLES)
+            feeds = [feed for feed in made_up if check.run_float(feed)]
+    if not feeds:
+        raise OrtQuantError("No inputs could be made up that this model runs on. Give real samples with --data.")
+    return Samples.of(feeds)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -93,7 +108,7 @@ def run(arguments: argparse.Namespace) -> int:
     refuse_overwrites([Path(source)], [arguments.data], output=Path(output))
     options = {name: getattr(arguments, name) for name in (*SWITCHES, *_NUMBERS, "external_data_location")}
     start = time.perf_counter()
-    if arguments.data is None:
+    if arguments.data is None and not arguments.equalize:
         _preprocess(source, output, options)
     else:
         print(_preprocess_and_equalize(source, Path(output), arguments.data, options))

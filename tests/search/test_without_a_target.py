@@ -11,7 +11,7 @@ from support import assert_close, dense, needs_quantizer, op_types, refuses
 import ortquant_fixes
 from ortquant_fixes import quantize_embeddings, quantize_to_target
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.measure.results import Trial
+from ortquant_fixes.measure.results import CandidateSummary
 from ortquant_fixes.measure.timing import Speed
 from ortquant_fixes.runtime import release
 from ortquant_fixes.search import int8_storage, steps
@@ -30,7 +30,9 @@ def test_with_samples_and_no_target():
         "in.onnx", "out.onnx", probing.samples(dense(32), 8), weight_type=QuantType.QUInt8, exclude=["first"]
     )
     assert result.ok is True and result.verdict == "Quantized. It runs at 3.00x the speed of float (2.00 to 4.00)."
-    assert result.candidates == [Trial(result.recipe, None, 3, True, None, [2, 4], Path("out.onnx").stat().st_size)]
+    assert result.candidates == [
+        CandidateSummary(result.recipe, None, 3, True, None, [2, 4], Path("out.onnx").stat().st_size)
+    ]
     assert (result.objective, result.selection_samples, result.calibration_samples) == ("speed", [], [])
     assert result.float_reasons == {"excluded by name": 1} and "weight_type=QuantType.QUInt8" in result.script
     assert result.comparison.float_bytes == Path("in.onnx").stat().st_size and result.comparison.tensors

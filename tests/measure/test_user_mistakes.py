@@ -11,8 +11,7 @@ from support import refuses
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.measure import verdict
-from ortquant_fixes.measure.own_metric import Observation, OwnMetric
-from ortquant_fixes.measure.targets import parse_target
+from ortquant_fixes.measure.targets import Observation, OwnMetric, parse_target
 from ortquant_fixes.measure.timing import Speed
 from ortquant_fixes.samples.inputs import Inputs, Sample
 from ortquant_fixes.samples.sources import read_samples
