@@ -89,5 +89,5 @@ def uninstall() -> None:
 
 
 def status() -> list[FixStatus]:
-    """Each fix, whether it is on, and why."""
+    """Return each fix, with whether it is on and why."""
     return _installer().status()

@@ -33,5 +33,5 @@ def print_rows(headline: str, rows: Iterable[tuple[str, str]]) -> None:
 
 
 def only_findings_on_stdout() -> AbstractContextManager[object]:
-    """What a user's loader or metric prints must not end up in the JSON."""
+    """Send what the user's own code prints to standard error, so that it does not end up in the JSON."""
     return redirect_stdout(sys.stderr)

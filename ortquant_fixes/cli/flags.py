@@ -13,7 +13,7 @@ _TRUTH = {**dict.fromkeys(("true", "yes", "on", "1"), True), **dict.fromkeys(("f
 
 
 def add_flag(parser: argparse.ArgumentParser, name: str, **options: Any) -> None:
-    """With dashes or underscores."""
+    """Add a flag that can be written with dashes or with underscores."""
     parser.add_argument(*dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"]), **options)
 
 
@@ -30,7 +30,7 @@ def positive(word: str) -> float:
 
 
 def spell_out_switches(words: Sequence[str], switches: Collection[str]) -> list[str]:
-    """A switch may stand alone or before True or False. Alone it must not swallow the path that follows."""
+    """Add `=true` to each switch that has no value, so that it does not take the following path for one."""
 
     def is_bare(word: str, following: str) -> bool:
         return word.startswith("--") and word[2:].replace("-", "_") in switches and following.lower() not in _TRUTH

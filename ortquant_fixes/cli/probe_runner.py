@@ -14,7 +14,7 @@ from ortquant_fixes.fixes import catalogue, diagnosis
 
 
 def run_probes(with_fixes: bool) -> list[bool | None]:
-    """For each fix of the catalogue, whether its probe shows the fault. A crash does, and the next probe runs anew."""
+    """Return, for each fix, whether its probe shows the fault. A crash counts as the fault."""
     outcomes: list[bool | None] = []
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     with tempfile.TemporaryDirectory() as folder:

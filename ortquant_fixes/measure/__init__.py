@@ -1,1 +1,1 @@
-"""Samples, sessions and metrics: how a quantized model compares with its float model."""
+"""Measure how a quantized model, or an application that uses it, compares with the float one."""

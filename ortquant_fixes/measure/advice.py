@@ -1,4 +1,4 @@
-"""Name what ails a quantized model, and the arguments of onnxruntime's quantizer that cure it."""
+"""Find the causes of a quantized model's error or slowness, and say how to cure each."""
 
 from __future__ import annotations
 
@@ -31,7 +31,10 @@ def _layers(count: int) -> str:
 
 
 def _uneven_channels(original: GraphProto, quantized: GraphProto) -> Iterator[Advice]:
-    """A weight with a scale per channel fills the range in each, so the integers alone show one scale too few."""
+    """Yield advice for weights that need a scale per channel.
+
+    With such scales every channel fills the integer range, so channels that use little of it show a shared scale.
+    """
     spreads, convolutions = [], []
     named = {node.name for node in walk.nodes(original)}
     for node, values in integer_weights(quantized):
@@ -84,7 +87,10 @@ def _outlier_channels(
 
 
 def _harmful_tensors(original: GraphProto, quantized: GraphProto, tensors: Sequence[TensorError]) -> Iterator[Advice]:
-    """A tensor stays float only if all nodes that write or read it, or hand its scale on, are excluded."""
+    """Yield advice to exclude the nodes around the most sensitive tensors.
+
+    A tensor stays float only if all nodes that write or read it, or share its scale, are excluded.
+    """
     harms = _harms(tensors)
     ranked = sorted(harms, key=lambda name: -harms[name])
     sums = np.cumsum([harms[name] for name in ranked])
@@ -121,7 +127,7 @@ def advise(
     samples: Samples,
     weights: Weights,
 ) -> list[Advice]:
-    """The causes of error come first, and then those of slowness."""
+    """Return the causes of error with their cures, and after them the causes of slowness."""
     found: list[Advice] = []
     if not is_accurate:
         found += _uneven_channels(original.graph, quantized.graph)

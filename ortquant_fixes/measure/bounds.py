@@ -21,7 +21,7 @@ _MOST_SAMPLES_ADVISED = 10**5
 
 
 def binomial_bound(errors: float, count: int) -> float:
-    """Clopper and Pearson's exact upper bound on a rate of errors. A fraction of an error counts as one."""
+    """Return the exact (Clopper-Pearson) upper bound on an error rate. A fraction of an error counts as one."""
     seen = np.arange(math.ceil(errors - 1e-9) + 1)
     if seen[-1] >= count:
         return 1.0
@@ -35,7 +35,7 @@ def binomial_bound(errors: float, count: int) -> float:
 
 
 def rarest_seen(count: int) -> int:
-    """`count` samples hold, with 95% confidence, any one kind of input that makes up 1 in so many."""
+    """Return the N for which `count` samples include, with 95% confidence, a kind of input that makes up 1 in N."""
     return math.floor(1 / binomial_bound(0, count))
 
 
@@ -60,17 +60,17 @@ class Losses:
 
     @cached_property
     def _error(self) -> float:
-        """The mean's standard error."""
+        """Return the standard error of the mean."""
         if not math.isfinite(self.mean):
             return math.inf
         squares = np.square(self.loss - self.mean * self.weight).sum()
         return math.sqrt(squares * len(self) / max(len(self) - 1, 1)) / self._total_weight
 
     def _unseen_loss(self) -> float:
-        """The loss, per unit of weight, of a bad sample that these ones may have missed.
+        """Estimate the loss, per unit of weight, of a bad sample that these samples may have missed.
 
-        It lies far out on the tail that the median and the 90th percentile suggest. Losses that are positive amounts
-        have tails of orders of magnitude, as clipping is rare and costly, so theirs is followed on a log scale.
+        It lies far out on the tail that the median and the 90th percentile suggest. Positive losses can differ by
+        orders of magnitude, because clipping is rare and costly, so their tail is extrapolated on a log scale.
         """
         each = self.mean + (self.loss - self.mean * self.weight) / np.maximum(self.weight, self.weight.mean())
         least, median, high, worst = np.quantile(each, [0, 0.5, 0.9, 1])
@@ -82,7 +82,7 @@ class Losses:
         return float(max(median + _TAIL * (high - median), worst))
 
     def _bootstrap(self, unseen: float, repeats: float = 1) -> float:
-        """The bound by a Bayesian bootstrap of the samples, each taken `repeats` times, and of one unseen bad one."""
+        """Return the bound of a Bayesian bootstrap over the samples, each taken `repeats` times, and an unseen one."""
         weight = np.append(self.weight, self.weight.mean())
         loss = np.append(self.loss, unseen * weight[-1])
         random, means = np.random.default_rng(0), []
@@ -95,13 +95,13 @@ class Losses:
 
     @cached_property
     def _bootstrap_margin(self) -> float:
-        """How far the bound lies above the mean."""
+        """Return how far the bootstrap's bound lies above the mean."""
         if self._error <= abs(self.mean) * 1e-9 or math.isinf(self._error):
             return self._error
         return max(self._bootstrap(self._unseen_loss()) - self.mean, _NORMAL_95 * self._error)
 
     def _binomial_bound(self, count: int) -> float:
-        """Each sample is one trial. Errors and corrections are bounded apart, and their margins add in squares."""
+        """Return the exact bound with one trial per sample. Errors and corrections are bounded separately."""
         total = self.weight.sum()
         errors, corrections = (float(np.maximum(sign * self.loss, 0).sum() / total) for sign in (1, -1))
         above = binomial_bound(errors * count, count) - errors
@@ -109,12 +109,12 @@ class Losses:
         return self.mean + math.hypot(above, below)
 
     def _is_binomial(self, count: int) -> bool:
-        """With one answer per sample that is exact. With hardly an error seen, a bootstrap says nothing."""
+        """Return whether to use the binomial bound: with one answer per sample, or too few errors to resample."""
         is_too_little = count < LEAST_SAMPLES or np.count_nonzero(self.loss > 0) < _LEAST_ERRING
         return self.are_counts and bool(self.weight.max() == 1 or is_too_little)
 
     def _bound(self, count: int) -> float:
-        """The bound that `count` samples like these would give."""
+        """Return the bound that `count` samples like these would give."""
         if self._is_binomial(count):
             return self._binomial_bound(count)
         bound = self.mean + self._bootstrap_margin * math.sqrt(len(self) / count)
@@ -122,18 +122,18 @@ class Losses:
 
     @cached_property
     def bound(self) -> float:
-        """The true mean loss is below this, with 95% confidence. Infinite if the samples are too few to tell."""
+        """Return the 95% upper bound on the true mean loss, or infinity if there are too few samples."""
         return self._bound(len(self)) if self.are_counts or len(self) >= LEAST_SAMPLES else math.inf
 
     def drift(self, count: int) -> float:
-        """The standard deviation of the difference between this mean and that of `count` other samples."""
+        """Return the standard deviation of the difference between this mean and that of `count` other samples."""
         return self._error * math.sqrt(1 + len(self) / count)
 
     def forecast(self, count: int, allowed: float) -> float:
-        """What the bound on `count` other samples stays below, nearly always.
+        """Return a value that the bound on `count` other samples nearly always stays below.
 
-        The margin is wide, as worse samples also spread more, and a search picks the luckiest of many forecasts.
-        Where even a flawless model's bound would not come down to `allowed`, it is the mean's forecast instead.
+        The margin is wide, because worse samples also spread more, and a search picks the luckiest of many forecasts.
+        Where even a flawless model's bound would not come down to `allowed`, the mean is forecast instead of the bound.
         """
         drift = _NORMAL_99 * self.drift(count)
         if self._is_binomial(count):
@@ -143,12 +143,12 @@ class Losses:
         return drift + (self._bound(count) + self._outlier_allowance(count) if count >= LEAST_SAMPLES else self.mean)
 
     def _outlier_allowance(self, count: int) -> float:
-        """How much one sample that is far worse than any of these would add to the bound on `count` others."""
+        """Return how much one sample that is far worse than these would add to the bound on `count` others."""
         is_amount = not self.are_counts and self.loss.min() >= 0
         return self.mean * _OUTLIER_FACTOR * binomial_bound(0, count) if is_amount else 0
 
     def samples_needed(self, allowed: float) -> int | None:
-        """About how many samples like these bring the bound down to `allowed`. None if no sensible number does."""
+        """Estimate how many samples bring the bound down to `allowed`. Return None if no practical number does."""
         counts = range(max(len(self) + 1, LEAST_SAMPLES), len(self) + _MOST_SAMPLES_ADVISED)
         if self.mean > allowed - abs(allowed) * 1e-6 or self._bound(counts[-1]) > allowed:
             return None
@@ -166,14 +166,14 @@ class Shares(Losses):
         return count < LEAST_SAMPLES or bool(self.weight.max() == 1)
 
     def _resampled_bound(self, count: int) -> float:
-        """The unseen sample has twice the errors of the worst one, or three times among very few."""
+        """Return the bootstrap's bound, with an unseen sample that has two or three times the worst one's errors."""
         repeats, factor = count / len(self), 3 if count < 2 * LEAST_SAMPLES else 2
         unseen = min(factor * float(self.loss.max()) * len(self) / self._total_weight, 1)
         normal = self.mean + _NORMAL_95 * self._error / math.sqrt(repeats)
         return min(max(self._bootstrap(unseen, repeats), normal), 1)
 
     def _least_bound(self, count: int) -> float:
-        """While hardly a sample errs, a bootstrap says little. The bound is then no better than a flawless model's."""
+        """Return a flawless model's exact bound if too few samples have errors for a bootstrap, and else 0."""
         is_too_little = np.count_nonzero(self.loss) * count / len(self) < _LEAST_ERRING
         return self.unseen_share * binomial_bound(0, count) if is_too_little else 0
 
@@ -183,7 +183,7 @@ class Shares(Losses):
         return max(self._resampled_bound(count), self._least_bound(count))
 
     def forecast(self, count: int, allowed: float) -> float:
-        """The least bound is the same for all accurate models, and so tells none from another."""
+        """Forecast the bound without `_least_bound`, which is the same for all accurate models and so ranks none."""
         if self._is_binomial(count):
             return super().forecast(count, allowed)
         return self._resampled_bound(count) + _NORMAL_99 * self.drift(count)

@@ -1,4 +1,4 @@
-"""Hold any quantized model against its float model."""
+"""Compare a quantized model, or a folder of them, with the float one."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ _SATURATION = "That holds only for processors like this one, as full-range weigh
 
 
 def _unfused(quantized: Loaded, weights: Weights) -> list[str]:
-    """The heavy nodes that onnxruntime still runs in float, between conversions, after its optimizations."""
+    """Return the layers that onnxruntime does not fuse into integer kernels, and so runs in float."""
     if not any(node.op_type == "DequantizeLinear" for node in walk.nodes(quantized.model.graph)):
         return []
     nodes = list(walk.nodes(fused_graph(quantized.path, weights)))
@@ -61,7 +61,7 @@ def _unfused(quantized: Loaded, weights: Weights) -> list[str]:
 
 
 def describe(original: Loaded, quantized: Loaded, hardware: Hardware, weights: Weights) -> Comparison:
-    """What can be said without samples."""
+    """Return the facts that need no samples: sizes, node counts, absurd scales and broken rules."""
     in_integers, in_float = qdq.heavy_nodes(quantized.model.graph)
     facts = Comparison(original.size, quantized.size, len(in_integers), len(in_float), profile=hardware.name)
     for name, scale in qdq.scales(quantized.model.graph).items():
@@ -90,7 +90,7 @@ def _add_scores(facts: Comparison, evaluation: Evaluation, speed: Speed | None) 
         facts.speedup, facts.speedup_interval = speed.ratio, [speed.low, speed.high]
     if evaluation.resized:
         facts.notes.append(verdict.resized_note(evaluation))
-    if evaluation.samples < _FEW_SAMPLES and not math.isfinite(evaluation.bound):  # A bound says it better.
+    if evaluation.samples < _FEW_SAMPLES and not math.isfinite(evaluation.bound):  # Otherwise the bound shows it.
         facts.notes.append(
             f"{evaluation.samples} samples are too few to trust these figures; judge on {_FEW_SAMPLES} or more."
         )
@@ -151,7 +151,7 @@ def add_trace(
     weights: Weights,
     deadline: float,
 ) -> None:
-    """`models` are the float one and the quantized one. The verdict does not rest on this, so a failure is a note."""
+    """Add each tensor's error and sensitivity. The verdict does not rest on these, so a failure is only a note."""
     try:
         trace = open_trace(models, samples, evaluator, weights)
         trace.run(deadline, every_tensor=True)
@@ -164,7 +164,7 @@ def add_trace(
 
 
 def judge_model(target: Target, evaluation: Evaluation, facts: Comparison, is_held_out: bool = True) -> verdict.Verdict:
-    """Accuracy and the profile's rules."""
+    """Return the verdict on the accuracy, on ruined outputs, on saturation and on the profile's rules."""
     found = verdict.judge_accuracy(target, evaluation, is_held_out)
     if evaluation.has_no_bound and found.outcome == verdict.NOT_SHOWN:
         reasons = (
@@ -203,7 +203,7 @@ def result_of(target: Target, found: verdict.Verdict, facts: Comparison) -> Comp
 
 
 def summary(facts: Comparison, evaluation: Evaluation | None) -> str:
-    """For a model that comes with no target."""
+    """Return the sentences that take the verdict's place when there is no target."""
     if evaluation is None:
         text = "Nothing was measured, as there are no samples."
     elif evaluation.resized:

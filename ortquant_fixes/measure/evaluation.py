@@ -16,7 +16,7 @@ from ortquant_fixes.errors import OrtQuantError
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.measure.bounds import LEAST_SAMPLES, Losses
 from ortquant_fixes.measure.metrics import AGREEMENT
-from ortquant_fixes.measure.output_layout import LAYOUT_SAMPLES, OutputLayout, find_layout
+from ortquant_fixes.measure.output_layout import LAYOUT_SAMPLES, OutputLayout, infer_layout
 from ortquant_fixes.measure.tally import Tally
 from ortquant_fixes.measure.targets import Observation, Target
 from ortquant_fixes.measure.timing import Loaded
@@ -45,17 +45,17 @@ class Evaluation:
 
     @property
     def loss(self) -> float:
-        """The worst output decides."""
+        """Return the mean loss of the worst output."""
         return max((each.mean for each in self.losses), default=math.inf)
 
     @property
     def bound(self) -> float:
-        """Each output must pass by its own bound, so the risk of a false pass does not grow with their number."""
+        """Return the worst output's bound. As each must pass, more outputs do not raise the risk of a false pass."""
         return max((each.bound for each in self.losses), default=math.inf)
 
 
 class Evaluator:
-    """The float model, and what to hold other models to."""
+    """Scores quantized models against one float model, by the target's metric and for ruin."""
 
     def __init__(
         self,
@@ -90,7 +90,7 @@ class Evaluator:
         return cls(reference, target, outputs, threads, timed)
 
     def expected(self, sample: Sample, key: object = None) -> dict[str, Any]:
-        """The float outputs. Under a `key` they are kept for the next candidate, while there is room."""
+        """Return the float outputs. With a `key` they are cached for the next candidate, while there is room."""
         if key in self._cache:
             return self._cache[key]
         found = self.reference.run(sample.feed, self.fetched, sample.name)
@@ -113,7 +113,7 @@ class Evaluator:
     def require_judgeable(self, samples: Samples) -> None:
         """Find out how to read the outputs, and refuse, before the work, a target that fits none."""
         examined = map(samples.load, samples.spread(LAYOUT_SAMPLES).indexes)
-        self.layout = find_layout(self.reference, ((each.feed, self.expected(each)) for each in examined), self.target)
+        self.layout = infer_layout(self.reference, ((each.feed, self.expected(each)) for each in examined), self.target)
         if self.target is None or self.own:
             return
         metric, readings = self.target.metric, self.layout.readings
@@ -131,7 +131,7 @@ class Evaluator:
         )
 
     def probe_own_metric(self, samples: Samples) -> None:
-        """Find out whether the user's metric takes only these very samples."""
+        """Find out whether the user's metric works only on exactly these samples, in this order."""
         if self.own and not self.own.extras:
             flawless = []
             for sample in map(samples.load, samples.indexes):
@@ -144,7 +144,7 @@ class Evaluator:
         return Observation(first, second, sample if self.own and self.own.extras else sample._replace(feed={}))
 
     def _add_next_step(self, tally: Tally, runner: Runner, sample: Sample, first: Outputs, second: Outputs) -> None:
-        """Run the sample again from each model's own state, as one step is right whatever becomes of that."""
+        """Run the sample again from each model's own state, because a state's error shows only in the next step."""
         feeds = [self.pairing.fed_back(sample.feed, side) for side in (first, second)]
         if feeds[0] and feeds[1]:
             source = f"{sample.name}, with its state fed back,"
@@ -153,9 +153,10 @@ class Evaluator:
             tally.add(self.reference.pairs(feeds[0], expected, actual), expected, actual, _NEXT_STEP)
 
     def evaluate(self, runner: Runner, samples: Samples, final: bool, deadline: float = math.inf) -> Evaluation:
-        """The `final` evaluation has every metric. Others have only the target's, and keep the float outputs.
+        """Run a model on the samples, and return its losses.
 
-        In those, a model with a ruined output has no losses, and so can meet no target.
+        The `final` evaluation has every metric. The others have only the target's, and give a model with a ruined
+        output no losses, so that it cannot be chosen.
         """
         wanted, state_names = self.target.metric if self.target and not self.own else None, self.pairing.state
         shown = [*AGREEMENT.values(), self.layout.task] if final else []

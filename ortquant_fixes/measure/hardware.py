@@ -1,4 +1,4 @@
-"""Where a model is to run: its rules there, and how to measure it here."""
+"""The hardware of each profile: the rules that a model must keep there, and how this machine stands in for it."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _WITHOUT_SATURATION = {"session.x64quantprecision": "1"}
 
 
 def _unshare_weights(model: ModelProto) -> None:
-    """Give each layer its own int8 weight and zero point. That option fails on one that it meets twice."""
+    """Give each layer its own int8 weight and zero point, as `session.x64quantprecision` fails on shared ones."""
     names = Names.of_values(model.graph)
     for scope in reversed(Dataflow(model).scopes):
         nodes = []
@@ -76,7 +76,7 @@ class Hardware:
             return Runner(weights.stage(model), label, Settings(self.level, threads, _WITHOUT_SATURATION))
 
     def check(self, model: ModelProto, binding: bool) -> list[str]:
-        """Each rule of that sort that the model breaks, and where."""
+        """Return a sentence for each broken rule. `binding` chooses the rules that fail a verdict, or the others."""
         found = ((rule, list(rule.offenders(model))) for rule in self.rules if rule.is_binding == binding)
         return [f"{rule.text}: {listing(offenders, 3)}." for rule, offenders in found if offenders]
 

@@ -1,4 +1,4 @@
-"""How closely a quantized model's outputs agree with the float model's: for each metric, one loss per sample."""
+"""The metrics of agreement between quantized and float outputs. Each gives one loss per sample."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def class_count(pair: Pair) -> int:
 
 
 def counted_labels(pair: Pair) -> NDArray[np.bool_] | None:
-    """Which answers have a label that names a class. None if the labels do not go with this output."""
+    """Mark the answers whose label names a class. Return None if the labels do not belong to this output."""
     if not pair.has_classes or pair.labels is None or pair.labels.size != len(pair.answers[0]):
         return None
     labels = pair.labels.ravel()
@@ -74,7 +74,7 @@ def _lost_answers(pair: Pair) -> Loss:
 
 
 def _surprise(logits: NDArray[Any], tokens: NDArray[Any]) -> float:
-    """The negative log-likelihood of the tokens."""
+    """Return the negative log-likelihood of the tokens."""
     with np.errstate(invalid="ignore"):
         shifted = logits.astype(np.float32) - logits.max(-1, keepdims=True)
         total = np.log(np.exp(shifted).sum(-1, np.float64)).sum() - shifted[np.arange(len(tokens)), tokens].sum()
@@ -107,7 +107,10 @@ class Metric:
     reading: type[Reading] | None = None  # For a metric that reads whole outputs, in place of `loss`.
 
     def losses(self, samples: Sequence[tuple[Any, Any]], evens_out: bool = False) -> Losses:
-        """With `evens_out`, rows of far more weight than the others are scaled down, if that raises the mean loss."""
+        """Sum the rows' losses by sample.
+
+        `evens_out` caps the weight of huge rows, where they hide the others' loss.
+        """
         owners = np.repeat(np.arange(len(samples)), [np.size(loss) for loss, _ in samples])
         loss, weight = (np.hstack(side).astype(np.float64) for side in zip(*samples, strict=True))
         if evens_out and isinstance(samples[0][0], np.ndarray) and (most := _MOST_ROW_WEIGHT * np.median(weight)):

@@ -24,15 +24,15 @@ LAYOUT_SAMPLES, _MOST_BYTES = 16, 2**26
 
 @dataclass
 class OutputLayout:
-    """A key is the name of an output, or `output[part]`."""
+    """Says how each output is scored. A key is the name of an output, or `output[part]`."""
 
     task: Metric | None = None  # The metric of the readings.
     readings: Sequence[Reading] = ()
     judge: Judge = field(default_factory=lambda: Judge([]))
     assumptions: list[str] = field(default_factory=list)
-    answerless: set[str] = field(default_factory=set)  # The keys of boxes and maps.
-    small: set[str] = field(default_factory=set)  # Of probabilities and the like, whose large rows matter most.
-    read: set[str] = field(default_factory=set)  # Those that the readings answer for, in place of the target's metric.
+    answerless: set[str] = field(default_factory=set)  # Boxes and maps, which have no top-1.
+    small: set[str] = field(default_factory=set)  # Outputs from -1 to 1, whose large rows keep their weight.
+    read: set[str] = field(default_factory=set)  # The outputs that a task metric scores.
 
 
 def _is_map(shape: tuple[int, ...]) -> bool:
@@ -40,7 +40,7 @@ def _is_map(shape: tuple[int, ...]) -> bool:
 
 
 def _settle_answers(evidence: Evidence, settings: TargetSettings, keys: Sequence[str]) -> list[str]:
-    """Apply the settings of a metric that counts answers, and say where they are not the best of a last axis."""
+    """Apply the target's `threshold` and `axis`. Return a sentence for each output that is not read as usual."""
     pairing, assumptions = evidence.pairing, []
     if "threshold" in settings:
         pairing.thresholds = dict.fromkeys(keys, settings.number("threshold", 0))
@@ -58,8 +58,8 @@ def _settle_answers(evidence: Evidence, settings: TargetSettings, keys: Sequence
     return assumptions
 
 
-def find_layout(reference: Reference, runs: Iterable[tuple[Feed, Outputs]], target: Target | None) -> OutputLayout:
-    """This also tells the reference's pairing what it has found."""
+def infer_layout(reference: Reference, runs: Iterable[tuple[Feed, Outputs]], target: Target | None) -> OutputLayout:
+    """Infer the layout from float outputs and the target's settings, and configure the reference's pairing for it."""
     pairing, feeds, size = reference.pairing, [], 0
     outputs, values = defaultdict[str, list[Any]](list), defaultdict[str, list[Any]](list)
     if target and "tokens" in target.settings:

@@ -41,13 +41,13 @@ class Scale:
     warp: Callable[[float], float] = float
 
     def share(self, value: float) -> float:
-        """From 0 at the first tick to 1 at the last. What lies beyond is drawn at the edge."""
+        """Return a value's place on the axis, from 0 at the first tick to 1 at the last. Others go to the edge."""
         first, last = self.warp(self.ticks[0]), self.warp(self.ticks[-1])
         return min(max((self.warp(value) - first) / (last - first), 0), 1)
 
 
 def score_scale(metric: str, scores: Sequence[float], target: float | None) -> Scale:
-    """Widest around the target, and ever narrower away from it, so that a hopeless candidate takes little room."""
+    """Return an axis that is stretched around the target, so that a hopeless candidate takes little room."""
     if metric in _NEAR_ONE:
         gap = 1 - (target or _USUAL_TARGET) or 1 - _USUAL_TARGET
         factors = (1e6, 1e3, 100, 10, 5, 2, 1.5, 1, 0.7, 0.5, 0.2, 0.1, 0.01)
@@ -168,7 +168,7 @@ class Point:
 
 
 def tradeoff_plot(points: Sequence[Point], cost_title: str, metric: str, target: float | None) -> str:
-    """A vertical whisker ends at a score's bound, and a horizontal one spans the interval of the speed."""
+    """Plot each candidate's score against its cost, with whiskers for the score's bound and the speed's interval."""
     scores = [value for point in points for value in (point.score, point.bound) if value is not None]
     across = Scale(_even_ticks([1, *(point.cost for point in points)]))
     plot = _Plot(across, score_scale(metric, scores, target), cost_title, metric)

@@ -1,4 +1,4 @@
-"""Findings in words, for the terminal and as one self-contained HTML page."""
+"""Format a result, as rows for the terminal and as one self-contained HTML page."""
 
 from __future__ import annotations
 

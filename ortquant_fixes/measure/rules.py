@@ -1,4 +1,4 @@
-"""What a quantized model must be like for TensorRT and QNN. docs/profiles.md has the sources."""
+"""The rules that a quantized model must keep for TensorRT and QNN. docs/profiles.md has the sources."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class Rule:
 
 
 def integer_weights(graph: GraphProto) -> Iterator[tuple[NodeProto, NDArray[Any]]]:
-    """Each quantized layer with 8-bit weights, and their integers."""
+    """Yield each quantized layer that has 8-bit weights, with their integer values."""
     pairs = Pairs(graph)
     for node in heavy_nodes(graph)[0]:
         name = walk.operand(node, _WEIGHT_SLOTS.get(node.op_type, 1))
@@ -77,7 +77,7 @@ def _nodes_where(breaks: Callable[[NodeProto], bool]) -> Offenders:
 
 
 def _conversions(model: ModelProto) -> Iterator[tuple[NodeProto, int | None, TensorProto | None]]:
-    """Each QuantizeLinear and DequantizeLinear, with its integer type and its zero point where they are known."""
+    """Yield each QuantizeLinear and DequantizeLinear, with its integer type and zero point where they are known."""
     known = Pairs(model.graph).constants
     for node in walk.nodes(model.graph):
         if node.op_type in _QDQ:
@@ -136,7 +136,7 @@ def _computes_in_integers(node: NodeProto) -> bool:
 
 
 def _is_unknown_to_tensorrt(node: NodeProto) -> bool:
-    """onnxruntime has operators of its own in the default domain too, such as SimplifiedLayerNormalization."""
+    """Return whether TensorRT lacks an operator of the default domain, where onnxruntime has some of its own too."""
     if not walk.is_op(node, node.op_type) or node.op_type in _TENSORRT_HAS.split() or node.op_type.startswith("TRT_"):
         return False
     if node.op_type in _TENSORRT_11_HAS:

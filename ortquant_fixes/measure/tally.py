@@ -49,7 +49,7 @@ class Tally:
             self._labels[key + suffix].add(pair)
 
     def add(self, pairs: Mapping[str, Pair | None], expected: Outputs, actual: Outputs, suffix: str = "") -> None:
-        """One run of both models. `suffix` tells a sample's further run from its first."""
+        """Add the losses of one run of both models. `suffix` marks a sample's second step."""
         for key, pair in pairs.items():
             if pair:
                 self.add_pair(key, pair, self.metrics, suffix)
@@ -79,7 +79,7 @@ class Tally:
         }
 
     def judged(self, metric: Metric, left_out: Sequence[str]) -> dict[str, Losses]:
-        """The losses of the outputs that the metric fits, and for which the labels are meant."""
+        """Return the losses of the outputs that the metric fits. Refuse labels that fit none of them."""
         found = {key: each for key in self._rows if key not in left_out and (each := self._losses(key, metric))}
         unfit = [key for key in found if self._labels[key].fails]
         if unfit and len(unfit) == len(found):
@@ -125,7 +125,7 @@ class LabelCheck:
 
     @property
     def fails(self) -> bool:
-        """Whether the labels count from 1, or float does hardly better than answers that are unrelated to them."""
+        """Return whether the labels count from 1, or the float model is hardly better than chance on them."""
         if self.has_one_too_high and not self.labels[0]:
             return True
         if (total := self.labels.total()) < _LEAST_ANSWERS:

@@ -1,4 +1,4 @@
-"""What the user asks of a quantized model."""
+"""Parse a target such as `top1=0.98`, and wrap a user's own metric so that it gets a confidence bound too."""
 
 from __future__ import annotations
 
@@ -121,7 +121,7 @@ class OwnMetric:
         return float(self.function([each.expected for each in seen], [each.actual for each in seen], **extras))
 
     def needs_all(self, seen: Sequence[Observation]) -> bool:
-        """Whether the function holds labels of its own, and so takes only these samples in this order."""
+        """Return whether the function holds labels of its own, and so works only on these samples in this order."""
         whole = self(seen)
         try:
             self(seen[1:] or seen)
@@ -131,7 +131,7 @@ class OwnMetric:
         return not all(math.isclose(whole, other, rel_tol=1e-5, abs_tol=1e-9) for other in others)
 
     def losses(self, seen: Sequence[Observation]) -> Losses:
-        """The jackknife's pseudo-values: what each sample, or group of samples, adds to the metric."""
+        """Return what each sample, or group of samples, adds to the metric. These are the jackknife's pseudo-values."""
         whole, count = self(seen), len(seen)
         groups = np.array_split(np.arange(count), min(count, _MOST_GROUPS))
         sizes = np.array([len(group) for group in groups], np.float64)

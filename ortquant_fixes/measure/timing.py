@@ -1,4 +1,4 @@
-"""What a model costs: its size on disk, and its time against float."""
+"""Measure a model's size on disk, and its speed against float."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _NORMAL_975 = 1.96
 
 
 def model_bytes(path: Path, model: ModelProto) -> int:
-    """The size on disk of a model that was loaded from `path` without its external data."""
+    """Return the size on disk, with external data, of a model that was loaded from `path` without that data."""
     return path.stat().st_size + sum(byte_size(tensor) for tensor, _ in walk.tensors(model) if is_external(tensor))
 
 
@@ -53,14 +53,14 @@ class Speed:
 
     @classmethod
     def of(cls, ratios: Sequence[float]) -> Speed:
-        """The median, and the ranks around it between which the true median lies."""
+        """Return the median of the ratios, with the order statistics that enclose the true median."""
         ordered = sorted(ratios)
         outside = max(math.floor((len(ordered) - 1 - _NORMAL_975 * math.sqrt(len(ordered))) / 2), 0)
         return cls(statistics.median(ordered), ordered[outside], ordered[-1 - outside])
 
 
 def time_against(original: Runner, candidate: Runner, samples: Samples, seconds: float) -> Speed:
-    """Pairs of runs in turn, so that a busy moment on the machine hits both models alike. Both have run before."""
+    """Time both models in turns, so that a busy machine slows both alike. Both must have run before."""
     feeds, ratios = list(samples.spread(_TIMED_SAMPLES)), list[float]()
     end = time.perf_counter() + seconds
     while len(ratios) < LEAST_PAIRS or (time.perf_counter() < end and len(ratios) < _MOST_PAIRS):

@@ -29,13 +29,13 @@ class Verdict:
         return f"Target {self.outcome}: {self.reasons}"
 
     def also(self, outcome: str, reason: str) -> Verdict:
-        """With one more condition. The worse outcome holds."""
+        """Return the verdict with one more condition. The worse outcome holds."""
         worse = max(self.outcome, outcome, key=_BEST_FIRST.index)
         return replace(self, outcome=worse, reasons=f"{self.reasons} {reason}")
 
 
 def _figure(value: float, target: float) -> str:
-    """With enough digits to tell it from the target."""
+    """Format a value with enough digits to tell it from the target."""
     digits = next((digits for digits in range(4, 12) if f"{value:.{digits}g}" != f"{target:.{digits}g}"), 4)
     return f"{value:.{digits}g}"
 
@@ -53,7 +53,7 @@ def ruin_note(ruined: Mapping[str, str]) -> str:
 
 
 def _shown_target(target: Target, bound: float | None) -> str:
-    """The nearest round target that the bound reaches, if there is one."""
+    """Return a sentence on the nearest round target that the bound reaches, or an empty text."""
     if bound is None:
         return ""
     gap = abs(1 - bound) if 0 < bound < 1 and not target.metric.lower_is_better else abs(bound)
@@ -94,7 +94,7 @@ def judge_accuracy(target: Target, evaluation: Evaluation, is_held_out: bool = T
 
 
 def judge_speed(speed: Speed) -> tuple[str, str]:
-    """Whether the model is at least as fast as float, and that in words."""
+    """Return the outcome for being at least as fast as float, and a sentence on the speed."""
     pace = f"It runs at {speed.ratio:.2f}x the speed of float ({speed.low:.2f} to {speed.high:.2f})"
     if speed.ratio < 1:
         return MISSED, f"{pace}, so it is slower than float."

@@ -39,7 +39,7 @@ def full_range_layers(graph: GraphProto) -> Iterator[tuple[NodeProto, NDArray[An
 
 
 def _matrix(node: NodeProto, weight: NDArray[Any]) -> NDArray[Any] | None:
-    """Some of the columns, with the rows in the kernel's order. None for a layer that is no plain matrix product."""
+    """Return some of the weight's columns, with the rows in the kernel's order. Return None for other layers."""
     if "Conv" in node.op_type:
         is_plain = walk.attribute(node, "group", 1) == 1 and node.op_type != "ConvTranspose"
         matrix = np.moveaxis(weight, 1, -1).reshape(len(weight), -1).T
@@ -50,7 +50,7 @@ def _matrix(node: NodeProto, weight: NDArray[Any]) -> NDArray[Any] | None:
 
 
 def _energies(node: NodeProto, matrix: NDArray[Any], integers: NDArray[Any]) -> NDArray[np.float64]:
-    """Of the layer's sums, and of what saturation takes from them. A Conv's window is made of random pixels."""
+    """Return the energy of the layer's sums, and of their saturation error. A Conv's window gets random pixels."""
     if integers.dtype.itemsize != 1 or not integers.size:
         return np.zeros(2)
     vectors = np.moveaxis(integers, 1, -1) if "Conv" in node.op_type else integers
@@ -64,7 +64,7 @@ def _energies(node: NodeProto, matrix: NDArray[Any], integers: NDArray[Any]) -> 
 
 
 def _harmful_decibels(target: Target | None) -> float:
-    """No layer may be noisier than the outputs may be. A cosine's distance from 1 is about half of the noise."""
+    """Return the SQNR below which a layer alone would fail the target. 1 - cosine is about half of the noise."""
     noise = {"sqnr": 1, "cosine": 2}.get(target.name, 0) * target.allowed_loss if target and not target.own else 0
     return max(_HARMFUL_DB, decibels(1, noise)) if noise else _HARMFUL_DB
 
@@ -72,7 +72,7 @@ def _harmful_decibels(target: Target | None) -> float:
 def harmed_elsewhere(
     model: ModelProto, feeds: Iterable[Feed], weights: Weights, target: Target | None
 ) -> dict[str, float]:
-    """The layers of the main graph that saturation would harm, with their SQNR. Empty where it is measured anyway."""
+    """Return the SQNR of each layer that saturation would harm. Return nothing on a processor that saturates."""
     if saturates_here():
         return {}
     pairs, outer, layers = Pairs(model.graph), {node.output[0] for node in model.graph.node}, []

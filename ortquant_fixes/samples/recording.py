@@ -53,7 +53,7 @@ def model_path(session: Any) -> Path | None:
 
 
 class _ModelSamples:
-    """Reservoir sampling: however long the run, each call has the same chance to be among the files."""
+    """The saved feeds of one model. Reservoir sampling gives each call the same chance to be among them."""
 
     def __init__(self, folder: Path, limit: int) -> None:
         self.folder, self.limit = folder, limit
@@ -99,7 +99,7 @@ class Recorder:
                 self._sessions[session].add(session, feed)
 
     def stop(self) -> None:
-        """Also says what was not recorded."""
+        """Stop recording, and warn of what could not be recorded."""
         with self.lock:
             self.is_on = False
         for model in self.models.values():
@@ -119,7 +119,7 @@ class Recorder:
         return found.folder if found and found.files else None
 
     def _model_of(self, session: Any) -> _ModelSamples:
-        """Sessions of one model share a folder. onnxruntime has no public way to ask a session for its model."""
+        """Return the samples that all sessions of this one's model share. Only private attributes name that model."""
         path, content = getattr(session, "_model_path", None), getattr(session, "_model_bytes", None)
         key = os.path.realpath(path) if path else hashlib.sha256(content).digest() if content else session
         if key not in self.models:

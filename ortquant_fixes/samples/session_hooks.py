@@ -47,7 +47,7 @@ def _copy(value: Any) -> Any:
 
 
 def _read_buffer(session: Any, device_type: str, device_id: int, element_type: Any, shape: Any, pointer: int) -> Any:
-    """onnxruntime does the reading, as it knows each device: it copies a bound output even if nothing has run."""
+    """Read a buffer on any device, by binding it as an output, which onnxruntime copies even if nothing has run."""
     if 0 in shape:  # There may be no buffer at all. The type is set when the array is saved.
         return np.zeros(shape)
     if device_type == "cpu" and session.get_providers()[0].startswith(_WITH_OWN_MEMORY):
@@ -101,7 +101,7 @@ def _wrapped(method: Any, around: Callable[..., Any]) -> Iterator[None]:
 
 
 class _Watcher:
-    """Each public method goes around onnxruntime's of the same name, and has its parameters."""
+    """Reports the feeds of runs. Each public method wraps onnxruntime's method of the same name and parameters."""
 
     def __init__(self, listener: Listener) -> None:
         self._tell = listener

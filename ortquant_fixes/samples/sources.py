@@ -20,12 +20,12 @@ from ortquant_fixes.storage.overwrites import split_loader
 
 
 class OutOfTime(BaseException):
-    """Like an interrupt, it must pass through code that handles errors."""
+    """The deadline has passed. Like an interrupt this is no Exception, so that code which handles errors lets it by."""
 
 
 @dataclass(frozen=True)
 class Samples:
-    """Iterating gives the feeds."""
+    """A sequence of samples that are loaded on demand. Iterating over it gives the feeds."""
 
     loaders: Mapping[int, Callable[[], Sample]]  # By each sample's index in the user's data.
     deadline: float = math.inf
@@ -54,17 +54,17 @@ class Samples:
         return replace(self, loaders={index: self.loaders[index] for index in indexes})
 
     def spread(self, count: int) -> Samples:
-        """`count` samples from all over the sequence, which may be sorted by class."""
+        """Return `count` samples from all over the sequence, which may be sorted by class."""
         count, indexes = min(count, len(self)), self.indexes
         return self.take(indexes[place * len(self) // count] for place in range(count))
 
     def until(self, deadline: float) -> Samples:
-        """Samples that stop whatever reads them, with OutOfTime, once `time.monotonic()` passes the deadline."""
+        """Return the same samples, which raise OutOfTime when one is loaded after the deadline."""
         return replace(self, deadline=deadline)
 
 
 def read_samples(data: Any, inputs: Inputs, scratch: Path) -> Samples:
-    """`data` is a path, `file.py:function`, a CalibrationDataReader, or something that yields samples."""
+    """Return the samples of a path, a `file.py:function`, a CalibrationDataReader or an iterable."""
     if isinstance(data, Samples):
         return data
     if not isinstance(data, (str, os.PathLike)):

@@ -1,4 +1,4 @@
-"""Part the samples into those that calibrate, those that choose a model, and those that only the verdict sees."""
+"""Split the samples into those that calibrate, those that choose a model, and those that only the verdict sees."""
 
 from __future__ import annotations
 
@@ -38,13 +38,13 @@ def _digest(feed: Feed) -> bytes:
 
 
 def _kind(feed: Feed) -> tuple[object, ...]:
-    """Flags and empty inputs send a sample down another path, as they do a decoder's first step."""
+    """Return a key for the path that a sample takes. Flags and empty inputs mark a decoder's first step."""
     flags = [(name, array.item()) for name, array in feed.items() if array.dtype == np.bool_ and array.size == 1]
     return (*sorted(flags), *sorted(name for name, array in feed.items() if not array.size))
 
 
 class _Distinct:
-    """A repeated sample is no further evidence, and one that is in two parts is not held out."""
+    """Finds repeated samples, which add no evidence and could leak from one part into the held-out one."""
 
     def __init__(self) -> None:
         self.seen: set[bytes] = set()
@@ -52,7 +52,7 @@ class _Distinct:
         self.not_finite: list[Samples] = []
 
     def by_kind(self, samples: Samples) -> list[list[int]]:
-        """The indexes of the samples that were not seen before."""
+        """Return the indexes of the samples that were not seen before, grouped by kind."""
         kinds = defaultdict(list)
         for index in progress(samples.indexes, "Reading samples"):
             feed = samples.load(index).feed
@@ -70,7 +70,7 @@ class _Distinct:
 
 
 def _shuffled(kinds: list[list[int]]) -> list[int]:
-    """Any stretch of the order has the kinds in proportion, and the start has one of each."""
+    """Return a seeded order that starts with one sample of each kind, and has the kinds in proportion throughout."""
     shuffler, places = random.Random(0), {}
     for indexes in kinds:
         for rank, index in enumerate(shuffler.sample(indexes, len(indexes))):
@@ -79,13 +79,13 @@ def _shuffled(kinds: list[list[int]]) -> list[int]:
 
 
 def distinct(samples: Samples) -> tuple[Samples, list[str]]:
-    """The samples without repeats, in their order, and a note if there were any."""
+    """Return the samples without repeats, in their order, and a note if there were any."""
     finder = _Distinct()
     return samples.take(sorted(index for kind in finder.by_kind(samples) for index in kind)), finder.notes()
 
 
 def _sizes(count: int, selects: bool, holds_out: bool) -> tuple[int, int]:
-    """How many samples calibrate, and how many others select. With no others, those that calibrate also select."""
+    """Return how many samples calibrate and how many others select. With no others, the same samples do both."""
     if not (selects or holds_out):
         return count, 0
     if selects and holds_out and count < _FEW:
@@ -96,7 +96,7 @@ def _sizes(count: int, selects: bool, holds_out: bool) -> tuple[int, int]:
 
 
 def split(data: Samples, evaluation: Samples | None, selects: bool) -> Split:
-    """`evaluation` is held out, if given. Without `selects` there is one candidate, and nothing to choose."""
+    """Split `data`, or hold out `evaluation` if it is given. Without `selects`, none are set aside for selection."""
     finder = _Distinct()
     held_out = None
     if evaluation is not None:

@@ -14,7 +14,7 @@ from ortquant_fixes.errors import MissingFileError, OrtQuantError, one_line
 
 @contextmanager
 def blaming(subject: str) -> Iterator[None]:
-    """Say that an error comes from the user's own code."""
+    """Reword an error in the block, so that it says which part of the user's own code raised it."""
     try:
         yield
     except (OrtQuantError, MemoryError):
@@ -26,7 +26,7 @@ def blaming(subject: str) -> Iterator[None]:
 
 
 def load_name(file: Path, name: str) -> Any:
-    """The file runs as an imported module does, and can import its neighbours."""
+    """Import a file as a module, so that it can import its neighbours, and return one of its names."""
     if not file.is_file():
         raise MissingFileError(f"The file '{file}' does not exist. Check the path.")
     file = file.resolve()

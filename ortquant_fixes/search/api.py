@@ -1,4 +1,4 @@
-"""From a float model to a checked, accurate, faster one."""
+"""`quantize_to_target`: check the arguments, and start the search for one model or for a folder."""
 
 from __future__ import annotations
 

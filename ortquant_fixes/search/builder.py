@@ -55,7 +55,7 @@ class Builder:
         return Built(output, (*before.calls, call), (*before.notes, *warnings))
 
     def _float_result(self, call: script.Call, before: Built) -> Built:
-        """A pass that changes nothing is left out."""
+        """Run a float pass, or reuse its result. A pass that changes nothing is left out."""
         key = before.path, call.name, repr(call.keywords)
         if key not in self._float_results:
             start = time.monotonic()
@@ -84,14 +84,14 @@ class Builder:
         return self._run_all(script.float_calls(recipe, self.preprocess), Built(self.source))
 
     def float_model(self, recipe: Recipe) -> ModelProto:
-        """What the recipe quantizes, without its weights. It gives the user's float results."""
+        """Return the float model that the recipe quantizes, without its weights."""
         path = self._prepared(recipe).path
         if path not in self._models:
             self._models[path] = self.weights.set_aside(load(path, self.weights))
         return self._models[path]
 
     def build(self, recipe: Recipe) -> tuple[Recipe, Built]:
-        """The recipe comes back without the steps that changed nothing."""
+        """Build the recipe's model. Return the recipe without the passes that changed nothing, and the result."""
         calls = script.quantizing_calls(recipe, self.float_model(recipe))
         built = self._run_all(calls, self._prepared(recipe), recipe.method)
         done = {call.name for call in built.calls}

@@ -47,7 +47,7 @@ _RANKING_SAMPLES, _SOUNDNESS_SAMPLES = 4, 32
 
 @dataclass(frozen=True)
 class Clock:
-    """How the time limit is shared out."""
+    """Divides the time limit among the phases of a search."""
 
     start: float
     limit: float
@@ -58,7 +58,7 @@ class Clock:
 
     @property
     def selecting_seconds(self) -> float:
-        """For the float model's run over the selection samples."""
+        """Return the time that the float model may take on all selection samples together."""
         return self.limit / 50
 
     @property
@@ -78,7 +78,7 @@ class _RecipeError(Exception):
 
 
 def is_quantized(model: ModelProto, recipe: Recipe) -> bool:
-    """Whether a weighted layer or a table is quantized, or an operator that the user asked for."""
+    """Return whether a layer with weights, a table, or an operator that the user asked for is quantized."""
     if heavy_nodes(model.graph)[0] or (
         (STORE in recipe.passes or recipe.is_default_call or "Gather" in recipe.op_types) and int8_readers(model.graph)
     ):
@@ -103,9 +103,9 @@ class _Accuracy(NamedTuple):
 
 
 class CandidateRunner:
-    """The held-out samples are only counted here, and never read.
+    """Builds candidates and measures them on the selection samples. It never reads the held-out ones.
 
-    Without a target, a candidate's loss is its damage score, which is 1 at the line of ruin.
+    Without a target, a candidate's loss is its damage score, which is 1 at the threshold of ruin.
     """
 
     def __init__(
@@ -143,7 +143,7 @@ class CandidateRunner:
 
     @property
     def judging_seconds(self) -> float:
-        """About how long the float model and one candidate take on the held-out samples."""
+        """Estimate how long the float model and one candidate take on the held-out samples."""
         return 2 * self.seconds_per_sample * self.held_out_count
 
     @property
@@ -165,7 +165,7 @@ class CandidateRunner:
         self.builder.stop_at(deadline)
 
     def _set_deadline(self) -> None:
-        """Leave time for the verdict and its timing. From now on, reading samples can stop."""
+        """End the search early enough to leave time for the verdict and its timing."""
         judging = min(_USUAL_FINALISTS * self.judging_seconds, self.clock.limit / 3)
         self._stop_at(self.clock.end - judging - self.timing_seconds - self.candidate_seconds / 2)
 
@@ -206,7 +206,7 @@ class CandidateRunner:
         return _Accuracy(found.loss, found.bound, forecast, drift, found.noise)
 
     def _speed(self, recipe: Recipe, model: ModelProto, runner: Runner) -> Speed | None:
-        """Models that differ only in their numbers are equally fast, so noise in timing must not choose among them."""
+        """Time a model once per structure, so that timing noise does not choose among models that are equally fast."""
         structure = recipe.structure, frozenset(Counter(node.op_type for node in walk.nodes(model.graph)).items())
         if self._is_timed and structure not in self._speeds:
             seconds = self.clock.timing_seconds / 2
@@ -259,7 +259,7 @@ class CandidateRunner:
         return candidate
 
     def _harms(self, base: Candidate, original: ModelProto, seconds: float) -> Mapping[ScaleGroup, float]:
-        """Layers are imitated one by one, if only they are rounded. Else the errors are read off the built model."""
+        """Measure the sensitivity of each layer, or of each tensor if the recipe quantizes more than the layers."""
         weights, worst = self.builder.weights, self._worst_first[base]
         quantized = Loaded.of(self.built[base].path, weights).model
         # The samples that suffer most decide the score, and show best what causes it.

@@ -39,7 +39,7 @@ def _layer_axis(node: NodeProto, slot: int, rank: int) -> int | None:
 
 
 def _storable(graph: GraphProto, axis_of: _AxisOf, exclude: Collection[str]) -> dict[str, tuple[TensorProto, int]]:
-    """The float weights whose readers all agree on an axis, and that nothing can see or replace."""
+    """Return the float weights whose readers all agree on a channel axis, and that are no graph input or output."""
     scopes, readers = list(walk.graphs(graph)), dataflow.readers(walk.nodes(graph))
     shown = {value.name for scope in scopes for value in (*scope.input, *scope.output)}
     definitions, found = Counter(name for scope in scopes for name in walk.defined_names(scope)), {}
@@ -54,7 +54,7 @@ def _storable(graph: GraphProto, axis_of: _AxisOf, exclude: Collection[str]) -> 
 
 
 def is_among(node: NodeProto, names: Collection[str]) -> bool:
-    """Dynamic quantization turns a Gemm into a MatMul, and renames it, also if it is excluded."""
+    """Return whether a node has one of the names, also after dynamic quantization has renamed a Gemm."""
     return node.name in names or node.name.removesuffix("_MatMul") in names
 
 
@@ -63,7 +63,7 @@ def has_storable_weights(graph: GraphProto, exclude: Collection[str]) -> bool:
 
 
 def int8_readers(graph: GraphProto) -> list[NodeProto]:
-    """The lookups and layers that read what this module has stored."""
+    """Return the Gather nodes and layers that read a weight-only int8 tensor."""
     stored, nodes = (
         {t.name for t in walk.initializers(graph) if t.data_type == TensorProto.INT8},
         list(walk.nodes(graph)),

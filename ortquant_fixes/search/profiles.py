@@ -36,7 +36,7 @@ DEFAULT_DYNAMIC, DEFAULT_STATIC = Recipe(dynamic=True, passed=()), Recipe(passed
 
 
 def _share_of_convolutions(model: ModelProto) -> float:
-    """Of the multiplications, roughly: a weight's size, times the number of positions of the result."""
+    """Estimate the share of the model's multiplications that its Conv nodes do."""
     scopes, work = list(walk.graphs(model.graph)), Counter[str]()
     weights = {tensor.name: math.prod(tensor.dims) for scope in scopes for tensor in scope.initializer}
     infos = {name: value for scope in scopes for name, value in walk.value_infos(scope).items()}
@@ -55,7 +55,7 @@ def _for_cpu(model: ModelProto, objective: str) -> list[Recipe]:
     blocks = [Recipe(bits=bits, passes=passes) for bits in (8, 4) for passes in [(COMPENSATE,), (EQUALIZE, COMPENSATE)]]
     if objective == SIZE:
         blocks = [*blocks[2:], *blocks[:2]]
-    else:  # Blocks are slow on whole sequences. That shows as well without compensation, which takes long.
+    else:  # Blocks are often too slow on whole sequences, so they are first timed without the long compensation.
         blocks = [Recipe(bits=8), *blocks[:2], Recipe(bits=4), *blocks[2:]]
     if _share_of_convolutions(model) > 1 / 2:
         static = [every, layers, replace(layers, method="Percentile"), replace(every, passes=_BOTH_PASSES)]
@@ -68,13 +68,13 @@ def _for_cpu(model: ModelProto, objective: str) -> list[Recipe]:
 
 
 def _for_arm(model: ModelProto, objective: str) -> list[Recipe]:
-    """Arm's kernels do not saturate, so weights get all 8 bits. Only a timing can tell whether blocks are fast."""
+    """Return the CPU's recipes with 8-bit weights, as Arm does not saturate. Blocks need a timing to win on speed."""
     takes_blocks = objective == SIZE or hardware.ARM.is_timed
     return [replace(r, reduce_range=False) for r in _for_cpu(model, objective) if takes_blocks or not r.bits]
 
 
 def _for_tensorrt(_model: ModelProto, _objective: str) -> list[Recipe]:
-    """Only the inputs of weighted layers are quantized, each with a pair of its own."""
+    """Return recipes that quantize only the inputs of layers with weights, each with a Q/DQ pair of its own."""
     switches = {
         "ActivationSymmetric": True,
         "WeightSymmetric": True,
@@ -110,7 +110,7 @@ class Profile:
     is_cpu: bool = False
 
     def recipes(self, model: ModelProto, objective: str, pinned: Mapping[str, Any]) -> list[Recipe]:
-        """`pinned` holds the fields that the user set, which hold for every recipe."""
+        """Return the recipes to try, with the fields in `pinned` set as the user asked."""
         # Whoever lists operators, or asks for wider weights, wants no others in int8.
         in_int8 = self.is_cpu and "op_types" not in pinned and not pinned.get("weight_type", "").endswith("16")
         listed = self.first_recipes(model, SIZE if pinned.keys() & BLOCK_OPTIONS else objective)

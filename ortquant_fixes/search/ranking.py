@@ -1,4 +1,4 @@
-"""Which nodes to give more precision first: those that cause the most noise per weight."""
+"""Rank the nodes by sensitivity for mixed precision: those that cause the most noise per weight come first."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def harms_of_layers(model: ModelProto, by_weight: Mapping[str, float]) -> dict[S
 
 
 def harms_of_tensors(trace: Trace) -> dict[ScaleGroup, float]:
-    """A rounded tensor stays float only with all that shares its scale. `trace` has run."""
+    """Sum a finished trace's harms over the tensors that share a scale, as those can only stay float together."""
     around = scale_groups(trace.graph, (name for name in trace.harm if name in trace.encodings))
     harms = defaultdict[ScaleGroup, float](float)
     for name, harm in trace.harm.items():
@@ -44,7 +44,7 @@ def harms_of_tensors(trace: Trace) -> dict[ScaleGroup, float]:
 
 
 class Ranking:
-    """`model` is the float one that `recipe` quantizes."""
+    """The groups of nodes of the float `model`, ordered by their sensitivity when `recipe` quantizes them."""
 
     def __init__(self, recipe: Recipe, model: ModelProto, harms: Mapping[ScaleGroup, float]) -> None:
         self._recipe, self._nodes = recipe, list(walk.nodes(model.graph))
@@ -59,7 +59,7 @@ class Ranking:
         return {name for node in nodes for name in node.input if name in self._sizes}
 
     def raising(self, count: int, step: Precision) -> Recipe:
-        """The recipe with its worst culprits on that step, or in float where they have no such step."""
+        """Return the recipe with its `count` most sensitive groups at that precision, or in float if they lack it."""
         groups = self._groups[:count]
         if step is Precision.BITS_16:
             return self._recipe.raising((name, step) for group in groups for name in group.tensors)

@@ -18,7 +18,7 @@ STORE = "other weights in int8"  # A built recipe has this among its passes, if 
 
 
 class Precision(Enum):
-    """The steps to which a node, or for 16 bits a tensor, can be raised from its recipe's own precision."""
+    """The higher precisions that a sensitive node, or for 16 bits a tensor, can get within a recipe."""
 
     BLOCKS_8 = "nodes in 8-bit blocks"
     BITS_16 = "tensors at 16 bits"
@@ -28,7 +28,7 @@ class Precision(Enum):
 
 @dataclass(frozen=True)
 class Recipe:
-    """The defaults are the ones that fuse into integer kernels, and that do not saturate them on AVX2."""
+    """One way to quantize a model. The defaults fuse into integer kernels, and do not saturate them on AVX2."""
 
     dynamic: bool = False
     weights_only: bool = False  # All arithmetic is float.
@@ -120,7 +120,7 @@ SHARED_OPTIONS = {"exclude", "external_data"}  # Every recipe has these.
 
 
 def one_of(name: str, value: Any, choices: Iterable[Any]) -> Any:
-    """Words count in any case, types also without their Q, and onnxruntime's enums by their name."""
+    """Return the choice that a value names: in any case, as a type without its Q, or as an enum of onnxruntime's."""
     word = str(getattr(value, "name", value)).lower()
     for choice in choices:
         if str(choice).lower() in (word, f"q{word}") or (isinstance(value, Integral) and value == choice):
@@ -129,7 +129,7 @@ def one_of(name: str, value: Any, choices: Iterable[Any]) -> Any:
 
 
 def names(name: str, value: Any) -> tuple[str, ...]:
-    """One name is not a list of letters."""
+    """Return an option that holds one name or several as a tuple."""
     found = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
     if not all(isinstance(each, str) for each in found):
         raise OrtQuantError(f"{name} takes a name or a list of names, not {value!r}.")
@@ -155,7 +155,7 @@ def _refuse_conflicts(pinned: Mapping[str, Any]) -> None:
 
 
 def pinned_fields(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields that the user set, which then hold for every recipe."""
+    """Check the user's options, and return them as the fields that every recipe must have."""
     if unknown := sorted(options.keys() - OPTIONS):
         raise TypeError(f"Unknown option {unknown[0]!r}. The options are: {', '.join(sorted(OPTIONS))}.")
     given = {name: value for name, value in options.items() if value is not None}

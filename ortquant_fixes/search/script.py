@@ -42,7 +42,7 @@ _FEEDS = "feeds = list(iter(reader.get_next, None))"
 
 @dataclass(frozen=True)
 class Call:
-    """`function(source, output, **keywords)`. If it reads samples they come third: as a reader, or as a list."""
+    """One call `function(source, output, **keywords)`. Samples come third, as a reader or as a list."""
 
     name: str
     function: Callable[..., object]
@@ -59,7 +59,7 @@ class Call:
         self.function(source, output, *samples, **copy.deepcopy(_given(self.keywords)), **unprinted)
 
     def code(self, source: str, output: str) -> str:
-        """`source` and `output` are expressions."""
+        """Return the call as Python source. `source` and `output` are expressions."""
         samples = ["steps.FeedReader(feeds)" if self.takes_reader else "feeds"] if self.reads_samples else []
         arguments = ", ".join([source, output, *samples])
         lines = "".join(f"    {key}={_literal(value)},\n" for key, value in _given(self.keywords).items())
@@ -79,7 +79,7 @@ def _literal(value: Any) -> str:
 
 
 def float_calls(recipe: Recipe, preprocess: bool) -> list[Call]:
-    """Those that keep the float results."""
+    """Return the calls that prepare the model without changing its float results."""
     calls = []
     if preprocess:
         function = shape_inference.quant_pre_process
@@ -153,7 +153,7 @@ def _default_call(recipe: Recipe, model: ModelProto) -> Call:
 
 
 def quantizing_calls(recipe: Recipe, model: ModelProto) -> list[Call]:
-    """`model` is the result of the recipe's float calls."""
+    """Return the calls that quantize `model`, which is the result of the recipe's float calls."""
     nodes, calls = list(walk.nodes(model.graph)), []
     kept_float, in_blocks = [*recipe.exclude, *recipe.at(Precision.FLOAT)], recipe.at(Precision.BLOCKS_8)
     excluded = [*kept_float, *recipe.at(Precision.WEIGHTS_8)]
@@ -193,7 +193,7 @@ def quantizing_calls(recipe: Recipe, model: ModelProto) -> list[Call]:
 
 
 def script(calls: Sequence[Call], source: str, output: str) -> str:
-    """A program that writes the same model, given a `reader` of the calibration samples."""
+    """Return a program that writes the same model, given a `reader` of the calibration samples."""
     lines = ["import tempfile", "", "import ortquant_fixes.apply", "from onnxruntime.quantization import *"]
     lines += ["from ortquant_fixes.search import steps", ""]
     lines += [_FEEDS] * any(call.reads_samples for call in calls)

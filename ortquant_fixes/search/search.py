@@ -156,7 +156,7 @@ class Search:
         return Builder(self.goal.source, self.weights, calibration, self.goal.preprocess)
 
     def _split(self, data: Samples, for_verdict: Samples | None, evaluator: Evaluator) -> Split:
-        """Also refuses what cannot be measured, and keeps the selection short enough for many candidates."""
+        """Split the samples, refuse what cannot be measured, and limit the parts to what the time allows."""
         parts, clock = split(data, for_verdict, selects=self.goal.target is not None), self.goal.clock
         seconds = evaluator.require_finite(parts.calibration.spread(_CHECKED_SAMPLES), clock.limit / 20)
         for samples in parts.not_finite:
@@ -173,7 +173,7 @@ class Search:
         return replace(parts, selection=parts.selection.take(parts.selection.indexes[: int(most)]))
 
     def _recipes(self, builder: Builder, judged: Sequence[str], objective: str = SPEED) -> list[Recipe]:
-        """The profile's recipes, fitted to the model. `judged` names the outputs that count."""
+        """Return the profile's recipes, fitted to the model. `judged` names the outputs that count."""
         goal, model = self.goal, builder.float_model(Recipe())
         # Only a target can tell whether the smallest recipes, which have 4 bits, are accurate enough.
         recipes = goal.profile.recipes(model, goal.objective if goal.target else objective, goal.pinned)
@@ -198,7 +198,7 @@ class Search:
         return strategy.best()
 
     def _first_sound(self, recipes: list[Recipe], candidates: CandidateRunner) -> Choice:
-        """As with `quantize_static`, the first result stands unless it is ruined, and then a good one is sought."""
+        """Choose without a target: take the first recipe unless it ruins the model, and else search for a good one."""
         strategy, first = Strategy(candidates, GOOD, None), candidates.attempt(recipes[0])
         if first and first.is_quantized and first.loss <= RUINED and not first.faults:
             return Choice(first.recipe, candidates.built[first])
@@ -211,7 +211,7 @@ class Search:
     def _confirmed(
         self, target: Target, strategy: Strategy, candidates: CandidateRunner, held_out: Samples
     ) -> tuple[Candidate, Evaluation]:
-        """The finalist to write, and how it does on the held-out samples."""
+        """Return the finalist to write, and its evaluation on the held-out samples."""
         goal, best, finalists = self.goal, self._best(strategy, candidates), strategy.finalists()
 
         def evaluate(candidate: Candidate) -> Evaluation:
@@ -259,7 +259,7 @@ class Search:
     def _judge(
         self, choice: Choice, quantized: Loaded, facts: Comparison, evaluator: Evaluator, parts: Split
     ) -> CompareResult:
-        """On the held-out samples, and with a timing that chose nothing."""
+        """Give the verdict, from the held-out samples and from a fresh timing that played no part in the choice."""
         goal, hardware, samples = self.goal, self.goal.profile.hardware, parts.held_out
         runner = hardware.open(choice.built.path, quantized.label, goal.threads)
         evaluation = choice.evaluation or evaluator.evaluate(runner, samples, final=True, deadline=goal.clock.end)
@@ -313,13 +313,13 @@ class Search:
 
 
 def float_layers(graph: GraphProto) -> list[NodeProto]:
-    """Those that are not quantized, not even in their stored weights."""
+    """Return the layers that neither compute in integers nor store their weights in int8."""
     in_int8 = {node.output[0] for node in int8_readers(graph)}
     return [node for node in heavy_nodes(graph)[1] if node.output[0] not in in_int8]
 
 
 def float_reasons(graph: GraphProto, recipe: Recipe) -> dict[str, int]:
-    """How many nodes of the quantized `graph` are float, by reason."""
+    """Count the float layers of the quantized `graph`, by the reason why they are float."""
     constants = {tensor.name for scope in walk.graphs(graph) for tensor in scope.initializer}
     constants -= {name for node in walk.nodes(graph) for name in node.output}  # Another branch may compute that name.
     top_level = {node.output[0] for node in graph.node}

@@ -31,11 +31,11 @@ class Candidate:
     recipe: Recipe
     loss: float
     bound: float
-    forecast: float  # What the bound on the held-out samples is all but sure to stay below.
+    forecast: float  # A pessimistic estimate of the bound on the held-out samples.
     noise: float
     size: int
     speed: Speed | None  # None where speed is not measured.
-    bits: float = 8  # Then this stands in for time: the mean precision of the nodes.
+    bits: float = 8  # The mean bit width, which is the cost when speed is not measured.
     is_quantized: bool = True
     drift: float = 0  # The part of the forecast that is chance: one standard deviation.
     faults: int = 0  # The hardware's rules that it breaks, and the nodes that it leaves to a CPU.
@@ -45,7 +45,7 @@ class Candidate:
         return 1 / self.speed.ratio if self.speed else self.bits
 
     def beats(self, other: Candidate) -> bool:
-        """In speed, size and bound at once."""
+        """Return whether this one is more accurate, and no worse in speed, size or the hardware's rules."""
         is_closer = (self.bound, self.loss, self.noise) < (other.bound, other.loss, other.noise)
         is_no_worse = self.time <= other.time and self.size <= other.size and self.faults <= other.faults
         return self.is_quantized and is_closer and is_no_worse
@@ -53,21 +53,22 @@ class Candidate:
 
 class CandidateSource(Protocol):
     def attempt(self, recipe: Recipe) -> Candidate | None:
-        """None if the recipe fails, or there is no time for it."""
+        """Build and measure a recipe. Return None if it fails, or if there is no time for it."""
 
     def rank(self, base: Candidate) -> Ranking | None:
-        """None if there is no time for it."""
+        """Rank a candidate's layers by sensitivity. Return None if there is no time for it."""
 
     def ladder(self, recipe: Recipe) -> list[Precision]: ...
 
     def is_time_to_refine(self) -> bool:
-        """Whether more whole recipes would leave too little time for that."""
+        """Return whether trying more recipes would leave too little time for mixed precision."""
 
 
 class Strategy:
-    """`allowed` is the target as a loss. That loss grows as the noise's energy to the power `exponent`.
+    """Decides which recipes to try, which layers to give more precision, and which candidate wins.
 
-    Without an `objective`, the first candidate that is accurate enough ends the search.
+    `allowed` is the target as a loss, which grows as the noise's energy to the power `exponent`. Without an
+    `objective`, the first candidate that is accurate enough ends the search.
     """
 
     def __init__(self, runner: CandidateSource, allowed: float, objective: str | None, exponent: float = 1) -> None:
@@ -75,12 +76,12 @@ class Strategy:
         self.tried: list[Candidate] = []
 
     def _is_slow(self, candidate: Candidate) -> bool:
-        """Whether it gains no speed to speak of, which may fail the verdict."""
+        """Return whether the candidate is so little faster than float that the verdict may fail on speed."""
         speed = None if self.objective == SIZE else candidate.speed
         return speed is not None and (speed.low < 1 or speed.ratio < _SAME_COST)
 
     def _forecast(self, candidate: Candidate) -> float:
-        """Its own, without its luck.
+        """Return the forecast, raised if the candidate made fewer errors than its noise predicts.
 
         A few wrong answers more or less are chance, and among many candidates one is bound to be lucky. The noise is
         measured far better, and all candidates together show how much loss it causes.
@@ -93,7 +94,7 @@ class Strategy:
         return float(candidate.forecast + max(usual - candidate.loss, 0))
 
     def _shortfall(self, each: Candidate) -> tuple[bool, int, float, bool]:
-        """What rules out "met" for a candidate, the gravest first."""
+        """Return a sort key of what keeps a candidate from "met", with the gravest reason first."""
         return not each.is_quantized, each.faults, max(each.loss, self.allowed), self._is_slow(each)
 
     def _is_accurate(self, candidate: Candidate) -> bool:
@@ -103,7 +104,7 @@ class Strategy:
         return self._is_accurate(candidate) and not (self._is_slow(candidate) or candidate.faults)
 
     def _choose(self, candidates: Sequence[Candidate]) -> Candidate:
-        """Of those that cost the same, the one that is better in the other of speed and size, then the least noisy."""
+        """Return the cheapest candidate. Ties go to the other one of speed and size, and then to the least noise."""
         costs: list[Callable[[Candidate], float]] = [lambda each: each.time, lambda each: each.size]
         if self.objective == SIZE or all(map(self._is_slow, candidates)):
             costs.reverse()
@@ -116,12 +117,12 @@ class Strategy:
         return [each for each in self.tried if not any(other.beats(each) for other in self.tried)]
 
     def best(self) -> Candidate:
-        """The cheapest that the verdict is all but sure to confirm, or else of those with about the best chance."""
+        """Return the cheapest candidate that is all but sure to pass, or else one with about the best chance."""
         unbeaten = self._unbeaten()
         least = min(map(self._shortfall, unbeaten))
         rivals = [each for each in unbeaten if self._shortfall(each) == least]
         forecast, drift = min((self._forecast(each), each.drift) for each in rivals)
-        if forecast > self.allowed:  # A lucky count has no spread, so the usual one stands in.
+        if forecast > self.allowed:  # Zero errors give zero variance, so use the median margin.
             forecast += max(drift, statistics.median(each.drift for each in rivals)) / 2
         hopeful = [each for each in rivals if self._forecast(each) <= max(forecast, self.allowed)]
         # Without a margin for any, it is not worth being noisier than onnxruntime's repaired default call.
@@ -132,7 +133,7 @@ class Strategy:
         return self._choose(hopeful)
 
     def _could_win(self, candidate: Candidate) -> bool:
-        """Whether it would be chosen, if it were accurate at the same cost."""
+        """Return whether the candidate would be chosen if it were accurate enough at the same cost."""
         sure = [each for each in self.tried if self._is_sure(each)]
         if not self.objective:
             return not sure
@@ -143,7 +144,7 @@ class Strategy:
         return candidate.time * _SAME_COST < min(each.time for each in sure)
 
     def _is_worth_trying(self, recipe: Recipe) -> bool:
-        """As far as that is known without building it."""
+        """Return whether a recipe could be chosen, as far as that is known without building it."""
         sure = [each for each in self.tried if self._is_sure(each)]
         twins = [each for each in self.tried if each.recipe.structure == recipe.structure]
         if twins:
@@ -163,7 +164,7 @@ class Strategy:
         return candidate
 
     def run(self, recipes: Sequence[Recipe], refines: bool = True) -> None:
-        """Each whole recipe, then the least noisy of each kind with its worst layers raised, while that could win."""
+        """Try each recipe. With `refines`, then give more precision to the sensitive layers of those that could win."""
         waiting, wholes, refined = list(recipes), list[Candidate](), set[Recipe]()
         while True:
             done = refined | {each.recipe.structure for each in wholes if self._is_accurate(each)}
@@ -189,12 +190,12 @@ class Strategy:
         return any(each.is_quantized and not (must_be_fast and self._is_slow(each)) for each in self.tried)
 
     def _step_up(self, candidate: Candidate) -> float:
-        """How many times less noise it would take."""
+        """Estimate the factor by which the noise must fall for the candidate to reach the target."""
         excess = max(candidate.loss, self._forecast(candidate)) / self.allowed if self.allowed > 0 else _MOST_STEP
         return float(min(max(min(excess, _MOST_STEP) ** (1 / self.exponent), _LEAST_STEP), _MOST_STEP))
 
     def _refine(self, base: Candidate, ranking: Ranking, step: Precision) -> bool:
-        """Close in on the fewest culprits that must be raised. Return False if a higher step could still win."""
+        """Bisect for the fewest layers that need this precision. Return False if a higher one could still win."""
         # Noises add up, so this is what is left with so many raised.
         left = list(itertools.accumulate(reversed(ranking.harms), initial=0.0))[::-1]
         too_few, enough, cheap, is_settled = 0, len(left), base, False

@@ -94,15 +94,23 @@ def share_of_same_starts(expected, actual):
     return np.mean([a[:9] == b[:9] for a, b in zip(expected, actual, strict=True)])
 
 
+def then(load_first, convert):
+    def load_both(folder):
+        first = load_first(folder)
+        return lambda x: convert(first(x))
+
+    return load_both
+
+
 TARGETS = {
     "wer": (load, {"target": "wer=0.3"}),
     "text": (load, {"target": "text=0.85"}),
-    "tokens": (lambda folder: lambda x, f=load_scores(folder): f(x).argmax(1).tolist(), {"target": "wer=0.3"}),
-    "labels": (lambda folder: lambda x, f=load(folder): {"label": f(x).split()[0]}, {"target": "top1=0.7"}),
-    "a stream": (lambda folder: lambda x, f=load(folder): iter(f(x).split()), {"target": "wer=0.3"}),
+    "tokens": (then(load_scores, lambda y: y.argmax(1).tolist()), {"target": "wer=0.3"}),
+    "labels": (then(load, lambda y: {"label": y.split()[0]}), {"target": "top1=0.7"}),
+    "a stream": (then(load, lambda y: iter(y.split())), {"target": "wer=0.3"}),
     "top1": (load_scores, {"target": "top1=0.8"}),
-    "cosine": (lambda folder: lambda x, f=load_scores(folder): {"a": f(x), "b": "text"}, {"target": "cosine=0.99"}),
-    "mask": (lambda folder: lambda x, f=load_scores(folder): f(x)[None, None], {"target": "mask=0.8,threshold=0"}),
+    "cosine": (then(load_scores, lambda y: {"a": y, "b": "text"}), {"target": "cosine=0.99"}),
+    "mask": (then(load_scores, lambda y: y[None, None]), {"target": "mask=0.8,threshold=0"}),
     "own": (load, {"target": 0.7, "metric": share_of_same_starts}),
 }
 

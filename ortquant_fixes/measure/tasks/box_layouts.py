@@ -33,7 +33,7 @@ _GIVE_COLUMNS = "Add the layout to the target, as `,columns=box+objectness+class
 
 
 def _places(columns: str, width: int) -> dict[str, slice] | None:
-    """None unless the text is well formed and fits the width. `classes` without a number takes all that is left."""
+    """Return where each column lies, or None if the text does not fit the width. A bare `classes` takes the rest."""
     places, start = {}, 0
     for match in map(_COLUMN.fullmatch, columns.split("+")):
         if match is None:
@@ -71,7 +71,7 @@ class Layout:
         return spelt(**names, axis=self.axis, columns=self.columns)
 
     def tables(self, outputs: Arrays) -> Array:
-        """Image, row, column."""
+        """Join the outputs into one array, with axes for the image, the candidate and the column."""
         boxes = np.moveaxis(outputs[self.boxes], self.axis, -1)
         if not boxes.size:
             return np.empty((0, 0, 0))
@@ -84,7 +84,7 @@ class Layout:
         return np.concatenate([part.reshape(*parts[0].shape[:2], -1) for part in parts], -1, dtype=np.float32)
 
     def rows(self, evidence: Evidence) -> Array:
-        """Those of all the samples."""
+        """Return the candidates of all samples as one table."""
         samples = ({name: evidence.outputs[name][i] for name in self.outputs} for i in range(len(evidence.feeds)))
         tables = [table.reshape(-1, table.shape[-1]) for table in map(self.tables, samples) if table.size]
         return np.concatenate(tables)
@@ -242,7 +242,7 @@ def _with_columns(layout: Layout, evidence: Evidence, rows: Array) -> Layout:
 
 
 def _column_axes(arrays: Sequence[Array], settings: TargetSettings) -> list[int]:
-    """The likeliest comes first: there are more candidates than columns, and the columns' number never changes."""
+    """Return the axes that may hold the columns. The likeliest is short, and has the same size in all samples."""
     example = max(arrays, key=np.size)
     if (
         example.dtype.kind != "f"
@@ -257,7 +257,7 @@ def _column_axes(arrays: Sequence[Array], settings: TargetSettings) -> list[int]
 
 
 def _layouts(evidence: Evidence, settings: TargetSettings) -> Iterator[tuple[Layout, bool]]:
-    """Those that fit, the likeliest first, and whether its scores are probabilities or an output of their own."""
+    """Yield the layouts that fit, the likeliest first, each with whether its scores are clearly scores."""
     names = sorted(
         evidence.outputs, key=lambda name: ("box" not in name.lower(), evidence.example(name).shape[-1:] != (4,))
     )
@@ -280,7 +280,7 @@ def _layouts(evidence: Evidence, settings: TargetSettings) -> Iterator[tuple[Lay
 
 
 def find_layout(evidence: Evidence, settings: TargetSettings) -> Layout | None:
-    """The user's columns may fit either axis, so scores are taken for logits only where none has probabilities."""
+    """Return the likeliest layout. Scores are taken for logits only where no layout has probabilities."""
     first = None
     for layout, is_plain in _layouts(evidence, settings):
         if is_plain:

@@ -54,13 +54,13 @@ def _why_not_decoded(boxes: Array, has_corners: bool, is_dense: bool) -> str:
 
 
 class Objects(NamedTuple):
-    """The surest comes first."""
+    """The objects of one image, ordered by falling score."""
 
     corners: Array = np.empty((0, 4))  # A fifth column has the angle by which a box is turned about its centre.
     labels: Array = np.empty(0)
 
     def overlaps(self, corners: Array, label: float) -> Array:
-        """Each one's intersection over union with that box, or 0 for another class."""
+        """Return each object's intersection over union with the box, or 0 if it has another class."""
         starts, ends = self.corners[:, :2], self.corners[:, 2:4]
         with np.errstate(all="ignore"):
             if self.corners.shape[1] > 4:
@@ -81,7 +81,7 @@ class Objects(NamedTuple):
         return Objects(self.corners[kept], self.labels[kept])
 
     def matches(self, others: Objects, iou: float) -> int:
-        """Each of these is matched at most once."""
+        """Count the objects that match one of `others`. Each is matched at most once."""
         is_free = np.ones(len(self.labels), bool)
         for corners, label in zip(*others, strict=True):
             if (shares := self.overlaps(corners, label) * is_free).max(initial=0) > iou:
@@ -92,7 +92,7 @@ class Objects(NamedTuple):
 class Detections(Reading):
     NEEDS = (
         "decoded boxes and their scores, and samples in which float finds objects "
-        "(`,threshold=` lowers the line, and `,columns=` gives the layout)"
+        "(`,threshold=` sets the least score, and `,columns=` gives the layout)"
     )
     SETTINGS = (
         *("threshold", "iou", "boxes", "scores", "labels", "objectness", "angle"),
@@ -171,7 +171,7 @@ class Detections(Reading):
         ]
 
     def _goes_with_objects(self, name: str, evidence: Evidence) -> bool:
-        """Their count, masks or key points. These change with the objects' order and number, so cannot be compared."""
+        """Return whether an output holds the objects' count, masks or key points, which change with their order."""
         own, boxes = evidence.example(name), np.moveaxis(evidence.example(self.name), self.layout.axis, -1)
         is_count = own.size <= len(boxes) and own.ndim <= 2 and own.dtype.kind in "iuf" and not (own % 1).any()
         return name in self.layout.outputs or is_count or own.shape[: boxes.ndim - 1] == boxes.shape[:-1]

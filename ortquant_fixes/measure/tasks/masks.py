@@ -44,7 +44,7 @@ def _may_be_separate_maps(logits: Array, axis: int) -> bool:
 
 
 class Masks(Reading):
-    NEEDS = "a score or a class for each pixel, and some pixels that are not background (`,threshold=` moves the line)"
+    NEEDS = "a score or a class for each pixel, and some pixels that are not background (see `,threshold=`)"
     SETTINGS = ("threshold", "axis", "background")
 
     def __init__(self, name: str, evidence: Evidence, settings: TargetSettings) -> None:
@@ -104,7 +104,7 @@ class Masks(Reading):
         return (output if self.threshold is None else choices(output, self.threshold)).ravel()
 
     def loss(self, expected: Arrays, actual: Arrays) -> tuple[float, float]:
-        """A pixel that changes its class is in the union of both classes."""
+        """Return the pixels that differ, and the union. A pixel that changes its class counts in both classes."""
         first, second = (self._classes(side[self.name]) for side in (expected, actual))
         shown = [np.full(a.shape, True) if self.background is None else a != self.background for a in (first, second)]
         both = np.count_nonzero((first == second) & shown[0]) if first.shape == second.shape else 0

@@ -36,7 +36,7 @@ class TargetSettings(dict[str, str]):
         return value
 
     def index(self, key: str, count: int, default: int | None) -> int | None:
-        """One of `count` axes or classes. It may be negative, or `none`."""
+        """Return a setting that names one of `count` axes or classes. It may be negative, or `none`."""
         if key not in self:
             return default
         if self[key].lower() == "none" and key != "axis":
@@ -68,7 +68,7 @@ class Evidence:
         return settings.index("axis", array.ndim, self.pairing.class_axis(name, feed, array))
 
     def of_most_axes(self) -> list[str]:
-        """The numeric outputs that have the most axes, or at least three. Others tell lengths, counts or the like."""
+        """Return the numeric outputs with the most axes, or at least three. The others hold lengths or counts."""
         ranks = {name: min(a.ndim, 3) for name in self.outputs if (a := self.example(name)).dtype.kind in "biuf"}
         return [name for name, rank in ranks.items() if rank == max(ranks.values())]
 
@@ -82,7 +82,7 @@ def add_up_to_one(scores: Array, axis: int) -> bool:
 
 
 def dominant(classes: Iterable[Array]) -> int | None:
-    """The class that is over twice as common as any other, as a blank or a background is."""
+    """Return the class that is over twice as common as any other, as a blank or a background is, or else None."""
     values, counts = np.unique(np.concatenate([each.ravel() for each in classes]), return_counts=True)
     order = np.argsort(-counts)
     return (
@@ -91,7 +91,7 @@ def dominant(classes: Iterable[Array]) -> int | None:
 
 
 def spelt(**settings: object) -> str:
-    """As the user would write them."""
+    """Return the settings as the user would write them after a target."""
     return ", ".join(f"{key}={'none' if value is None else value}" for key, value in settings.items())
 
 
@@ -102,15 +102,15 @@ class Reading(ABC):
     SETTINGS: ClassVar[tuple[str, ...]]
     UNSEEN_SHARE: ClassVar[float] = 1
     name: str  # Of the output under which the score is shown.
-    outputs: list[str]  # Those that it answers for.
+    outputs: list[str]  # The outputs that it scores.
     assumed: str
     doubt = ""  # If the values do not confirm the guessed layout: why, and which setting settles it.
 
     @classmethod
     @abstractmethod
     def find(cls, evidence: Evidence, settings: TargetSettings) -> Sequence[Reading]:
-        """A reading for each output, or group of outputs, that has this task's form."""
+        """Return a reading for each output, or group of outputs, that has this task's form."""
 
     @abstractmethod
     def loss(self, expected: Arrays, actual: Arrays) -> tuple[float, float]:
-        """How many things differ in one sample, and among how many."""
+        """Return the number of objects, characters or pixels that differ in one sample, and their total."""

@@ -55,7 +55,7 @@ class Text(Reading):
         return [cls(name, evidence, settings) for name in evidence.of_most_axes() if has_steps(name)]
 
     def _steps(self, output: Array) -> Array:
-        """A row for each line, with the class at each step."""
+        """Return the class at each step, with a row for each line of text."""
         if not output.size:
             return np.empty((0, 0), int)
         if self.axis is None:
