@@ -25,7 +25,7 @@ from ortquant_fixes.graph.layers import file_size, stored_sizes
 from ortquant_fixes.graph.weights import Weights
 from ortquant_fixes.patching.fix import Fix, Kind, Patch, Step
 from ortquant_fixes.patching.selection import bind
-from ortquant_fixes.runtime import release, sessions
+from ortquant_fixes.runtime import release, server, sessions
 from ortquant_fixes.runtime.release import release_is
 from ortquant_fixes.storage import saving
 from ortquant_fixes.storage.loading import read
@@ -46,8 +46,11 @@ def _is_supported(ir_version: int, domain: str, opset: int) -> bool:
     model.ir_version = ir_version
     if domain:
         model.opset_import.append(helper.make_opsetid(domain, opset))
-    error = sessions.load_error(model.SerializeToString())
-    return error is None or "NOT_IMPLEMENTED" in str(error)  # A missing kernel says nothing of the user's model.
+    try:  # This model cannot crash a session, so there is no need to wait for the worker process.
+        server.Sessions().open(0, model.SerializeToString(), sessions.for_loading(sessions.NONE))
+    except Exception as error:  # onnxruntime's errors share no base class.
+        return "NOT_IMPLEMENTED" in str(error)  # A missing kernel says nothing of the user's model.
+    return True
 
 
 def _check_versions(model: ModelProto, label: str, needs_session: bool) -> None:
