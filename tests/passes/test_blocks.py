@@ -372,3 +372,19 @@ def test_a_sound_result_is_not_changed_by_the_check(quantize):
     with without_repair():
         unchecked = quantize(source, feeds)
     assert quantize(source, feeds) == unchecked
+
+
+@pytest.mark.parametrize("kind", ["float", "float16"])
+def test_a_ruined_layer_is_repaired_in_a_branch_that_one_sample_takes(quantize, kind):
+    """Both branches have a tensor `h`."""
+    text = f"""g ({kind}[N, 64] x, bool c) => ({kind}[N, 64] y) {{ y = If(c) <
+        then_branch = a () => ({kind}[N, 64] p) {{
+            h = Gemm<transB = 1>(x, u)  l, r = Split<axis = 1>(h)  p = Sub(l, r) }},
+        else_branch = b () => ({kind}[N, 64] q) {{ h = MatMul(x, w)  q = Neg(h) }}> }}"""
+    dtype, u = np.float32 if kind == "float" else np.float16, normal(128, 64, seed=1)
+    u += 10 * np.tile(normal(64, 64, seed=2), (2, 1))
+    source = probing.model(text, u=(u / 8).astype(dtype), w=(normal(64, 64) / 8).astype(dtype))
+    feeds = [{"x": normal(64, 64, seed=seed).astype(dtype), "c": np.array(seed == 9)} for seed in range(3, 20)]
+    with warns("1 of 2 weights in 8 bits"):
+        result = quantize(source, feeds)
+    assert error(source, result, x=feeds[0]["x"], c=np.array(True)) < 0.25

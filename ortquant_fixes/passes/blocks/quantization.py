@@ -1,4 +1,4 @@
-"""Store the weights of MatMul and Gemm in blocks of 4 or 8 bits, rounded so that the layers' results change least."""
+"""Store the weights of MatMul and Gemm in blocks of 4 or 8 bits, check the result, and repair a ruined one."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import functools
 import math
 import os
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
-from ortquant_fixes.accuracy.check import GLANCE, IS_CHECKED, ChangedModel, Check
+from ortquant_fixes.accuracy.check import GLANCE, IS_CHECKED, THOROUGH, ChangedModel, Check
 from ortquant_fixes.accuracy.ruin import RUINED, Damage
 from ortquant_fixes.accuracy.sensitivity import Rounding, most_sensitive_first, sensitivities
 from ortquant_fixes.errors import OrtQuantError, collecting, listing, warn
@@ -56,7 +57,7 @@ def _is_among(node: Node, names: Collection[str]) -> bool:
 
 
 class _Task(NamedTuple):
-    """A matrix, with those of its readers that are not excluded."""
+    """A weight to quantize, with its format and those of its readers that are not excluded."""
 
     matrix: Matrix
     layers: list[Node]
@@ -188,13 +189,13 @@ class _Builder:
             rounds_input = bits == 8 and self.options.accuracy_level == 4 and weight.data_type == TensorProto.FLOAT
             roundings[node.proto.output[0]] = Rounding(2 ** (bits - 1) - 1, per_channel=True, is_dynamic=rounds_input)
             stored.setdefault(number, set()).add(node.proto.input[WEIGHT])
-        try:
-            scores = sensitivities(model, roundings, check, _RANKING_RUNS)
-        except OrtQuantError:  # Then the smallest weights come first.
-            scores = {}
+        scores, groups = defaultdict[str, float](float), len(check.look(THOROUGH))
+        with suppress(OrtQuantError):  # Without scores, the weights stay in the order of the model.
+            for group in range(groups):  # Each group of samples may take other branches.
+                for name, score in sensitivities(model, roundings, check, _RANKING_RUNS, group).items():
+                    scores[name] += score
         harms = {
-            index: sum(scores.get(name, 1) for name in stored[task.matrix.number])
-            for index, task in enumerate(self.tasks)
+            index: sum(scores[name] for name in stored[task.matrix.number]) for index, task in enumerate(self.tasks)
         }
         order = most_sensitive_first(harms, lambda index: math.prod(self.tasks[index].matrix.weight.shape))
         return [self.tasks[index] for index in order]
@@ -229,7 +230,7 @@ class _BlockRepair:
         return _Outcome(model, tasks, ChangedModel(self._check, model).damage())
 
     def _fewest_raised(self, tasks_for: Callable[[int], list[_Task]], most: int, aim: float) -> _Outcome:
-        """Find by bisection the least count of raised weights, from 1 to `most`, whose damage is within `aim`."""
+        """Bisect for the fewest weights, from 1 to `most`, that need more precision for a damage within `aim`."""
         measure = functools.cache(lambda count: self._measure(self._builder, tasks_for(count)))
         return measure(bisect_left(range(most), True, 1, key=lambda count: measure(count).damage.score <= aim))
 
@@ -261,7 +262,7 @@ class _BlockRepair:
                 self._builder, best = builder, outcome
                 self._changes.append("outlier channels equalized")
         if best.damage.score > aim:
-            best = self._with_mixed_precision(aim)
+            best = min(best, self._with_mixed_precision(aim), key=lambda outcome: outcome.damage.score)
         bits, tasks = {task.matrix: task.form.bits for task in best.tasks}, self._builder.tasks
         for words, now in (("in 8 bits", 8), ("left in float", None)):
             if raised := [task for task in tasks if task.form.bits != now == bits.get(task.matrix)]:
