@@ -47,18 +47,18 @@ def listing(items: Sequence[str], most: int = 5) -> str:
 
 
 class OrtQuantError(ValueError):
-    """Input that cannot be used, or a result that must not be written."""
+    """The input cannot be used, or the result must not be written."""
 
     def __str__(self) -> str:
         return printable(super().__str__())
 
 
 class MissingFileError(OrtQuantError, FileNotFoundError):
-    """Also a FileNotFoundError, which is what callers of onnxruntime catch."""
+    """A file does not exist. This is a FileNotFoundError too, which is what callers of onnxruntime catch."""
 
 
 def explained(cause: Exception, message: str) -> OrtQuantError:
-    """Our words for an error of onnxruntime's. It has that error's class too, so a caller's `except` still works."""
+    """Return an error with our message. It also has the class of `cause`, so that a caller's `except` still works."""
     is_onnxruntimes = type(cause).__module__.startswith("onnxruntime") or type(cause) is RuntimeError
     kind: type = type(cause)
     return _also(kind)(message) if is_onnxruntimes else OrtQuantError(message)
@@ -73,7 +73,7 @@ def _also(kind: type) -> type[OrtQuantError]:
 
 
 class OrtQuantWarning(UserWarning):
-    """Something was done differently from what was asked, and the result is still sound."""
+    """Something was done differently from what was asked, or the result needs the user's attention."""
 
 
 _COLLECTED: ContextVar[list[str] | None] = ContextVar("ortquant_fixes.warnings", default=None)
@@ -81,7 +81,7 @@ _COLLECTED: ContextVar[list[str] | None] = ContextVar("ortquant_fixes.warnings",
 
 @contextmanager
 def collecting() -> Iterator[list[str]]:
-    """Our warnings of this thread go to the list instead. The process's warning filters are left alone."""
+    """Collect this thread's warnings from this package in a list, instead of issuing them."""
     token = _COLLECTED.set(messages := list[str]())
     try:
         yield messages
@@ -90,7 +90,7 @@ def collecting() -> Iterator[list[str]]:
 
 
 def _abridged(message: str) -> str:
-    """Keep the first sentence of a long warning and as many of the last as fit. Those tell of the final result."""
+    """Shorten a long warning to its first sentence and as many of the last as fit, which describe the final result."""
     if len(message) <= _LONGEST_WARNING:
         return message
     _LOG.debug("The whole warning: %s", message)
@@ -103,7 +103,7 @@ def _abridged(message: str) -> str:
 
 
 def warn(message: str) -> None:
-    """The warning points at the user's line that called into onnxruntime or this package."""
+    """Issue an OrtQuantWarning that points at the user's line which called onnxruntime or this package."""
     if (messages := _COLLECTED.get()) is not None:
         messages.append(printable(message))
         return
@@ -113,7 +113,7 @@ def warn(message: str) -> None:
 
 
 def warn_of_unknown(kind: str, given: Iterable[str], known: Collection[str]) -> None:
-    """Name each of the `given` names that is not `known`, with the nearest one that is."""
+    """Warn of each name in `given` that is not in `known`, and suggest the most similar one that is."""
     unknown = [str(name) for name in dict.fromkeys(given) if name not in known]
     if not unknown:
         return

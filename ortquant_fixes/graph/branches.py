@@ -1,4 +1,4 @@
-"""Rewrite If nodes: move their constants to the main graph, or replace them by the branch that they take."""
+"""Rewrite If nodes: move their constants out, inline the branch that is taken, or flatten both branches for a while."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _MOST_INLINE_BYTES = 127  # A session moves the data of larger tensors out of th
 
 
 def _branch_constants(scope: GraphProto, outer: set[str]) -> list[tuple[GraphProto, set[str]]]:
-    """Each If branch that defines constants, with their names. `outer` are those that the main graph has or gets."""
+    """Return each If branch that defines constants, with their names. `outer` are those of the main graph."""
     found = []
     for node in scope.node:
         for subgraph in walk.subgraphs(node):
@@ -35,6 +35,7 @@ def has_branch_constants(graph: GraphProto) -> bool:
 
 
 def hoist_branch_constants(graph: GraphProto) -> None:
+    """Move the initializers of If branches, and the nodes that depend on no input, to the main graph."""
     names, branches = Names.of_values(graph), _branch_constants(graph, constant_names(graph))
     moving = {id(branch): {name: names.fresh(name) for name in sorted(own - {""})} for branch, own in branches}
 
@@ -106,12 +107,12 @@ def inline_branches(graph: GraphProto, conditions: Mapping[str, bool]) -> None:
 
 
 _PLACEHOLDER = "FlattenedIf"
-# The way from the main graph to a branch: at each level, the number of the If and that of its branch.
+# The path from the main graph to a branch: at each level, the number of the If and that of its branch.
 _Path = tuple[tuple[int, int], ...]
 
 
 def _enclosing(scopes: Iterable[_Path]) -> _Path:
-    """The innermost scope that contains all of these."""
+    """Return the innermost graph that contains all of these."""
     first, *others = scopes
     while any(other[: len(first)] != first for other in others):
         first = first[:-1]
@@ -123,7 +124,11 @@ def _number(placeholder: NodeProto) -> int:
 
 
 class FlatGraph:
-    """The constructor edits `graph`, and `restore` undoes that."""
+    """Moves the nodes of If branches into the main graph, until `restore` moves them back.
+
+    While the graph is flat, a placeholder stands for each If, and reads the condition and the results of both branches.
+    Such a graph must not be run, but a tool that knows nothing of subgraphs can edit it. All names must be unique.
+    """
 
     def __init__(self, graph: GraphProto) -> None:
         self.graph = graph
@@ -156,7 +161,7 @@ class FlatGraph:
         return nodes
 
     def restore(self) -> None:
-        """Each node goes to the graph that it came from. A new one goes to the innermost graph of its readers."""
+        """Move each node back to its own graph, and each new one to the innermost graph of its readers."""
         sort_nodes(self.graph)
         self._names, self._node_names = Names.of_values(self.graph), Names.of_nodes(self.graph)
         # For each tensor, where it is read. The node and the input's position are given if the read can be rewired.
@@ -186,7 +191,7 @@ class FlatGraph:
         return [self._homes[name]] if name in self._homes else []
 
     def _scope_of(self, node: NodeProto) -> _Path | None:
-        """None for a new node that nothing reads."""
+        """Return the graph that a node belongs in, or None for a new node that nothing reads."""
         if node.op_type == _PLACEHOLDER:
             return self._ifs[_number(node)][0]
         scopes = [scope for name in node.output for scope, _, _ in self._reads[name]]
@@ -196,7 +201,7 @@ class FlatGraph:
         return _enclosing(scopes) if scopes else None
 
     def _copy_into_branches(self, node: NodeProto) -> None:
-        """onnxruntime fuses a DequantizeLinear only with a reader in the same graph, so each graph gets its own."""
+        """Give each branch its own copy of a DequantizeLinear, as onnxruntime fuses it only within one graph."""
         reads = self._reads[node.output[0]]
         outermost = _enclosing([*(scope for scope, _, _ in reads), *self._home(node.output[0])]) if reads else ()
         copies: dict[_Path, NodeProto] = {}

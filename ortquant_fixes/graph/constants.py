@@ -1,4 +1,4 @@
-"""Constants, in whichever form a model holds them."""
+"""Read constants in any of their forms: Constant nodes with any attribute, and sparse tensors."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def densify(sparse: SparseTensorProto) -> TensorProto:
 
 
 def constant_tensor(node: NodeProto) -> TensorProto:
-    """A Constant node's value, as a new tensor named after the node's output."""
+    """Return a Constant node's value as a new tensor, which is named after the node's output."""
     (attribute,) = node.attribute
     if attribute.name == "value":
         tensor = copy_of(attribute.t)
@@ -59,7 +59,7 @@ def densify_constants(graph: GraphProto) -> None:
 
 
 def constant_names(graph: GraphProto, outer: Iterable[str] = ()) -> set[str]:
-    """The values of a sorted graph that depend on none of its inputs, and the `outer` constants that it may read."""
+    """Return the tensors of a sorted graph that depend on none of its inputs, together with those in `outer`."""
     found = {*outer, *(tensor.name for tensor in graph.initializer)}
     for node in graph.node:
         if not node.op_type.startswith("Random") and found.issuperset(walk.reads(node)):

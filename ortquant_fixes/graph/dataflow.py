@@ -42,7 +42,7 @@ def readers(nodes: Iterable[NodeProto]) -> dict[str, list[Read]]:
 
 @dataclass(eq=False)
 class Scope:
-    """A graph. `owner` is the node that holds it, or None for the main graph."""
+    """A graph with its nodes. `owner` is the node that holds it, or None for the main graph."""
 
     graph: GraphProto
     owner: Node | None
@@ -81,7 +81,7 @@ class Node:
 
 
 class Dataflow:
-    """A view of `model`, whose nodes and graphs it shares.
+    """The producers and readers of each tensor of a model. It refers to the model's own nodes, and copies nothing.
 
     An initializer that is also an input can be overridden, so it is no constant. With `overridable=False` it is one, as
     it is for onnxruntime's quantizers.
@@ -138,14 +138,14 @@ ARITHMETIC |= {"Floor", "Ceil", "Round"}
 
 
 class AllBut(frozenset[str]):
-    """Every operator type but the given ones."""
+    """A container that holds every operator type except the given ones."""
 
     def __contains__(self, op_type: object) -> bool:
         return not super().__contains__(op_type)
 
 
 def downstream(nodes: Sequence[NodeProto], names: Iterable[str], through: Container[str]) -> set[str]:
-    """These tensors, and all that nodes of the types `through` compute from them."""
+    """Return these tensors, and all that are computed from them by nodes whose type is in `through`."""
     found = set(names)
     for node in nodes if found else ():
         if node.op_type in through and not found.isdisjoint(walk.reads(node)):
@@ -154,7 +154,7 @@ def downstream(nodes: Sequence[NodeProto], names: Iterable[str], through: Contai
 
 
 def upstream(nodes: Sequence[NodeProto], names: Iterable[str], through: Container[str]) -> set[str]:
-    """These tensors, and all from which nodes of the types `through` compute them."""
+    """Return these tensors, and all that they are computed from by nodes whose type is in `through`."""
     found = set(names) - {""}
     for node in reversed(nodes) if found else ():
         if node.op_type in through and not found.isdisjoint(node.output):
@@ -163,7 +163,7 @@ def upstream(nodes: Sequence[NodeProto], names: Iterable[str], through: Containe
 
 
 def constants(nodes: Sequence[NodeProto], stored: Iterable[str], also: Container[str] = ()) -> set[str]:
-    """The stored tensors, the results of nodes of the types `also`, and all that is computed from those alone."""
+    """Return the stored tensors, the results of nodes whose type is in `also`, and all that depends only on those."""
     found = set(stored)
     for node in nodes:
         if node.op_type in also or (found.issuperset(walk.reads(node)) and not node.op_type.startswith("Random")):

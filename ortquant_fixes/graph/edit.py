@@ -24,7 +24,7 @@ def copy_of(message: M) -> M:
 
 
 def remove_where(field: Any, unwanted: Callable[[Any], bool]) -> None:
-    """Delete by position: a repeated field's `remove` compares whole messages, weights included."""
+    """Delete the unwanted items of a repeated field. Its own `remove` compares whole messages, weights included."""
     end = len(field)
     for is_unwanted, run in groupby(reversed([bool(unwanted(item)) for item in field])):
         start = end - len(list(run))
@@ -44,7 +44,7 @@ def set_nodes(graph: GraphProto, nodes: Iterable[NodeProto]) -> None:
 
 
 def replace_own_nodes(graph: GraphProto, is_chosen: NodeTest, replacement: Replacement) -> bool:
-    """Put other nodes in the place of each chosen one. Return whether any was chosen."""
+    """Replace each chosen node of this graph, but not of its subgraphs. Return whether any was chosen."""
     has_chosen = any(map(is_chosen, graph.node))
     if has_chosen:
         set_nodes(graph, (new for node in graph.node for new in (replacement(node) if is_chosen(node) else [node])))
@@ -52,7 +52,7 @@ def replace_own_nodes(graph: GraphProto, is_chosen: NodeTest, replacement: Repla
 
 
 def replace_nodes(graph: GraphProto, is_chosen: NodeTest, replacement: Replacement) -> None:
-    """The same at any depth. Inner graphs go first, as setting a graph's nodes copies their subgraphs."""
+    """Replace each chosen node at any depth. Inner graphs go first, as setting a graph's nodes copies them."""
     for scope in reversed(list(walk.graphs(graph))):
         replace_own_nodes(scope, is_chosen, replacement)
 
@@ -79,7 +79,7 @@ def remove_repeats(field: Any, key: Callable[[Any], Hashable | None]) -> list[An
 
 
 def as_max_and_min(node: NodeProto, bounds: Sequence[str], names: Names) -> list[NodeProto]:
-    """The nodes that take the place of `node`. `bounds` name the lower and the upper one; either may be absent."""
+    """Return Max and Min nodes that clamp like `node`. `bounds` names the two bounds; either may be empty."""
     nodes, source = [], node.input[0]
     for op_type, bound in zip(("Max", "Min"), bounds, strict=False):
         if bound:

@@ -1,4 +1,4 @@
-"""Make tensors outputs of the main graph, so that a session returns them. Each function edits what it is given."""
+"""Turn inner tensors into outputs of the main graph, so that a session returns them. All functions edit in place."""
 
 from __future__ import annotations
 
@@ -30,9 +30,9 @@ def expose_in_sequences(graph: GraphProto, wanted: Mapping[str, int]) -> dict[st
 
 
 def lift(scope: Scope, name: str, element_type: int, names: Names) -> str:
-    """Hand a tensor up through the If nodes around `scope`, and return its name in the main graph.
+    """Pass a tensor out through the If nodes around `scope`, and return its name in the main graph.
 
-    There it is empty when its branch does not run.
+    That tensor is empty in a run that does not take the branch.
     """
     while scope.owner:
         for branch in scope.owner.branches:
@@ -50,9 +50,9 @@ def lift(scope: Scope, name: str, element_type: int, names: Names) -> str:
 
 
 def expose_branch_values(model: ModelProto, wanted: Mapping[str, int]) -> None:
-    """Give each wanted tensor of an If branch, which comes with its element type, a vector in the main graph.
+    """Copy the values of tensors in If branches into vectors in the main graph, which take over their names.
 
-    The vector takes the tensor's name, and holds its values. All names must be unique.
+    `wanted` gives each tensor's element type. All names must be unique.
     """
     graph, names, vectors = model.graph, Names.of_values(model.graph), dict[str, str]()
     flat_shape = names.fresh("flat_shape")

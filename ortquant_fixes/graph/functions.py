@@ -1,4 +1,4 @@
-"""Model-local functions."""
+"""Look into a model's local functions, and inline them."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def local_functions(model: ModelProto) -> dict[FunctionKey, FunctionProto]:
 
 
 def called_nodes(model: ModelProto) -> Iterator[NodeProto]:
-    """The operators inside the functions that the graph calls, directly or not; each function counts once."""
+    """Yield the operator nodes of the functions that the graph calls, directly or not. Each function counts once."""
     functions = local_functions(model)
     pending = [called_key(node) for node in walk.nodes(model.graph)] if functions else []
     seen = set()
@@ -39,7 +39,7 @@ def called_nodes(model: ModelProto) -> Iterator[NodeProto]:
 
 
 def inline_functions(model: ModelProto) -> None:
-    """Replace every call with its body."""
+    """Replace every call of a local function with the function's body, in place."""
     imported = {entry.domain: entry for entry in model.opset_import}
     for function in model.functions:
         for entry in function.opset_import:

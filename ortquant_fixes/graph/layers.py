@@ -35,7 +35,7 @@ class Weight(NamedTuple):
 
     @property
     def last_cast(self) -> Node | None:
-        """onnxruntime's optimizer puts a Cast between a float16 weight and a node that it computes in float32."""
+        """The Cast nearest to the node, if any. The optimizer adds one to compute a float16 layer in float32."""
         return next((view for view in reversed(self.views) if view.is_op("Cast")), None)
 
     @property

@@ -13,7 +13,7 @@ from ortquant_fixes.graph import walk
 
 
 class Names:
-    """The owner of a set of names: each one that it hands out is new."""
+    """Hands out names that are not taken yet."""
 
     def __init__(self, taken: Iterable[str]) -> None:
         self.taken = set(taken)
@@ -21,7 +21,7 @@ class Names:
 
     @classmethod
     def of_values(cls, graph: GraphProto) -> Names:
-        """Knows every tensor name of every scope, also those that only an annotation mentions."""
+        """Start from every tensor name in the graph and its subgraphs, also those that only an annotation mentions."""
         names = cls(())
         for scope in walk.graphs(graph):
             names.taken |= walk.defined_names(scope)
@@ -54,13 +54,16 @@ def _rename_own(graph: GraphProto, rename: Callable[[str], str]) -> None:
 
 
 def rename_values(graph: GraphProto, rename: Callable[[str], str]) -> None:
-    """Edit every tensor name in every scope."""
+    """Apply `rename` to every tensor name in the graph and its subgraphs."""
     for scope in walk.graphs(graph):
         _rename_own(scope, rename)
 
 
 def rename_by_scope(graph: GraphProto, choose: Callable[[GraphProto, Container[str]], dict[str, str]]) -> None:
-    """Edit each scope's names, and their uses, as `choose(scope, the new names around it)` maps them."""
+    """Rename the tensors that each graph defines, and their uses in its subgraphs.
+
+    `choose` gets a graph and the new names of the graphs around it, and returns that graph's new names by the old ones.
+    """
 
     def visit(scope: GraphProto, outer: ChainMap[str, str], around: ChainMap[str, None]) -> None:
         own = choose(scope, around)
@@ -115,6 +118,8 @@ def separate_scopes(graph: GraphProto) -> dict[str, str]:
 
 
 class Nicknames:
+    """Gives temporary unique names to nodes that have no name, or share one."""
+
     def __init__(self, graph: GraphProto) -> None:
         self._counts = Counter(node.name for node in walk.nodes(graph))
         self._stem = Names(name.partition("#")[0] for name in self._counts if "#" in name).fresh("unnamed")
@@ -124,14 +129,14 @@ class Nicknames:
         return self._counts[node.name] > 1
 
     def give(self, node: NodeProto) -> str:
-        """A name that only this node has. It is renamed if it has none, or another node's."""
+        """Return a name that only this node has, renaming the node if needed."""
         if not node.name or self.is_shared(node):
             self._old_names.append(node.name)
             node.name = f"{self._stem}#{len(self._old_names) - 1}#"
         return str(node.name)
 
     def take_back(self, graph: GraphProto) -> None:
-        """Also from the nodes that a tool has since named after them."""
+        """Restore the original names, also in the nodes that a tool has since named after a renamed one."""
         for node in walk.nodes(graph) if self._old_names else ():
             if found := re.fullmatch(rf"{self._stem}#(\d+)#(.*)", node.name, re.DOTALL):
                 if old := self._old_names[int(found[1])]:

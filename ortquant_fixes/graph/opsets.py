@@ -30,7 +30,7 @@ _FIRST_IR_VERSION = {"FLOAT8E4M3FN": 9, "INT4": 10, "UINT4": 10}
 
 
 def fit_ir_version(model: ModelProto) -> bool:
-    """IR 3 wants every initializer listed as an input. Move to IR 4 where one is not."""
+    """Move a model from IR 3 to IR 4 if an initializer is not listed as an input. Return whether it moved."""
     scopes = list(walk.graphs(model.graph)) if model.ir_version < 4 else []
     if all({t.name for t in scope.initializer} <= {value.name for value in scope.input} for scope in scopes):
         return False
@@ -42,9 +42,9 @@ def fit_ir_version(model: ModelProto) -> bool:
 
 
 def admit_new_types(model: ModelProto) -> bool:
-    """Raise the IR version for float8 and 4-bit initializers, if the installed onnx insists.
+    """Raise the IR version for float8 and 4-bit initializers if the installed onnx needs that. Return whether it did.
 
-    onnxruntime runs the model either way, so its bytes can stand where onnx accepts them too.
+    onnxruntime runs the model either way, so the model is left as it is where onnx accepts it too.
     """
     types = {TensorProto.DataType.Name(tensor.data_type) for tensor in walk.initializers(model.graph)}
     needed = max((_FIRST_IR_VERSION.get(name, 0) for name in types), default=0)
@@ -94,7 +94,7 @@ def upgraded(model: ModelProto, version: int) -> ModelProto:
 
 
 def _shield_captured_softmaxes(model: ModelProto) -> None:
-    """The converter replaces a Softmax's output, and fails if a subgraph reads that. So it gets an Identity."""
+    """Put an Identity after each Softmax that a subgraph reads. onnx's converter fails on such a model otherwise."""
     names = Names.of_values(model.graph)
     for scope in reversed(list(walk.graphs(model.graph))):
         captured, nodes = {name for node in scope.node for name in walk.captures(node)}, []
@@ -109,7 +109,10 @@ def _shield_captured_softmaxes(model: ModelProto) -> None:
 
 
 def _with_nested_scans(model: ModelProto) -> ModelProto:
-    """Scan-8 has a batch axis, which the converter would cut out of the model's inputs. Return the model at opset 9."""
+    """Return the model at opset 9, with each Scan inside another Scan over the batch axis.
+
+    Scan has a batch axis in opset 8, which onnx's converter would cut out of the model's inputs.
+    """
     without_scans = hidden(model, lambda node: walk.is_op(node, "Scan"))
     if without_scans is model:
         return model
@@ -134,10 +137,10 @@ def _with_nested_scans(model: ModelProto) -> ModelProto:
 
 
 def _keep_resize_sampling(model: ModelProto, may_shrink: bool) -> None:
-    """The converter leaves Upsample and Resize-10 with opset 11's defaults, which sample elsewhere.
+    """Make converted Upsample and Resize nodes sample the same positions as before opset 11.
 
-    A nearest Resize-10 rounds up along an axis that shrinks, and down along one that grows. Later ones round all axes
-    alike, so a node that may do both becomes two.
+    onnx's converter leaves them with the new defaults. A nearest Resize of opset 10 rounds up along an axis that
+    shrinks, and down along one that grows. Later ones round all axes alike, so a node that may do both becomes two.
     """
     names = Names.of_values(model.graph)
     given = Counter(name for scope in walk.graphs(model.graph) for name in walk.defined_names(scope))
@@ -175,7 +178,7 @@ def _shrink_then_grow(node: NodeProto, names: Names) -> list[NodeProto]:
 
 
 def _keep_hardmax_flattening(model: ModelProto) -> None:
-    """Before opset 13 Hardmax takes all axes from `axis` on as one. The converter keeps that only for Softmax."""
+    """Make a converted Hardmax treat all axes from `axis` on as one, as it did before opset 13."""
     names = Names.of_values(model.graph)
 
     def flattening(node: NodeProto) -> list[NodeProto]:
@@ -206,7 +209,7 @@ def _has_schema(node: NodeProto, opset: int) -> bool:
 
 
 def hidden(model: ModelProto, is_chosen: NodeTest) -> ModelProto:
-    """A copy with the chosen nodes in a domain that the converter skips, or the model itself if there are none."""
+    """Return a copy with the chosen nodes in a domain that the converter skips, or `model` if none is chosen."""
     if any(map(is_chosen, walk.nodes(model.graph))):
         model = copy_of(model)
         model.opset_import.append(helper.make_opsetid(HIDDEN_DOMAIN, 1))
@@ -216,7 +219,10 @@ def hidden(model: ModelProto, is_chosen: NodeTest) -> ModelProto:
 
 
 class _ManualUpgrade:
-    """`model` is what the converter should get."""
+    """Upgrades the nodes that onnx's converter fails on or gets wrong.
+
+    Give `model` to the converter, as those nodes are hidden in it, and then call `restore` on the result.
+    """
 
     def __init__(self, model: ModelProto, start: int, version: int) -> None:
         self.start, self.version = start, version
@@ -235,7 +241,7 @@ class _ManualUpgrade:
         return is_default and self.start > _LAST_WITH_EXPERIMENTS and not _has_schema(node, self.start)
 
     def restore(self, converted: ModelProto) -> None:
-        """Edit the converter's result."""
+        """Upgrade the hidden nodes in the converter's result, and put them back into the default domain."""
         remove_where(converted.opset_import, lambda entry: entry.domain == HIDDEN_DOMAIN)
         self.names = Names.of_values(converted.graph)
         replace_nodes(converted.graph, lambda node: node.domain == HIDDEN_DOMAIN, self._upgraded)
@@ -267,7 +273,7 @@ def _with_attributes_as_inputs(node: NodeProto, element_type: int, names: Names)
 
 
 def _with_values_per_channel(node: NodeProto, names: Names) -> list[NodeProto]:
-    """Before opset 21 the scale and the bias have a value per group."""
+    """Expand the scale and the bias of a GroupNormalization from a value per group to one per channel, for opset 21."""
     nodes: list[NodeProto] = []
 
     def add(op_type: str, *inputs: str, **attributes: Any) -> str:

@@ -1,4 +1,4 @@
-"""Topological order, counting what subgraphs read from outside as edges."""
+"""Sort nodes topologically, and check that a graph is connected. What subgraphs read from outside counts too."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ def sort_nodes(graph: GraphProto) -> bool:
 
 
 def require_wired(graph: GraphProto, outer: Sequence[Collection[str]] = ()) -> None:
-    """Raise for a value that is read but never given."""
+    """Raise an error if a node or an output reads a tensor that nothing defines."""
     scopes = [walk.defined_names(graph), *outer]
     for node in graph.node:
         for name in node.input[:]:

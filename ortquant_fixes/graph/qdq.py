@@ -1,4 +1,4 @@
-"""Read off a quantized graph, ours or not, what it quantizes and how, and keep nodes from fusing with Q/DQ pairs."""
+"""Find out what a quantized graph quantizes and how, and keep chosen nodes from being fused with Q/DQ pairs."""
 
 from __future__ import annotations
 
@@ -48,14 +48,14 @@ class Pairs:
         self._clamped = {node.input[0] for node in clamps}
 
     def source(self, name: str) -> str | None:
-        """The float tensor that was rounded to give this one, or else the stored integers."""
+        """Return the float tensor that was quantized and dequantized to give this one, or else the stored integers."""
         if name not in self.dequantizers:
             return None
         integers = self.dequantizers[name].input[0]
         return str(self.quantizers[integers].input[0] if integers in self.quantizers else integers)
 
     def weight(self, name: str) -> TensorProto | None:
-        """With `AddQDQPairToWeight` the stored weight is float."""
+        """Return the stored weight that is dequantized to give this tensor. With `AddQDQPairToWeight` it is float."""
         return self.constants.get(self.source(name) or "")
 
     def _operand(self, name: str, slot: int) -> TensorProto | None:
@@ -71,12 +71,12 @@ class Pairs:
         return (zero_point := self.zero_point(name)) is not None and zero_point.data_type in EIGHT_BITS
 
     def is_rounded_next(self, node: NodeProto) -> bool:
-        """Whether the optimizer finds a QuantizeLinear after this node."""
+        """Return whether a QuantizeLinear follows this node, directly or after a Relu or Clip."""
         return node.output[0] in self.quantized or node.output[0] in self._clamped
 
 
 class Encoding(NamedTuple):
-    """How one tensor is held as integers."""
+    """How an activation is quantized. `holder` names the tensor with its integers."""
 
     holder: str
     scale: NDArray[Any]
@@ -89,7 +89,7 @@ def constants(graph: GraphProto) -> dict[str, Any]:
 
 
 def activation_encodings(graph: GraphProto) -> dict[str, Encoding]:
-    """By the name that each activation has in the float model."""
+    """Return the encoding of each quantized activation, by the name that it has in the float model."""
     known, encodings = constants(graph), {}
     outputs = {value.name for value in graph.output}
     leaving = {
@@ -119,7 +119,7 @@ def scales(graph: GraphProto) -> dict[str, NDArray[Any]]:
 
 
 def heavy_nodes(graph: GraphProto) -> tuple[list[NodeProto], list[NodeProto]]:
-    """The nodes that do the bulk of the work: those that are quantized, and those that are float."""
+    """Return the compute-heavy nodes, such as Conv and MatMul, in two lists: the quantized ones and the float ones."""
     dequantizers, in_integers, in_float = Pairs(graph).dequantizers, [], []
     for node in walk.nodes(graph):
         if node.op_type in INTEGER or (node.op_type in HEAVY and all(name in dequantizers for name in node.input[:2])):
@@ -130,7 +130,7 @@ def heavy_nodes(graph: GraphProto) -> tuple[list[NodeProto], list[NodeProto]]:
 
 
 def keep_unfused(graph: GraphProto, slots: Mapping[str, int], barrier: str = "Max") -> None:
-    """Hide from the optimizer what gives one input of some nodes. `slots` has that input, by the node's first output.
+    """Keep the optimizer from fusing nodes with the producer of one input. `slots` maps a node's output to that input.
 
     A `barrier` node with one input goes before it. That changes no value, and unlike an Identity it is not removed.
     """
@@ -150,7 +150,7 @@ FLOAT_RESULTS = ("Gemm", "MatMul")  # Their integer kernels can give floats, whi
 
 
 def read_before_rounding(graph: GraphProto) -> None:
-    """Upstream gives the rounded input of a layer to all of its other readers too, such as a residual Add."""
+    """Make the other readers of a layer's input, such as a residual Add, read it before it is quantized."""
     pairs, nodes = Pairs(graph), list(walk.nodes(graph))
     layers = [node for node in nodes if any(pairs.weight(name) is not None for name in node.input)]
     layer_inputs, layer_outputs = {node.input[0] for node in layers}, {node.output[0] for node in layers}
@@ -162,7 +162,7 @@ def read_before_rounding(graph: GraphProto) -> None:
 
 
 def keep_weights_float(graph: GraphProto) -> None:
-    """Between two quantized layers, a session would quantize a float layer's weight itself, with one scale."""
+    """Keep a session from quantizing the weight of a float layer that lies between two quantized ones."""
     pairs = Pairs(graph)
     weighted = (node for node in walk.nodes(graph) if node.op_type in ("Conv", "ConvTranspose", "Gemm"))
     floats = (node for node in weighted if all(pairs.weight(name) is None for name in node.input))

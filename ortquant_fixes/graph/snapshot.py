@@ -39,12 +39,16 @@ def differences(before: Snapshot, after: Snapshot) -> list[str]:
 
 
 def observe_model(model: ModelProto, *_: Any) -> Callable[[Any], list[str]]:
-    """For a step that edits this model, or returns another."""
+    """Take a snapshot of the model, and return a function that names what a step has changed since.
+
+    That function gets the step's result, which it uses if the step returned a new model.
+    """
     before = snapshot(model)
     return lambda result: differences(before, snapshot(result if isinstance(result, ModelProto) else model))
 
 
 def summarize(path: Path) -> str:
+    """Describe a model file in one line: its nodes, its opset, and how many tensors have shapes."""
     model = onnx.load(path, load_external_data=False)
     ranked = {name for name, value in walk.value_infos(model.graph).items() if is_ranked(value.type)}
     made = {name for node in model.graph.node for name in node.output if name}

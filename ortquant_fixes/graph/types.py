@@ -23,7 +23,7 @@ def is_typed(kind: TypeProto) -> bool:
 
 
 def is_ranked(kind: TypeProto) -> bool:
-    """Whether the type and the rank are known. Sequences, maps and optionals have no rank, so their type is enough."""
+    """Return whether the type and the rank are known. For a sequence, a map or an optional, the type is enough."""
     return is_typed(kind) and (kind.tensor_type.HasField("shape") or not kind.HasField("tensor_type"))
 
 
@@ -32,7 +32,7 @@ _FLOAT32_LIMIT, _FLOAT16_LIMIT = 1e30, 6e4
 
 
 def is_scalable(low: Any, high: Any) -> bool:
-    """False for NaN, for infinities and for values near the limit of their type."""
+    """Return whether a range can give a scale. It cannot with NaN, infinities or values near their type's limit."""
     low, high = np.asarray(low), np.asarray(high)
     limit = _FLOAT16_LIMIT if low.dtype == np.float16 else _FLOAT32_LIMIT
     return all(abs(value) < limit for value in (*low.ravel().tolist(), *high.ravel().tolist()))

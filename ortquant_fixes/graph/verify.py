@@ -15,7 +15,7 @@ _WINDOW, _FEW_SUBGRAPHS = 256, 64
 
 
 def stubbed(model: ModelProto) -> ModelProto:
-    """A small copy that the checker accepts: it does not look for a data file whose name starts with `#`."""
+    """Return a copy without the large weights, which the checker accepts. It skips data files named `#`."""
     light = outline(model, location="#")
     for tensor, _ in walk.tensors(light, nested_only=True):
         if is_external(tensor):
@@ -29,7 +29,7 @@ def sorted_stub(model: ModelProto) -> ModelProto:
 
 
 def structure_fault(light: ModelProto) -> str | None:
-    """What the checker holds against a `stubbed` model. Its messages name the node."""
+    """Return onnx's complaint about a model from `stubbed`, or None if the checker accepts it."""
     try:
         onnx.checker.check_model(light)
     except onnx.checker.ValidationError as error:
@@ -43,7 +43,7 @@ def _infer_strictly(light: ModelProto) -> ModelProto:
 
 
 def _infer_in_windows(light: ModelProto) -> None:
-    """onnx copies all outer types for each subgraph, so it is shown a few nodes at a time."""
+    """Run strict shape inference on a few nodes at a time. On a whole graph with many subgraphs it is quadratic."""
     graph, kinds = light.graph, walk.value_infos(light.graph)
     initializers, functions = {tensor.name: tensor for tensor in graph.initializer}, local_functions(light)
     for start in range(0, len(graph.node), _WINDOW):
@@ -62,7 +62,7 @@ def _infer_in_windows(light: ModelProto) -> None:
 
 
 def type_fault(light: ModelProto) -> str | None:
-    """An operator of a `stubbed` model whose types or shapes do not fit."""
+    """Return the error that strict type and shape inference finds in a model from `stubbed`, or None."""
     graph = light.graph
     is_branchy = len(graph.node) > _WINDOW and sum(map(bool, map(walk.subgraphs, graph.node))) > _FEW_SUBGRAPHS
     try:
@@ -73,7 +73,7 @@ def type_fault(light: ModelProto) -> str | None:
 
 
 def new_fault(before: ModelProto, after: ModelProto) -> str | None:
-    """A fault of `after` of a kind that `before` is free of. `after` must be `stubbed` already."""
+    """Return a fault of `after`, unless `before` fails the same check. `after` must come from `stubbed`."""
     for check in (structure_fault, type_fault):
         if (fault := check(after)) and not check(stubbed(before)):
             return fault

@@ -59,7 +59,7 @@ def subgraphs(node: NodeProto) -> list[GraphProto]:
 
 
 def graphs(graph: GraphProto) -> Iterator[GraphProto]:
-    """The graph itself, then each graph nested in it."""
+    """Yield the graph itself, and then each graph that is nested in it."""
     yield graph
     for node in _WITH_GRAPHS.among(graph.node):
         for subgraph in subgraphs(node):
@@ -67,7 +67,7 @@ def graphs(graph: GraphProto) -> Iterator[GraphProto]:
 
 
 def nodes(body: GraphProto | FunctionProto) -> Iterator[NodeProto]:
-    """Every node at any depth, each before those of its subgraphs."""
+    """Yield every node at any depth, each before the nodes of its subgraphs."""
     for node in body.node:
         yield node
         if _WITH_GRAPHS[node.domain, node.op_type]:  # Saves a call for each ordinary node.
@@ -76,12 +76,12 @@ def nodes(body: GraphProto | FunctionProto) -> Iterator[NodeProto]:
 
 
 def initializers(graph: GraphProto) -> Iterator[TensorProto]:
-    """Those of the graph, and of each graph nested in it."""
+    """Yield the initializers of the graph and of all its subgraphs."""
     return (tensor for scope in graphs(graph) for tensor in scope.initializer)
 
 
 def branches(graph: GraphProto) -> Iterator[GraphProto]:
-    """The If branches of a graph, and theirs. Unlike what lies inside a loop, each runs at most once per sample."""
+    """Yield the If branches at any depth, except inside loops. Each of them runs at most once per sample."""
     for node in graph.node:
         if is_op(node, "If"):
             for branch in subgraphs(node):
@@ -90,7 +90,7 @@ def branches(graph: GraphProto) -> Iterator[GraphProto]:
 
 
 def tensors(model: ModelProto, nested_only: bool = False) -> Iterator[tuple[TensorProto, bool]]:
-    """Every dense tensor, and whether it is an initializer. The order is that of onnx's external data files.
+    """Yield every dense tensor, and whether it is an initializer, in the order in which onnx writes external data.
 
     `nested_only` leaves out the main graph's initializers.
     """
@@ -108,7 +108,7 @@ def tensors(model: ModelProto, nested_only: bool = False) -> Iterator[tuple[Tens
 
 
 def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
-    """Unlike `tensors`, also the parts of sparse tensors, and the defaults and subgraphs of functions."""
+    """Yield every tensor. Unlike `tensors`, this includes sparse ones, and the defaults and subgraphs of functions."""
     yield from _tensors_in(model.graph)
     for function in model.functions:
         yield from _tensors_in(GraphProto(), function.node, function.attribute_proto)
@@ -128,7 +128,7 @@ def _tensors_in(
 
 
 def given_names(graph: GraphProto) -> set[str]:
-    """The values that exist before the graph's first node runs."""
+    """Return the names of the graph's inputs and initializers."""
     return {
         *(value.name for value in graph.input),
         *(tensor.name for tensor in graph.initializer),
@@ -141,19 +141,19 @@ def defined_names(graph: GraphProto) -> set[str]:
 
 
 def graph_captures(graph: GraphProto) -> list[str]:
-    """The outer values that a subgraph reads, in order of first use."""
+    """Return the names that a subgraph reads from outer graphs, in order of first use."""
     local = defined_names(graph)
     read = [*(name for node in graph.node for name in reads(node)), *(value.name for value in graph.output)]
     return list(dict.fromkeys(name for name in read if name not in local))
 
 
 def captures(node: NodeProto) -> list[str]:
-    """The outer values that a node's subgraphs read."""
+    """Return the names that a node's subgraphs read from outer graphs."""
     return [name for graph in subgraphs(node) for name in graph_captures(graph)]
 
 
 def reads(node: NodeProto) -> list[str]:
-    """All that a node depends on: the inputs that it has, and the outer values that its subgraphs read."""
+    """Return all names that a node depends on: its inputs, and what its subgraphs read from outer graphs."""
     names: list[str] = node.input[:]
     if "" in names:
         names = list(filter(None, names))
@@ -161,12 +161,12 @@ def reads(node: NodeProto) -> list[str]:
 
 
 def read_names(graph: GraphProto) -> set[str]:
-    """The values that something needs: a node, a subgraph, or the graph's caller."""
+    """Return the names that a node or a subgraph reads, and those of the graph's outputs."""
     return {name for node in graph.node for name in reads(node)} | {value.name for value in graph.output}
 
 
 def observed_names(graph: GraphProto) -> set[str]:
-    """Values that are read in a way that no node input shows: as graph outputs, or from inside a subgraph."""
+    """Return the names that are used without being a node's input here: graph outputs, and what subgraphs read."""
     return {value.name for value in graph.output} | {
         name for node in _WITH_GRAPHS.among(graph.node) for name in captures(node)
     }
@@ -177,7 +177,7 @@ def value_infos(graph: GraphProto) -> dict[str, ValueInfoProto]:
 
 
 def element_types(graph: GraphProto) -> dict[str, int]:
-    """Of the tensors at any depth whose annotation has one."""
+    """Return the element type of each annotated tensor, at any depth."""
     values = (value for scope in graphs(graph) for value in value_infos(scope).values())
     return {value.name: value.type.tensor_type.elem_type for value in values if value.type.tensor_type.elem_type}
 
@@ -187,7 +187,7 @@ def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
 
 
 def operand(node: NodeProto, index: int) -> str:
-    """The name of an optional input; empty when it is absent."""
+    """Return the name of an optional input, or an empty string if it is absent."""
     return str(node.input[index]) if index < len(node.input) else ""
 
 
@@ -200,7 +200,7 @@ def default_opset(model: ModelProto) -> int | None:
 
 
 def describe(node: NodeProto) -> str:
-    """How messages name a node."""
+    """Return the words by which a message refers to a node."""
     if node.name:
         return f"{node.op_type} node {node.name!r}"
     return f"{node.op_type} node that gives {next(filter(None, node.output[:]), '')!r}"

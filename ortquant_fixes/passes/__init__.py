@@ -1,1 +1,1 @@
-"""Float model in, float model out: rewrites that make a model quantize more accurately."""
+"""Rewrites of a whole model: equalization, bias correction, per-token scales and weight-only quantization."""

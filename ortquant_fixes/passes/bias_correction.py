@@ -1,4 +1,4 @@
-"""Move the mean error that rounding a weight will cause into its layer's bias, with the opposite sign.
+"""Bias correction: subtract from each layer's bias the mean error that rounding its weight will cause.
 
 This changes the float results, and is right only for the rounding that it imitates.
 """
@@ -37,7 +37,7 @@ _INTEGERS = {
 
 @dataclass(frozen=True)
 class WeightRounding:
-    """What the quantizer will be told. Without `op_types` it quantizes every operator; `exclude` names nodes."""
+    """The options that the quantizer will get. Empty `op_types` means all operators, and `exclude` names nodes."""
 
     per_channel: bool = True
     reduce_range: bool = True
@@ -51,7 +51,7 @@ class WeightRounding:
 
     @property
     def is_predictable(self) -> bool:
-        """Older releases overrule the other options, in ways that depend on the operator and the format."""
+        """Whether we know how the installed release will round. Older ones override some options."""
         return (self.per_channel and self.weight_type == "QInt8") or release_is(">=1.21")
 
     def applies_to(self, layer: LinearLayer) -> bool:
@@ -59,7 +59,7 @@ class WeightRounding:
         return (not self.op_types or node.op_type in self.op_types) and node.name not in self.exclude
 
     def error(self, filters: Array) -> Array:
-        """The rounded weight minus the weight. `filters` is laid out as in `LinearLayer.filters`."""
+        """Return the rounded weight minus the weight. `filters` is laid out as `LinearLayer.filters` returns it."""
         least, most = _INTEGERS[self.weight_type, self.reduce_range]
         axes = (2, 3) if self.per_channel else None
         low, high = filters.min(axes, keepdims=True, initial=0), filters.max(axes, keepdims=True, initial=0)
@@ -88,7 +88,10 @@ def _channel_means(session: ActivationSession, samples: Samples) -> dict[Place, 
 
 @one_thread_if_small()
 def _corrected(files: PassFiles, rounding: WeightRounding) -> tuple[ModelProto, int]:
-    """A MatMul without a bias is left alone, as an Add after it would cost time and be rounded itself."""
+    """Return the corrected model, and the number of corrected layers.
+
+    A MatMul without a bias is left alone, as an Add after it would cost time and be rounded itself.
+    """
     if not rounding.is_predictable:
         warn("No bias was corrected: before onnxruntime 1.21 that needs per-channel QInt8 weights.")
         return files.model, 0
@@ -122,8 +125,10 @@ def correct_bias(
     exclude: Collection[str] = (),
     external_data: bool = False,
 ) -> int:
-    """Write a float model that is only meant to be quantized, with the options given here. Return how many layers
-    were corrected."""
+    """Write a float model whose biases cancel the mean error of quantization, and return how many were corrected.
+
+    The model is only meant to be quantized, with the same options as are given here.
+    """
     rounding = WeightRounding(per_channel, reduce_range, weight_type, op_types, exclude)
     with opened(source, output, data) as files:
         result, corrected = _corrected(files, rounding)

@@ -1,4 +1,4 @@
-"""Change constants, names and nodes of a model, without disturbing whoever else reads them."""
+"""Edit the constants, tensor names and nodes of a model, without changing what other readers of them get."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def _computed(start: Array, steps: Sequence[Elementwise]) -> Array:
 
 
 class Editor:
-    """Collects edits to the model of `flow`, which is whole again after `finish`.
+    """Collects edits to the model of `flow`. The model is valid again only after `finish`.
 
     A constant that others read too is copied. Readers that make the same edits to one constant share the result.
     """
@@ -51,7 +51,7 @@ class Editor:
         self._gone: dict[Scope, set[str]] = defaultdict(set)  # The names that no tensor has any more.
 
     def edit(self, operand: Operand, op_type: str, array: Array) -> None:
-        """Edits to one operand apply in the order of the calls. A bias that is absent counts as zeros."""
+        """Apply an elementwise operator to a constant input. Edits apply in order. An absent bias counts as zeros."""
         self._edits[NodeInput(operand.node, operand.slot)].append(Elementwise(op_type, array))
 
     def rename(self, value: Value, uses: Iterable[NodeInput]) -> None:
@@ -65,7 +65,7 @@ class Editor:
             node.proto.input[slot] = outputs[0]
 
     def restore(self, value: Value, steps: Sequence[Elementwise], data_type: int) -> None:
-        """Compute a renamed value under its old name again."""
+        """Add nodes that compute a renamed tensor's original values, under its original name."""
         assert value.producer
         nodes = self._chain(value.producer.proto.output[0], steps, data_type, value, value.scope)
         self._gone[value.scope].add(nodes[-1].output[0])
@@ -74,13 +74,13 @@ class Editor:
         self._after[value.producer] += nodes
 
     def append(self, node: Node, step: Elementwise, data_type: int) -> None:
-        """Put `step` right after a layer or its bias, whose result becomes that of `step`."""
+        """Insert `step` right after a layer or its bias. The new node takes over the name of the result."""
         source = self._new_value(node.outputs[0], node.scope)
         self._after[node].insert(0, self._new_node(source, step, data_type, node.proto.output[0]))
         node.proto.output[0] = source
 
     def insert(self, readers: Sequence[Node], steps: Sequence[Elementwise], data_type: int) -> None:
-        """Put `steps` before the first input of `readers`, which are in one graph and in its order."""
+        """Insert `steps` before the first input of `readers`, which must be in one graph and in that graph's order."""
         first = readers[0]
         nodes = self._chain(first.proto.input[0], steps, data_type, first.inputs[0], first.scope)
         self._before[first] += nodes
@@ -88,6 +88,7 @@ class Editor:
             reader.proto.input[0] = nodes[-1].output[0]
 
     def finish(self) -> None:
+        """Compute and store the edited constants, insert the new nodes, and drop the constants that nothing reads."""
         variants: dict[Hashable, tuple[list[Elementwise], list[Weight]]] = {}
         released: set[str] = set()
         for use, steps in self._edits.items():

@@ -23,7 +23,7 @@ def computing_type(node: Node) -> int:
 
 
 class Operand(NamedTuple):
-    """A node's constant input, or a bias that it does not have yet. `axis` counts from the end."""
+    """A constant input of a node, or a bias that it does not have yet. `axis` is the channel axis, from the end."""
 
     node: Node
     slot: int
@@ -35,7 +35,10 @@ class Operand(NamedTuple):
 
 @dataclass(frozen=True)
 class LinearLayer:
-    """`output_axis` is the weight's axis of output channels. `groups` is a Conv's, and otherwise 1."""
+    """A MatMul, Gemm or Conv with a stored weight.
+
+    `output_axis` is the weight's axis of output channels. `groups` is the attribute of a Conv, and otherwise 1.
+    """
 
     node: Node
     weight: Weight
@@ -48,7 +51,7 @@ class LinearLayer:
 
     @property
     def channel_axis(self) -> int:
-        """Of the node's input and output, counted from the end."""
+        """The axis that holds the channels in the node's input and output, counted from the end."""
         return 1 - len(self.weight.shape)
 
     @property
@@ -60,18 +63,18 @@ class LinearLayer:
         return self.weight.shape[self.output_axis]
 
     def filters(self) -> Array:
-        """The weight as float32, with the axes: group, its output channel, its input channel, kernel position."""
+        """Return the weight in float32, with the axes group, output channel, input channel and kernel position."""
         weight = self.weight.read().astype(np.float32, copy=False).swapaxes(0, self.output_axis)
         return weight.reshape(self.groups, self.output_channels // self.groups, weight.shape[1], -1)
 
     def response(self, filters: Array, vector: Array) -> Array:
-        """What the node would give with `filters` and no bias, if its input were `vector` at every position."""
+        """Return the node's result with `filters` for its weight and no bias, if every input position held `vector`."""
         summed = filters.sum(axis=3) if self.is_conv else filters[..., 0]
         product: Array = summed @ vector.reshape(self.groups, -1, 1)
         return product.ravel() * np.float32(self.node.attribute("alpha", 1))
 
     def along_inputs(self, vector: Array) -> Array:
-        """A value per input channel, in a shape that broadcasts against the weight."""
+        """Reshape a vector with a value per input channel so that it broadcasts against the weight."""
         if not self.is_conv:
             return np.expand_dims(vector, self.output_axis)
         rows = vector.reshape(self.groups, -1)
@@ -81,7 +84,7 @@ class LinearLayer:
 
     @property
     def output_operands(self) -> tuple[Operand, Operand, Operand]:
-        """What scales the node's output channels: its weight, and the two places that it has for a bias."""
+        """The operands to multiply when the output channels are scaled: the weight, and both places for a bias."""
         weight = Operand(self.node, WEIGHT, self.output_axis - len(self.weight.shape))
         return weight, Operand(self.node, BIAS), Operand(self.node, APPENDED, self.channel_axis)
 
@@ -91,7 +94,7 @@ class LinearLayer:
 
     @property
     def bias(self) -> Operand:
-        """Where a value per output channel can be added, without a new node if possible."""
+        """The operand to which a value per output channel can be added. An existing one is preferred to a new node."""
         node, result = self.node, self.node.outputs[0]
         if not node.is_op("MatMul") and not self.has_computed_bias and node.attribute("beta", 1) == 1:
             return Operand(node, BIAS)
@@ -103,7 +106,8 @@ class LinearLayer:
 
 
 def largest_magnitudes(filters: Array, axes: tuple[int, int]) -> Array:
-    """Per output channel for the axes (2, 3), per input channel for (1, 3). np.abs would copy the weight."""
+    """Return the largest magnitude per output channel for the axes (2, 3), or per input channel for (1, 3)."""
+    # np.abs would copy the weight.
     return np.maximum(filters.max(axis=axes), -filters.min(axis=axes)).ravel()  # type: ignore[no-any-return]
 
 
@@ -131,7 +135,7 @@ class Activation:
 
 @dataclass(eq=False)
 class Group:
-    """Activations that meet the same weights, as in the two branches of a merged decoder.
+    """Activations that are multiplied by the same weights, as in the two branches of a merged decoder.
 
     They are treated alike, so that their weights stay shared.
     """
@@ -144,7 +148,7 @@ class Group:
 
     @property
     def places(self) -> list[list[LinearLayer]]:
-        """The layers that read one tensor in one graph. Each place sees its own data, and is measured apart."""
+        """The layers, split by the tensor that they read and by their graph. Each part is measured apart."""
         return [layers for activation in self.activations for layers in activation.readers_by_graph()]
 
     @property
@@ -157,7 +161,7 @@ def _weight_key(layer: LinearLayer) -> Hashable:
 
 
 def _layers(scope: Scope) -> Iterator[LinearLayer]:
-    """Those of Loop and Scan bodies are left out: their inputs cannot be fetched."""
+    """Yield the layers of a graph and its If branches. The inputs of those in a Loop or Scan cannot be fetched."""
     for node in scope.nodes:
         layer = as_layer(node)
         if layer and not weight_at(node, 0):
@@ -168,7 +172,7 @@ def _layers(scope: Scope) -> Iterator[LinearLayer]:
 
 
 def find_groups(flow: Dataflow) -> list[Group]:
-    """In the order of the model's nodes, so that a position in the list means the same in a copy of the model."""
+    """Return the groups in the order of the model's nodes, so that a copy of the model gives the same positions."""
     activations: dict[tuple[Value, int], Activation] = {}
     readers: dict[Hashable, list[Activation]] = {}
     for layer in _layers(flow.main):

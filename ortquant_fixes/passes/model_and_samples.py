@@ -1,4 +1,4 @@
-"""Run a model whose weights are on disk, and fetch the inputs of its layers, also from inside If branches."""
+"""Open the model and the samples of a pass, and run the model to fetch the activations that its layers read."""
 
 from __future__ import annotations
 
@@ -34,11 +34,12 @@ Place = tuple[int, int]  # A position in `find_groups`, and one in that group's 
 
 
 def each_sample(samples: Samples, what: str) -> Iterator[Sample]:
+    """Yield the samples one at a time, and show the progress under the title `what`."""
     return map(samples.load, progress(samples.indexes, what))
 
 
 def _lifted_inputs(model: ModelProto, watched: Sequence[int]) -> Iterator[tuple[Place, str, int]]:
-    """Each place, with the name that its tensor gets in the main graph, and its channel axis."""
+    """Make the watched activations available in the main graph. Yield each one's place, name and channel axis."""
     groups, names = find_groups(Dataflow(model)), Names.of_values(model.graph)
     for index in watched:
         for position, (layer, *_) in enumerate(groups[index].places):
@@ -47,7 +48,10 @@ def _lifted_inputs(model: ModelProto, watched: Sequence[int]) -> Iterator[tuple[
 
 
 class ActivationSession:
-    """`watched` holds positions in `find_groups`."""
+    """A session that also returns the inputs of some layers, even from inside If branches.
+
+    `watched` holds the positions of those layers' groups in the result of `find_groups`.
+    """
 
     def __init__(self, model: ModelProto, weights: Weights, watched: Sequence[int] = ()) -> None:
         self._outputs = [output.name for output in model.graph.output]
@@ -60,7 +64,7 @@ class ActivationSession:
         self._runner = Runner(weights.stage(model), "the model", sessions.for_few_runs(sessions.ALL), model)
 
     def run(self, sample: Sample) -> tuple[list[Any], Iterator[tuple[Place, Array]]]:
-        """The model's outputs, and for each watched activation that ran, its place and a column per channel."""
+        """Return the model's outputs, and each watched activation that was computed, with a column per channel."""
         results = self._runner.run(sample.feed, source=sample.name)
         activations = (
             (place, _as_rows(results[name], axis)) for place, name, axis in self._watched if results[name].size
@@ -74,7 +78,7 @@ def _as_rows(array: Array, axis: int) -> Array:
 
 @dataclass(frozen=True)
 class PassFiles:
-    """`model` has its large weights on disk."""
+    """What a pass from file to file works on. `model` has its large weights on disk, in `weights`."""
 
     model: ModelProto
     samples: Samples
@@ -92,6 +96,10 @@ class PassFiles:
 def opened(
     source: ModelSource, output: str | os.PathLike[str], data: Any, needs_samples: bool = True
 ) -> Iterator[PassFiles]:
+    """Load the model and the samples, after refusing an output path that would overwrite either.
+
+    Without `needs_samples`, `data` may be None. What had to be adapted in the samples is told when the block ends.
+    """
     path = None if isinstance(source, ModelProto) else Path(source)
     refuse_overwrites([path] if path else [], [data], output=Path(output))
     with scratch() as weights:

@@ -1,7 +1,8 @@
 """Find the tensors whose rows of zeros, as in a padded batch, must stay exactly zero.
 
-A shift turns such a row into rounding noise, and a norm then blows the noise up to the size of a real row. The samples
-need not hold such a row, so this is read from the graph. An unknown operator counts as a norm that may give zeros.
+Shifting such a row turns it into rounding noise, which a normalization then amplifies to the size of a real row. The
+samples need not hold such a row, so this is read from the graph. An unknown operator is assumed both to give zeros and
+to amplify noise.
 """
 
 from __future__ import annotations
@@ -29,7 +30,11 @@ _LEAST_SPREAD = 1e-4
 
 
 def _fills_rows(node: Node, slot: int, filled: set[Value]) -> bool:
-    """A constant must vary along each row: an epsilon fills none, and a LayerNormalization takes an even bias away."""
+    """Return whether this input is known to have no row of zeros.
+
+    A constant counts only if it varies along each row: an epsilon is too small, and a LayerNormalization removes a bias
+    that is the same for all channels.
+    """
     if constant := weight_at(node, slot):
         rows = np.atleast_1d(constant.read().squeeze())
         return bool(rows.size and np.ptp(rows, axis=-1).min() > _LEAST_SPREAD)
@@ -54,6 +59,7 @@ def _keeps_noise_small(node: Node) -> bool:
 
 
 def fragile_values(flow: Dataflow) -> set[Value]:
+    """Return the tensors that may hold a row of zeros, and that lead to a node which would amplify noise in it."""
     nodes = [node for scope in flow.scopes for node in scope.nodes]
     filled: set[Value] = set()
     for node in nodes:

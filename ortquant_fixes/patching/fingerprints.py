@@ -25,13 +25,13 @@ def _hash(text: str) -> str:
 
 
 def _is_prose(node: Any) -> bool:
-    """A docstring, or one of the empty strings that Python 3.12 adds to an f-string."""
+    """Return whether a syntax node is a docstring, or an empty string that Python 3.12 adds to an f-string."""
     is_statement = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
     return is_statement or (isinstance(node, ast.Constant) and node.value == "")
 
 
 def _canonical(node: Any) -> str:
-    """Like ast.dump, but the same on each Python version: those differ in fields that are empty."""
+    """Return a syntax tree as text. Unlike ast.dump, this gives the same text on each Python version."""
     if isinstance(node, list):
         return ",".join(_canonical(item) for item in node if not _is_prose(item))
     if isinstance(node, ast.Constant):
@@ -57,7 +57,7 @@ def _definitions(body: list[ast.stmt], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def _source(module: str) -> str:
-    """Empty for a module that is gone, or that was installed without its source."""
+    """Return a module's source, or an empty string if it is gone or was installed without its source."""
     try:
         return source_file(module).read_text("utf-8")
     except (ImportError, OSError):
@@ -70,7 +70,7 @@ def of_source(source: str) -> dict[str, str]:
 
 
 class Fingerprints:
-    """The record in one JSON file: `release`, and under `modules` each function's fingerprint."""
+    """The fingerprints of the newest tested release. Its JSON file has `release`, and the hashes under `modules`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -81,7 +81,7 @@ class Fingerprints:
         self._changed: dict[str, list[str]] = {}
 
     def apply_to(self, version: str) -> bool:
-        """Whether to compare this version with the record.
+        """Return whether this version is to be compared with the record.
 
         Earlier releases differ from it, but are tested. The recorded release itself is compared, because a nightly or
         a vendor's build may carry the same number with other code.
@@ -89,7 +89,7 @@ class Fingerprints:
         return self.release is not None and Version(Version(version).base_version) >= Version(self.release)
 
     def changed_in(self, module: str) -> list[str]:
-        """The functions of the installed module that are new, gone or different."""
+        """Return the functions of the installed module that are new, gone or different."""
         if module not in self._changed:
             known, source = self.modules.get(module, {}), _source(module)
             # Without source, as in a frozen application, there is nothing to compare.
@@ -99,6 +99,6 @@ class Fingerprints:
         return self._changed[module]
 
     def record(self, version: str, modules: Iterable[str]) -> None:
-        """Take the installed release for the newest tested one."""
+        """Write the fingerprints of the installed release to the file, which makes it the newest tested one."""
         record = {"version": 1, "release": version, "modules": {name: of_source(_source(name)) for name in modules}}
         self.path.write_text(json.dumps(record, indent=1) + "\n", "utf-8")

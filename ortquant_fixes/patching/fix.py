@@ -15,8 +15,8 @@ DEFAULT_RELEASES = ">=1.18"
 class Seam(NamedTuple):
     """An upstream function (`name`) or method (`Class.name`) to patch, with the first parameters that it must have.
 
-    A helper is a small function that other programs call in their own loops. It is patched only inside our calls.
-    A late seam lies in a module that we never import. It is patched when the program does.
+    `is_helper` marks a small function that other programs call in their own loops. It is patched only inside our calls.
+    `is_late` marks one in a module that we never import. It is patched when the program imports that module.
     """
 
     module: str
@@ -52,7 +52,7 @@ class Patch:
 
 @dataclass(frozen=True, eq=False)
 class Host:
-    """Machinery that several fixes share. Its patches are in place while an active fix uses it."""
+    """Patches that several fixes share, and that run their steps. They are in place while an active fix uses them."""
 
     name: str
     patches: tuple[Patch, ...]

@@ -1,4 +1,4 @@
-"""Find other people's code in upstream's classes, modules and registries."""
+"""Tell upstream's own code from what subclasses and other patchers have put into its classes and modules."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def _package(module_name: object) -> str:
 
 
 def is_foreign(value: Any) -> bool:
-    """Whether a function, class or other callable comes from neither upstream nor us.
+    """Return whether a function, class or other callable comes from neither upstream nor this package.
 
     functools.wraps copies a function's names, so a function is judged by its globals and by its code.
     """
@@ -58,13 +58,13 @@ def is_upstream(frame: FrameType) -> bool:
 
 
 def is_ours_or_a_library(frame: FrameType) -> bool:
-    """As opposed to upstream's code and the user's."""
+    """Return whether a frame runs this package or a library that it uses, and not upstream's or the user's code."""
     package = _package(frame.f_globals.get("__name__"))
     return package in (_OURS, "google", "sympy") or package in _IMPORTED or package in sys.stdlib_module_names
 
 
 def mark_as_foreign(error: Exception) -> None:
-    """Say that someone else's code raised this, so that no fix catches it on its way to them."""
+    """Mark an error as raised by the user's or another patcher's code, so that no fix catches it."""
     vars(error)[_IS_FOREIGN] = True
 
 
@@ -81,7 +81,7 @@ def _foreign_members(owner: Any) -> Iterator[str]:
 
 @functools.cache
 def _names_in_use(module: ModuleType) -> frozenset[str]:
-    """The names that a module's functions look up. To rebind any other name of the module changes nothing in it."""
+    """Return the names that a module's functions look up. Rebinding any other name does not affect them."""
 
     def nested(code: CodeType) -> Iterator[str]:
         for inner in code.co_consts:
@@ -93,7 +93,7 @@ def _names_in_use(module: ModuleType) -> frozenset[str]:
 
 
 def in_module(module_name: str) -> list[Difference]:
-    """Names in use that were rebound, methods that were assigned, and classes that were put into a registry."""
+    """Return what others have changed in a module: rebound names, assigned methods, and classes in its registries."""
     module = imported(module_name)
     if module is None:  # This release does not have it, or nobody has imported it.
         return []
@@ -109,7 +109,7 @@ def in_module(module_name: str) -> list[Difference]:
 
 
 def _is_generated(kind: type) -> bool:
-    """Python writes most methods of these classes."""
+    """Return whether this is a dataclass or an enum, most of whose methods Python itself writes."""
     return dataclasses.is_dataclass(kind) or issubclass(kind, Enum)
 
 
@@ -128,7 +128,7 @@ def _overrides(subject: object) -> list[Difference]:
 
 
 def in_object(subject: object) -> list[Difference]:
-    """The upstream methods that an object overrides, by its class or by its own attributes.
+    """Return the upstream methods that an object overrides, by its class or by its own attributes.
 
     The objects in its attributes count too, as a quantizer may hold someone's subclass of ONNXModel.
     """
@@ -140,7 +140,7 @@ IS_COPY = "_ortquant_fixes_is_copy"  # Marks the copy that holds the code of a f
 
 
 def own_function(module: ModuleType, path: str) -> FunctionType | None:
-    """The function that `module` defined as `path`. None if a patcher replaced it and nobody kept it.
+    """Return the function that `module` defined as `path`, or None if a patcher replaced it and nobody kept it.
 
     Raises AttributeError if the module has no such name.
     """

@@ -1,4 +1,4 @@
-"""Decide which fixes a release needs and can take."""
+"""Decide which fixes the installed release needs, and whether its functions still fit their patches."""
 
 from __future__ import annotations
 
@@ -36,7 +36,10 @@ class FixStatus:
 
 @functools.cache
 def covers(releases: str, version: str) -> bool:
-    """Whether a version is in a range such as ">=1.24,<1.28". A dev, candidate or local build counts as its release."""
+    """Return whether a version is in a range such as ">=1.24,<1.28".
+
+    A pre-release or local build counts as its release.
+    """
     return Version(version).base_version in SpecifierSet(releases)
 
 
@@ -55,13 +58,13 @@ def patches_in(parts: Iterable[Part], version: str) -> list[Patch]:
 
 
 def patches_of(fix: Fix, version: str) -> list[Patch]:
-    """All that a fix may need on a release: those of its cure, of its fallback and of their hosts."""
+    """Return all patches that a fix may need on a release: those of its cure, of its fallback and of their hosts."""
     parts = [*fix.cure, *(fix.fallback or ())]
     return patches_in([*(patch for host in hosts_of(parts) for patch in host.patches), *parts], version)
 
 
 def modules_of(seam: Seam, aliases: Mapping[str, str]) -> list[ModuleType]:
-    """The copies of the seam's module that the program has: under its own name, and under its alias."""
+    """Return the imported copies of the seam's module: the one under its own name, and the one under its alias."""
     module = imported(seam.module) if seam.is_late else importlib.import_module(seam.module)
     copy = imported(aliases.get(seam.module, ""))
     # The alias is a bare name, which a module of the user's may have too.
@@ -71,7 +74,7 @@ def modules_of(seam: Seam, aliases: Mapping[str, str]) -> list[ModuleType]:
 
 
 def mismatch(seam: Seam, aliases: Mapping[str, str]) -> str | None:
-    """Say how upstream's function differs from what its patches were written for."""
+    """Return how upstream's function differs from what its patches were written for, or None if it does not."""
     try:
         modules = modules_of(seam, aliases)
         function = own_function(modules[0], seam.path) if modules else None

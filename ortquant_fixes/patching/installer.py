@@ -1,4 +1,4 @@
-"""Install a catalogue's fixes, report on them, and undo them."""
+"""Install a catalogue's fixes, report on them, undo them, or apply them to the methods of a subclass only."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ class Installer:
         self._place_shims()
 
     def _after_import(self) -> None:
-        """Only now can the module's functions be compared with what their patches expect."""
+        """Install again now that a watched module is imported, as only now can its functions be checked and patched."""
         with IN_FORCE.lock:
             if self._statuses is not None:
                 self._install_all_but(self._refused)
@@ -82,7 +82,7 @@ class Installer:
                 sys.meta_path.remove(self._watcher)
 
     def status(self) -> list[gate.FixStatus]:
-        """Whether each fix would be on in a call that started now, and why."""
+        """Return whether each fix would be on in a call that started now, and why."""
         with IN_FORCE.lock:
             if self._statuses is None:
                 statuses, _ = self._judge(self._skipped_by_environment())
@@ -91,9 +91,9 @@ class Installer:
             return [_in_a_call(status, entry) if status.active else status for status in self._statuses]
 
     def call_with_fixes(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-        """Call it with every fix for this release that the user has not skipped, installed or not.
+        """Call the function with every fix for this release that the user has not skipped, installed or not.
 
-        Missing shims are in place only for the length of the call. To other threads they pass every call straight on.
+        Missing shims are in place only for the length of the call. In other threads they pass every call straight on.
         """
         if current().selection in self._for_subclasses.values():
             return function(*args, **kwargs)
@@ -128,7 +128,7 @@ class Installer:
         self._warned = message
 
     def _resolve(self, names: Names, source: str) -> tuple[set[str], list[str]]:
-        """The names that are those of fixes, and a complaint about each other one."""
+        """Return those of the names that belong to fixes, and a message for each of the others."""
         chosen = {name.strip() for name in (names.split(",") if isinstance(names, str) else names or ())} - {""}
         known = [fix.name for fix in self.catalogue]
         complaints = [
@@ -138,7 +138,7 @@ class Installer:
         return chosen.intersection(known), complaints
 
     def _skipped_by(self, names: Names, source: str) -> dict[str, str]:
-        """An unknown name is only a warning, so that a fix can retire without breaking the programs that skip it."""
+        """Return the reason for each fix to skip. An unknown name only warns, so that a fix can be retired."""
         known, complaints = self._resolve(names, source)
         for complaint in set(complaints) - self._complaints:
             warn(f"{complaint} It has no effect. `ortquant-fixes status` lists the fixes.")
@@ -176,7 +176,7 @@ class Installer:
 
 
 def _in_a_call(status: gate.FixStatus, entry: Entry) -> gate.FixStatus:
-    """The status of an installed fix, once other people's code and changed functions are taken into account."""
+    """Return the status of an installed fix, allowing for overridden functions and those that a release has changed."""
     fix = entry.selection.fixes[status.name]
     differs, parts = tuple(entry.differences_for(fix)), entry.parts_of(fix)
     if parts is fix.cure and not differs:
@@ -196,6 +196,13 @@ def _trampoline(*args: Any, _ortquant_fixes_call: Any = None, **kwargs: Any) -> 
 
 
 class Shim:
+    """Routes the calls of an upstream function through our patches, until `undo`.
+
+    It keeps the function object, and swaps its code for a trampoline that calls the patches. Assigning a new function
+    to the name would miss every `from module import function`, and would wrap the wrapper of any program that patched
+    it before us. With a shim, our patches run inside all other wrappers, whichever program was imported first.
+    """
+
     def __init__(self, function: Any, seam: Seam) -> None:
         self.function = function
         self.original = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
@@ -209,7 +216,7 @@ class Shim:
         function.__code__ = self.code
 
     def undo(self) -> bool:
-        """Return False when another patcher has since swapped the code too, which then stays theirs."""
+        """Restore the function's code. Return False, and leave it, if another patcher has swapped the code since."""
         if self.function.__code__ is not self.code:
             return False
         self.function.__code__ = self.original.__code__
@@ -227,7 +234,7 @@ def _with_fixes(base: type, name: str, installer: Installer) -> Callable[..., An
 
 
 def fixed_subclass(base: type, installer: Installer, *only: str) -> type:
-    """It overrides the methods `only` or, without any, all of them."""
+    """Return a subclass whose methods run with the fixes, installed or not. `only` limits that to some methods."""
     names = only or [name for name in dir(base) if inspect.isfunction(inspect.getattr_static(base, name))]
     methods = {name: _with_fixes(base, name, installer) for name in names}
     return type(base.__name__, (base,), {**methods, "__module__": __name__})

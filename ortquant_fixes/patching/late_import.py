@@ -20,12 +20,12 @@ _unfinished: set[str] = set()
 
 
 def imported(name: str) -> ModuleType | None:
-    """The module, if the program has imported it and its code has run to the end."""
+    """Return the module if the program has imported it and its code has run to the end, and otherwise None."""
     return None if name in _unfinished else sys.modules.get(name)
 
 
 def source_file(name: str) -> Path:
-    """Where a module's source would be. Only its top-level package is imported."""
+    """Return where a module's source file would be, importing only its top-level package."""
     if file := getattr(sys.modules.get(name), "__file__", None):
         return Path(file).with_suffix(".py")
     top, *rest = name.split(".")
@@ -34,7 +34,7 @@ def source_file(name: str) -> Path:
 
 
 class _Loader:
-    """Stands in for the loader that would have loaded the module."""
+    """Wraps a module's real loader, and runs the callback after the module's code."""
 
     def __init__(self, loader: Any, name: str, callback: Callable[[], None]) -> None:
         self._loader, self._name, self._callback = loader, name, callback
@@ -51,10 +51,11 @@ class _Loader:
         self._callback()
 
     def get_code(self, name: str) -> Any:
-        """What `python -m` runs. That defines the functions and calls them in one go, with no moment to patch them.
+        """Return the code for `python -m`, changed so that it calls the patched functions.
 
-        So the block under `if __name__ == "__main__"` first swaps them for those of the imported module.
-        A bare name is left alone, as it may belong to a script of the user's.
+        A module that is run defines its functions and calls them in one go, which leaves no moment to patch them. So
+        its block under `if __name__ == "__main__"` first swaps them for those of the imported module. A module outside
+        a package is left alone, as it may be a script of the user's.
         """
         source = self._loader.get_source(name) if "." in name else None
         if source is None:
@@ -67,7 +68,7 @@ class _Loader:
 
 
 class AfterImport(MetaPathFinder):
-    """For `sys.meta_path`. It watches the modules in `names`, which the finders behind it still find and load."""
+    """A finder for `sys.meta_path` that reports the import of the modules in `names`. Other finders still load them."""
 
     def __init__(self, callback: Callable[[], None]) -> None:
         self.callback = callback

@@ -1,4 +1,4 @@
-"""Run a fix's step, and tell what happened: which fix changed the model, and in which one an error arose."""
+"""Run a fix's step, log what it changed in the model, and name the fix in an unexpected error."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _FIX_OF_ERROR = "_ortquant_fixes_arose_in"
 
 
 def log_change(fix: Fix, subjects: Iterable[str]) -> None:
-    """Patches call this themselves. For steps, their stage's observer finds out what changed."""
+    """Write to the debug log what a fix has changed. A patch calls this itself; for a step it is automatic."""
     if _LOG.isEnabledFor(logging.DEBUG) and (names := ", ".join(dict.fromkeys(subjects))):
         _LOG.debug("%s changed: %s", fix.name, printable(names))
 
@@ -37,7 +37,7 @@ def run_step(fix: Fix, step: Step[Any], *args: Any) -> Any:
 
 
 def name_patch(error: Exception) -> None:
-    """Name the fix whose patch raised this, unless the patch only let someone else's error pass."""
+    """Add to an error the name of the fix whose patch raised it, unless other code that the patch called did."""
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         if fix := _fix_running_in(frame):
             _name_fix(error, fix)
@@ -67,13 +67,13 @@ def _fix_running_in(frame: FrameType) -> Fix | None:
 
 
 def _is_from_a_session(error: Exception) -> bool:
-    """It is about the model or its samples, whichever fix has opened the session."""
+    """Return whether an onnxruntime session raised the error. It is then about the model or its samples, not a fix."""
     frames = traceback.walk_tb(error.__traceback__)
     return any(frame.f_globals.get("__name__", "").startswith("onnxruntime.capi.") for frame, _ in frames)
 
 
 def _name_fix(error: Exception, fix: Fix) -> None:
-    """The error keeps its class, so that a caller's `except` still works."""
+    """Add the fix's name to an unexpected error, in place, so that the error keeps its class."""
     is_expected = isinstance(error, _EXPECTED) or foreign.is_foreign_error(error) or _is_from_a_session(error)
     if is_expected or _FIX_OF_ERROR in vars(error):
         return

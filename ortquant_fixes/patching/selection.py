@@ -67,7 +67,7 @@ def _within(code: Code, differences: Sequence[Difference]) -> list[str]:
 
 
 class Entry:
-    """One call into upstream. `subject` is the object whose method was called.
+    """One call into upstream, with the fixes that apply to it. `subject` is the object whose method was called.
 
     Answers are cached, so a fix is either on or off for the whole call.
     """
@@ -86,7 +86,7 @@ class Entry:
         return self._in_objects
 
     def foreign_in(self, code: Code) -> list[str]:
-        """The places in this code that a subclass, a patcher or a registered class has taken over."""
+        """Return the places in this code that a subclass, another patcher or a registered class has overridden."""
         for module in code.modules:
             if module not in self._in_modules:
                 self._in_modules[module] = foreign.in_module(module)
@@ -94,7 +94,7 @@ class Entry:
         return _within(code, [*in_modules, *self._overrides()])
 
     def differences_in(self, code: Code) -> list[str]:
-        """The places in this code that someone has overridden, or that have changed since the newest tested release."""
+        """Return the places in this code that are overridden, or that have changed since the newest tested release."""
         changed = [each for module in code.modules for each in self.selection.changed_in(module)]
         return [*self.foreign_in(code), *_within(code, changed)]
 
@@ -104,7 +104,7 @@ class Entry:
         return list(dict.fromkeys([*self.selection.changed_replacements(fix.cure), *relied_on, *taken_over]))
 
     def parts_of(self, fix: Fix) -> tuple[Part, ...]:
-        """What runs of a fix in this call."""
+        """Return the parts of a fix that run in this call: its cure, its fallback, or none."""
         if fix not in self._parts:
             needed = (self.selection.fixes[name] for name in fix.needs)
             steps_aside = fix.can_step_aside and (
@@ -120,7 +120,7 @@ class Entry:
         return self._steps[stage]
 
     def arounds(self, seam: Seam) -> list[Callable[..., Any]]:
-        """The patches that run around a seam in this call, innermost first."""
+        """Return the patches that run around a seam in this call, innermost first."""
         if seam not in self._arounds:
             owned = reversed(self.selection.patches.get(seam, ()))
             arounds = [patch.around for fix, patch in owned if fix is None or patch in self.parts_of(fix)]
@@ -131,7 +131,7 @@ class Entry:
 
 
 def _if_arguments_are_known(around: Callable[..., Any], proceed: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A call with an argument that a later release added goes past the patch, to upstream."""
+    """Run the patch, unless the call has an argument that a later release added. Then call upstream directly."""
     try:
         inspect.signature(around).bind(proceed, *args, **kwargs)
     except TypeError:
@@ -203,14 +203,14 @@ def call(seam: Seam, original: Callable[..., Any], /, *args: Any, **kwargs: Any)
 
 
 def original_of(proceed: Callable[..., Any]) -> Callable[..., Any]:
-    """The upstream function that `proceed` leads to."""
+    """Return the upstream function that `proceed` leads to."""
     while isinstance(proceed, partial):
         proceed = proceed.args[-1]
     return proceed
 
 
 def bind(proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> inspect.BoundArguments:
-    """The arguments of a call by name, with the defaults of the upstream function that `proceed` leads to."""
+    """Return the arguments of a call by name, with the defaults of the upstream function that `proceed` leads to."""
     arguments = inspect.signature(original_of(proceed)).bind(*args, **kwargs)
     arguments.apply_defaults()
     return arguments

@@ -1,4 +1,4 @@
-"""Samples in files. Each is loaded when it is asked for, and nothing is unpickled."""
+"""Read samples from files. Each is loaded when it is asked for, and nothing is unpickled."""
 
 from __future__ import annotations
 
@@ -44,12 +44,12 @@ def _reading(path: Path) -> Iterator[None]:
     except Exception as error:  # numpy, zipfile and protobuf each have their own.
         cause = "it holds Python objects" if "allow_pickle" in str(error) else one_line(error, 100)
         raise OrtQuantError(
-            f"'{path}' does not hold plain arrays ({cause}). Save it anew; pickles are never loaded."
+            f"'{path}' does not hold plain arrays ({cause}). Save it again with np.savez; pickles are never loaded."
         ) from error
 
 
 def _require_numpy(path: Path) -> None:
-    """numpy takes any other file for a pickle, and advises to load it as one."""
+    """Raise an error that names the format of a file that is not numpy's. numpy would advise to unpickle it."""
     with open(path, "rb") as file:
         head = file.read(64)
     if head.startswith(b"PK"):
@@ -83,13 +83,16 @@ def _load_test_data(inputs: Inputs, folder: Path) -> Sample:
 
 
 def _in_order(folder: Path, pattern: str) -> list[Path]:
-    """So that sample 10 follows sample 9. A name that starts with a dot is a draft or a system's, as `._0.npz` is."""
+    """Return the matching entries in natural order, so that 10 follows 9.
+
+    Hidden files, such as `._0.npz`, are left out.
+    """
     found = [path for path in folder.iterdir() if re.fullmatch(rf"(?!\.){pattern}", path.name, re.I | re.DOTALL)]
     return sorted(found, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name))
 
 
 def _mapped_member(archive: zipfile.ZipFile, member: str) -> NDArray[Any]:
-    """An archive's array cannot be mapped where it is, so it is unpacked first.
+    """Unpack one array of an .npz into a temporary file, and return a memory map of that.
 
     Windows cannot delete a file that is mapped. So the copy is a TemporaryFile, which goes away with its mapping.
     """
@@ -113,7 +116,7 @@ def _mapped_arrays(path: Path) -> dict[str, NDArray[Any]]:
 
 
 def stacked(inputs: Inputs, stored: Mapping[str, NDArray[Any]], source: str) -> list[Callable[[], Sample]]:
-    """Arrays with the samples along their first axis."""
+    """Return a function that loads each sample, for arrays that hold the samples along their first axis."""
     rows = {}
     for name, key in inputs.match(list(stored), source).items():
         array, dims = stored[key], dims_of(inputs.types[name])
@@ -143,6 +146,7 @@ def stacked(inputs: Inputs, stored: Mapping[str, NDArray[Any]], source: str) -> 
 
 
 def from_path(inputs: Inputs, path: Path) -> list[Callable[[], Sample]]:
+    """Return a function that loads each sample of a file or a folder."""
     if not path.exists():
         raise MissingFileError(f"The data '{path}' does not exist. Give {FORMATS}.")
     if not path.is_dir():
@@ -181,7 +185,7 @@ def _holds_samples(folder: Path) -> bool:
 
 
 def _folders_of_samples(root: Path) -> list[Path]:
-    """Those below `root`, at any depth, that do not lie in another one."""
+    """Return the outermost folders below `root` that hold samples."""
     found, reached, seen = list[Path](), [root], {root.resolve()}
     for folder in reached:
         for path in _in_order(folder, ".*"):
@@ -198,7 +202,11 @@ def _note_other_files(inputs: Inputs, folder: Path) -> None:
 
 
 def _from_folder(inputs: Inputs, folder: Path) -> list[Callable[[], Sample]]:
-    """The first kind of sample must fit the model. Files of a later kind may be something else, such as labels."""
+    """Return a function that loads each sample of a folder.
+
+    The formats are taken in the order .npz, .npy, ONNX test data. Files of the first one found must fit the model.
+    Those of a later one are skipped if they do not, as they may be something else, such as labels.
+    """
     test_sets = _test_sets(folder)
     kinds = [{path: partial(_load_file, inputs, path) for path in paths} for paths in _numpy_files(folder)]
     kinds.append({path: partial(_load_test_data, inputs, path) for path in test_sets})

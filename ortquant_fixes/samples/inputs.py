@@ -1,4 +1,4 @@
-"""Make a stored sample fit a model's inputs where the meaning is plain, and refuse it where it is not."""
+"""Adapt a sample to a model's input names, types and shapes where that is unambiguous, and refuse it otherwise."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _fits(dims: list[Dim], shape: tuple[int, ...]) -> bool:
 
 
 class Inputs:
-    """A model's inputs. `notices` lists each kind of slip that was mended, once."""
+    """A model's inputs. `notices` collects one message for each kind of adaptation that the samples needed."""
 
     def __init__(self, model: ModelProto) -> None:
         defaults = {tensor.name for tensor in model.graph.initializer}
@@ -63,7 +63,7 @@ class Inputs:
         return Sample(self.conform(arrays, source), None if key is None else arrays[key], source)
 
     def match(self, keys: list[str], source: str) -> dict[str, str]:
-        """The key that holds each input."""
+        """Return, for each input of the model, which of the sample's keys holds it."""
         keys = [key for key in keys if key != self.label_key(keys)]
         main = self.required or self.fed
         if len(main) == 1 == len(keys) and keys[0] not in self.types:
@@ -81,6 +81,7 @@ class Inputs:
         return {key: key for key in keys if key in self.types}
 
     def conform(self, arrays: Mapping[str, Any], source: str) -> Feed:
+        """Return the arrays as a feed, with the names, types and shapes that the model takes."""
         keys = self.match(list(arrays), source)
         return {
             name: self._shaped(name, self._typed(name, np.asarray(arrays[key]), source), source)
@@ -116,5 +117,5 @@ class Inputs:
             self.notices[f"The input {name!r} got a batch axis."] = None
             return array[None]
         raise OrtQuantError(
-            f"{source} has the shape {list(array.shape)} for the input {name!r}, which takes {dims}. Save it so."
+            f"{source} has the shape {list(array.shape)} for the input {name!r}, which takes {dims}. Reshape it."
         )

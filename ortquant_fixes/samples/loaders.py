@@ -1,4 +1,4 @@
-"""Samples from Python objects, in the forms that data loaders and tokenizers yield. No framework is imported."""
+"""Read samples from Python objects, in the forms that data loaders and tokenizers yield. No framework is imported."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _ENCODING_FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "tok
 
 
 def _plain(value: Any) -> Any:
-    """A framework's tensor as an array, wherever it lives; anything else as it is."""
+    """Return a framework's tensor, on any device, as a numpy array. Anything else is returned as it is."""
     if not hasattr(value, "numpy"):
         return value
     for method in ("detach", "cpu"):
@@ -29,12 +29,15 @@ def _plain(value: Any) -> Any:
 
 
 def _is_encoding(value: Any) -> bool:
-    """What the `tokenizers` package gives for one text."""
+    """Return whether this is what the `tokenizers` package gives for one text."""
     return all(hasattr(value, field) for field in _ENCODING_FIELDS.values())
 
 
 def _is_group(value: Any) -> bool:
-    """A DataLoader turns tuples into lists, but a list of numbers is an array."""
+    """Return whether this holds several arrays.
+
+    A DataLoader turns tuples into lists, but a list of numbers is one array.
+    """
     if isinstance(value, list) and value:
         return isinstance(value[0], Mapping) or bool(getattr(_plain(value[0]), "shape", ())) or _is_group(value[0])
     return isinstance(value, tuple)
@@ -55,7 +58,7 @@ def _inputs_by_position(parts: Sequence[Any], inputs: Inputs) -> list[str] | Non
 
 
 def _named(given: Any, inputs: Inputs, source: str) -> dict[str, Any]:
-    """The arrays by input name, and the label under "label"."""
+    """Return the arrays of one sample by input name, with its label under "label"."""
     if isinstance(given, Mapping):
         return {key: _plain(value) for key, value in given.items()}
     if _is_encoding(given):
@@ -89,7 +92,10 @@ def _items(data: Any) -> Iterable[Any]:
 
 
 def _spool(sample: Sample, path: Path) -> Callable[[], Sample]:
-    """A loader can be read only once, and may reuse its buffers. Labels may be any object, and stay in memory."""
+    """Save a sample to a file, and return a function that loads it.
+
+    A data loader can be read only once, and may reuse its buffers. A label may be any object, so it stays in memory.
+    """
     try:
         np.savez(path, *(array.astype(str) if array.dtype == object else array for array in sample.feed.values()))
     except OSError as error:
@@ -105,7 +111,10 @@ def _load(path: Path, names: list[str], label: Any, source: str) -> Sample:
 
 
 def from_object(inputs: Inputs, data: Any, scratch: Path, origin: str = "") -> list[Callable[[], Sample]]:
-    """`origin` follows a sample's number in messages."""
+    """Return a function that loads each sample of an iterable, a reader or a dict of stacked arrays.
+
+    In messages, `origin` follows a sample's number.
+    """
     if callable(data) and not hasattr(data, "__iter__") and not hasattr(data, "get_next"):
         data = data()
     if isinstance(data, Mapping):  # Such as a tokenizer's output for a list of texts.

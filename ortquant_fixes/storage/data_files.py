@@ -32,7 +32,7 @@ def require_inside(location: str, output: Path) -> None:
 
 
 def is_plain_name(name: str) -> bool:
-    """Whether a tensor's name can serve as a file name on every system."""
+    """Return whether a tensor's name can serve as a file name on every system."""
     return bool(_PLAIN_NAME.fullmatch(name))
 
 
@@ -52,7 +52,7 @@ def _referenced_bytes(model: ModelProto) -> Counter[str]:
 
 
 def _is_file_inside(folder: Path, location: str, size: int) -> bool:
-    """Whether `location` names a file of this size in the folder, and not one elsewhere by way of a link or `..`."""
+    """Return whether `location` names a file of this size in the folder, and not elsewhere through a link or `..`."""
     if ".." in Path(location).parts or Path(location).is_absolute():
         return False
     file = folder / location
@@ -60,7 +60,7 @@ def _is_file_inside(folder: Path, location: str, size: int) -> bool:
 
 
 def own_files(output: Path, inputs: Collection[Path], wanted: str | None = None) -> set[str]:
-    """The data files of the model that is now at `output`, which may be replaced or deleted along with it.
+    """Return the data files of the model that is now at `output`, which may be replaced or deleted along with it.
 
     A file counts only if that model uses all of its bytes, it is none of the job's `inputs`, and no other model in the
     folder refers to it. The model must also have been written by the quantizer or by preprocessing, unless the file has
@@ -94,7 +94,7 @@ class FileNames:
         self.numbers = count(1)
 
     def claim(self, wanted: str | None) -> str:
-        """The wanted name if it is free, or else `<output>.<number>.data`. Case is ignored, as on Windows."""
+        """Return the wanted name if it is free, or else `<output>.<number>.data`. Case is ignored, as on Windows."""
         name = wanted
         while not name or name.casefold() in self.given or self._is_foreign(name):
             name = f"{self.output.name}.{next(self.numbers)}.data"

@@ -1,4 +1,4 @@
-"""Read a model without its large external weights, or say what is wrong with its files."""
+"""Read a model without its large external weights, and refuse one that is damaged or would expand hugely."""
 
 from __future__ import annotations
 
@@ -78,7 +78,10 @@ def _owned_path(path: Path) -> Path:
 
 
 def _data_file(location: str, model_path: Path, subject: str) -> Path:
-    """The file that a location names. A downloaded model must not be able to read other files of the user's."""
+    """Return the file that an external data location names. It must lie in the model's folder.
+
+    A downloaded model could otherwise read any of the user's files.
+    """
     advice = "Save the model with its data beside it."
     if PureWindowsPath(location).anchor or ".." in PureWindowsPath(os.path.normpath(location)).parts:
         raise OrtQuantError(f"{subject} lies outside the model's folder. {advice}")
@@ -100,7 +103,7 @@ def _data_file(location: str, model_path: Path, subject: str) -> Path:
 
 
 def _opens_in_onnx(file: Path) -> bool:
-    """Only newer releases of onnx refuse hard links, so the installed one is asked to read a byte."""
+    """Return whether the installed onnx reads data from this file. Newer releases refuse hard links."""
     point_at(first_byte := TensorProto(), file.name, 0, min(file.stat().st_size, 1))
     try:
         external_data_helper.load_external_data_for_tensor(first_byte, str(file.parent))
@@ -140,7 +143,7 @@ def _require_model(model: ModelProto, source: ModelSource) -> None:
 
 
 def read(path: Path, weights: Weights) -> ModelProto:
-    """Like `load`, but checks only the files and not the graph, which may be a subgraph that reads outer values."""
+    """Read a model like `load`, but check only its files. Its graph may be a subgraph that reads outer tensors."""
     model = _parse(path)
     can_stay_on_disk = {id(tensor): tensor for tensor, _ in walk.tensors(model)}
     for tensor in filter(is_external, walk.all_tensors(model)):
@@ -181,7 +184,7 @@ MOST_SPARSE_BYTES = 2**30
 
 
 class _Size(NamedTuple):
-    """What a graph or a function would amount to, with its functions inlined and its sparse tensors made dense."""
+    """The size that a graph or a function would have with its functions inlined and its sparse tensors made dense."""
 
     nodes: int
     sparse_bytes: int
@@ -193,6 +196,7 @@ def _dense_bytes(sparse: SparseTensorProto) -> int:
 
 
 def require_within_limits(model: ModelProto) -> None:
+    """Raise an error if the model nests too deeply, or if inlining or densifying it would make it huge."""
     functions = local_functions(model)
     measured: dict[FunctionKey, _Size] = {}
 

@@ -16,7 +16,7 @@ _SAMPLE_SUFFIXES = (".npz", ".npy", ".pb")
 
 
 def split_loader(data: str | os.PathLike[str]) -> tuple[Path, str] | None:
-    """The file and the function of `file.py:name`; None for any other path."""
+    """Return the file and the function of `file.py:name`, or None for any other path."""
     file, _, name = os.fspath(data).rpartition(":")
     return (Path(file), name) if file.lower().endswith(".py") and not os.path.exists(data) else None
 
@@ -44,12 +44,12 @@ def _files_read(models: Iterable[Path], data: Iterable[object]) -> Iterator[tupl
 
 
 def is_same_file(first: Path, second: Path) -> bool:
-    """Also through links, and for files that do not exist yet."""
+    """Return whether two paths lead to one file, also through links, and also if it does not exist yet."""
     return first.samefile(second) if first.exists() and second.exists() else first.resolve() == second.resolve()
 
 
 def _is_written_with(model: Path, path: Path) -> bool:
-    """Whether saving `model` may write `path`, as the model itself or as its external data."""
+    """Return whether saving `model` may write `path`, as the model itself or as its external data."""
     data_name = re.fullmatch(re.escape(model.name) + r"(\.\d+)?\.data", path.name, re.IGNORECASE)
     return is_same_file(model, path) or (bool(data_name) and is_same_file(model.parent, path.parent))
 
@@ -57,9 +57,9 @@ def _is_written_with(model: Path, path: Path) -> bool:
 def refuse_overwrites(
     models: Iterable[Path], data: Iterable[object] = (), output: Path | None = None, report: Path | None = None
 ) -> None:
-    """`models` and `data` are what a command reads; data that is no path is ignored.
+    """Raise an error if `output` or `report` would overwrite one of `models`, its external data, or a sample.
 
-    `output` is the model that it writes, which may replace one of `models`: that is working in place.
+    Items of `data` that are not paths are ignored. `output` may be one of `models` itself, which is working in place.
     """
     models, data = list(models), list(data)
     for kind, path in (("output", output), ("report", report)):

@@ -42,7 +42,7 @@ class External:
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> External | None:
-        """What the options of `quant_pre_process` ask for."""
+        """Return the settings that the options of `quant_pre_process` ask for, or None for a model in one file."""
         if not options["save_as_external_data"]:
             return None
         location = options["external_data_location"] and os.fspath(options["external_data_location"])
@@ -51,7 +51,7 @@ class External:
 
 @functools.cache
 def _bytes_added_by_onnx() -> int:
-    """How much the installed onnx adds to a tensor's size before it compares that with the threshold.
+    """Return how much the installed onnx adds to a tensor's size before it compares that with the threshold.
 
     Older releases count the header of Python's bytes object too. Of tensors with 0 to 99 bytes, as many reach a
     threshold of 100 as that header has bytes.
@@ -63,7 +63,7 @@ def _bytes_added_by_onnx() -> int:
 
 
 def reaches_threshold(tensor: TensorProto, threshold: int) -> bool:
-    """Whether the installed onnx would move this tensor to external data."""
+    """Return whether the installed onnx would move this tensor to external data."""
     has_raw_data = is_external(tensor) or tensor.HasField("raw_data")
     return has_raw_data and byte_size(tensor) + _bytes_added_by_onnx() >= threshold
 
@@ -119,7 +119,7 @@ def save(
 
 
 def save_scratch(model: ModelProto, weights: Weights) -> Path:
-    """A file in the scratch folder for other code to load: with its weights inline, unless they do not fit."""
+    """Write a model to the scratch folder for other code to load, with inline weights if they fit. Return its path."""
     inline = InlineModel(model, weights)
     if inline.size > MOST_FILE_BYTES:
         return weights.stage(model)
@@ -145,7 +145,7 @@ class _ExternalWriter:
         self.interim: Path | None = None  # The draft of a model that reads those copies.
 
     def write_drafts(self) -> Path:
-        """Return the draft of the model."""
+        """Write the data and the model to temporary files, and return the path of the model's."""
         self._write_data()
         # A model and its data cannot be replaced in one step, and the old model must not meet the new data. So where a
         # data file exists already, there are three steps: a model that reads a temporary copy of the new data replaces
@@ -228,7 +228,7 @@ class _ExternalWriter:
 
 
 def _header(message: Any, field: str, length: int) -> bytes:
-    """The tag and the length that protobuf writes before a field's bytes.
+    """Return the tag and the length that protobuf writes before a field's bytes.
 
     The tag is the field's number and wire type 2, which fit one byte for our fields. The length is a varint: seven bits
     per byte, lowest first, with the top bit set on all bytes but the last.
@@ -241,7 +241,7 @@ def _header(message: Any, field: str, length: int) -> bytes:
 
 
 def _around(message: Any, field: str) -> tuple[bytes, bytes]:
-    """A message's bytes before and after one field. Protobuf writes fields in the order of their numbers."""
+    """Return a message's bytes before and after one field. Protobuf writes fields in the order of their numbers."""
     number = message.DESCRIPTOR.fields_by_name[field].number
     before, after = copy_of(message), copy_of(message)
     for other in message.DESCRIPTOR.fields:
@@ -253,12 +253,12 @@ def _around(message: Any, field: str) -> tuple[bytes, bytes]:
 
 
 def _is_streamed(source: TensorProto, outlined: TensorProto) -> bool:
-    """Whether the data is missing from the copy that `outline` made, and so must be written separately."""
+    """Return whether the data is missing from the copy that `outline` made, and so must be written separately."""
     return is_external(source) or source.HasField("raw_data") != outlined.HasField("raw_data")
 
 
 def _pieces(source: TensorProto, outlined: TensorProto) -> list[Any]:
-    """One initializer as the bytes before its data, the tensor that holds the data, and the bytes after it."""
+    """Split an initializer into the bytes before its data, the tensor that holds the data, and the bytes after it."""
     if is_external(outlined):
         make_inline(outlined)
     before, after = _around(outlined, "raw_data")
@@ -268,7 +268,7 @@ def _pieces(source: TensorProto, outlined: TensorProto) -> list[Any]:
 
 
 class InlineModel:
-    """The bytes of `model` with all weights inline, as pieces: bytes, or a tensor that stands for its data."""
+    """Writes a model to one file, a weight at a time. Protobuf would hold all weights in memory, several times over."""
 
     def __init__(self, model: ModelProto, weights: Weights) -> None:
         self.weights, light = weights, outline(model)

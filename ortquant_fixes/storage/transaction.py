@@ -1,4 +1,4 @@
-"""Replace several files so that every moment in between shows a whole result."""
+"""Replace the files of an output through temporary files ("drafts"), so that a reader never sees a partial result."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ if sys.platform != "win32":
 
 
 def require_writable(path: Path) -> None:
-    """Refuse an output path before the work, not after it."""
+    """Raise an error if the output path cannot be written. Call this before the long work starts."""
     if path.is_dir():
         raise OrtQuantError(f"The output '{path}' is a folder (directory). Give the path of a file.")
     if path.exists():
@@ -43,20 +43,20 @@ def _is_writable(folder: Path) -> bool:
 
 
 def is_device(path: Path) -> bool:
-    """Whether the path is something like /dev/null or a pipe, which must be written to and never replaced."""
+    """Return whether the path is something like /dev/null or a pipe, which must be written to and never replaced."""
     return path.exists() and not path.is_file()
 
 
 def _has_room_beside(path: Path) -> bool:
-    """Whether a draft can be written in the file's folder.
+    """Return whether a draft can be written in the file's folder.
 
-    Not for a device, for a file that has no name but `/dev/fd/N`, or in a folder that is not writable.
+    It cannot for a device, for a file that has no name but `/dev/fd/N`, or in a folder that is not writable.
     """
     return not path.exists() or (path.resolve().is_file() and _is_writable(path.resolve().parent))
 
 
 def _is_held_open(path: Path) -> bool:
-    """Whether this process has the file open. Windows cannot list open files; there, replacing one fails instead."""
+    """Return whether this process has the file open. On Windows this cannot tell, but replacing such a file fails."""
     wanted = path.stat()
     for descriptor in Path("/dev/fd").glob("*"):
         with suppress(OSError):  # One of them was the listing's own.
@@ -66,7 +66,7 @@ def _is_held_open(path: Path) -> bool:
 
 
 def _must_stay_the_same_file(path: Path) -> bool:
-    """Whether the new content must be copied into this file, as someone would not see a new file of the same name.
+    """Return whether the content must be copied into this file, as its users would not see a new file of that name.
 
     That is so for a file that is open. An empty file may be a temporary one that another program has made and holds
     open. A file with other hard links is replaced: those names, often backups, keep the old content.
@@ -103,20 +103,20 @@ def _draft_prefix(output: Path) -> str:
 
 
 class Transaction:
-    """The files of one output are first written as drafts. All in `to_remove` is deleted at the end."""
+    """Writes the files of one output as drafts first. Every path in `to_remove` is deleted at the end."""
 
     def __init__(self, output: Path) -> None:
         self.prefix = _draft_prefix(output)
         self.to_remove: list[Path] = []
 
     def draft(self, path: Path) -> Path:
-        """A new name for what is to become `path`. The suffix stays, as onnx chooses a model's format by it."""
+        """Return a temporary path for what is to become `path`. It keeps the suffix, by which onnx chooses a format."""
         folder = path.resolve().parent if _has_room_beside(path) else Path(tempfile.gettempdir())
         self.to_remove.append(folder / f"{self.prefix}{secrets.token_hex(6)}{path.suffix}")
         return self.to_remove[-1]
 
     def flush(self) -> None:
-        """Before a draft replaces a file. Otherwise a power cut could leave neither the old content nor the new."""
+        """Force the drafts to disk, so that a power cut after a rename cannot lose both the old and the new content."""
         for draft in filter(Path.exists, self.to_remove):
             with open(draft, "r+b") as file:
                 os.fsync(file.fileno())
@@ -128,7 +128,7 @@ class Transaction:
         os.replace(draft, path.resolve())
 
     def commit(self, draft: Path, path: Path) -> None:
-        """Replace the file where that goes unnoticed, and otherwise copy the finished draft into it."""
+        """Rename the draft to `path`, or copy its content there if the file must stay the same one."""
         if not _must_stay_the_same_file(path):
             try:
                 self.replace(draft, path)
@@ -191,7 +191,7 @@ def whole_file(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """A signal that arrives in the block takes effect after it. Only the main thread can arrange that."""
+    """Delay SIGINT and SIGTERM until the block ends. This has no effect outside the main thread."""
     arrived: list[int] = []
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     try:

@@ -1,3 +1,5 @@
+"""A model computes the same after its opset or IR version is raised."""
+
 import numpy as np
 import onnx
 import pytest
@@ -5,7 +7,7 @@ from onnx import helper, numpy_helper
 from support import assert_close, op_types, refuses
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.graph import names, opsets, walk
+from ortquant_fixes.graph import opsets, walk
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.runtime.release import release_is
 
@@ -74,32 +76,6 @@ def test_ir_3_moves_to_4_only_for_an_initializer_that_is_no_input():
         assert (model.ir_version, len(model.graph.input)) == ((4, 1) if moves else (ir_version, 2))
 
 
-def two_branches():
-    model = probing.model("""g (float[2] x, bool c) => (float[2] y) { a = Neg(x)  y = If(c) <
-        then_branch = t () => (float[2] u) { u = Abs(a) }, else_branch = e () => (float[2] u) { u = Neg(a) }> }""")
-    for node in walk.nodes(model.graph):
-        node.name = "n"
-    return model
-
-
-def test_names_that_scopes_share_are_separated():
-    model = two_branches()
-    assert names.separate_node_names(model.graph) == {"n": ["n_1"]}
-    assert names.separate_node_names(model.graph, across_graphs=True) == {"n": ["n_2", "n_3"]}
-    assert names.separate_scopes(model.graph) == {"u_1": "u"}
-    assert [graph.node[0].output[0] for graph in walk.graphs(model.graph)] == ["a", "u", "u_1"]
-
-
-def test_every_kind_of_name_is_renamed():
-    model = two_branches()
-    model.graph.sparse_initializer.add().values.name = "s"
-    model.graph.value_info.add(name="noted")
-    model.graph.node[0].input.append("")
-    names.rename_values(model.graph, str.upper)
-    assert names.Names.of_values(model.graph).taken == {"X", "C", "A", "Y", "U", "S", "NOTED"}
-    assert [node.input[:] for node in walk.nodes(model.graph)] == [["X", ""], ["C"], ["A"], ["A"]]
-
-
 @pytest.mark.parametrize("operator", ["Softmax", "LogSoftmax"])
 def test_a_softmax_that_a_branch_reads_is_upgraded(operator):
     text = f"""g (float[2, 3, 4] x) => (float[2, 3, 4] y) <bool c = {{1}}> {{ s = {operator}(x)  y = If(c) <
@@ -137,16 +113,3 @@ def test_an_operator_that_only_onnxruntime_knows_stays_as_it_is():
     result, feed = opsets.upgraded(copy_of(source), 13), probing.samples(source)[0]
     assert [(each.domain, each.version) for each in result.opset_import] == [("", 13)]
     np.testing.assert_allclose(probing.run(result, feed), probing.run(source, feed))
-
-
-@pytest.mark.parametrize("holder", [0, 2])
-def test_a_stale_annotation_does_not_land_on_another_graphs_tensor(holder):
-    model = probing.model("""g (float[2] x, bool c) => (float[2] y) { y = If(c) <
-        then_branch = t () => (float[2] u) { h = Neg(x)  u = Abs(h) },
-        else_branch = e () => (float[2] v) { v = Neg(x) }> }""")
-    list(walk.graphs(model.graph))[holder].value_info.append(onnx.helper.make_tensor_value_info("h", 7, [4]))
-    before = model.SerializeToString()
-    old_names = names.separate_scopes(model.graph)
-    assert "h" not in walk.element_types(model.graph)
-    names.rename_values(model.graph, lambda name: old_names.get(name, name))
-    assert model.SerializeToString() == before

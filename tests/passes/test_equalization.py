@@ -270,7 +270,7 @@ def test_a_model_whose_results_vary_is_left_alone(monkeypatch):
 
 def test_two_samples_are_needed():
     save()
-    with warns("one sample cannot both suggest a scale and test it"):
+    with warns("one sample is too few to choose a scale"):
         assert equalize("in.onnx", "out.onnx", feeds(1)) == Equalization(1)
     with warns("Give samples that differ"):
         assert equalize("in.onnx", "out.onnx", feeds(1) * 8) == Equalization(1)

@@ -1,1 +1,1 @@
-"""Weights in blocks of 4 or 8 bits, as MatMulNBits reads them. `quantization.py` has the order of work."""
+"""Weight-only quantization in blocks of 4 or 8 bits, for MatMulNBits. Start reading at `quantization.py`."""

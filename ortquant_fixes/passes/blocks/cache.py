@@ -1,4 +1,4 @@
-"""Keep what one call has computed for the next that has the same model and samples."""
+"""Keep statistics and rounded weights on disk, for later calls on the same model and samples."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _METHOD_VERSION = 2  # Raise it when the stored files, or the rounding, change.
 
 
 def digest(model: ModelProto, weights: Weights, samples: Samples | None) -> str:
-    """Of all that the statistics and the rounded weights depend on."""
+    """Return a hash of everything that the statistics and the rounded weights depend on."""
     total = hashlib.sha256(f"{_METHOD_VERSION} {release.version()}".encode())
     total.update(model.SerializeToString())
     for tensor, _ in walk.tensors(model):

@@ -1,4 +1,4 @@
-"""The forms in which MatMulNBits takes a weight, and what the installed onnxruntime runs."""
+"""The layouts in which MatMulNBits takes a weight, and which of them the installed onnxruntime can run."""
 
 from __future__ import annotations
 
@@ -40,8 +40,11 @@ def _two_per_byte(levels: Array) -> Array:
 
 @dataclass(frozen=True)
 class Format:
-    """`in_halves` has the 4-bit kernel read 8-bit levels: the halves of a byte are two weights, of which the lower
-    gets its input divided by 16."""
+    """How one weight is stored.
+
+    `in_halves` emulates 8 bits with the 4-bit kernel, for releases without an 8-bit one. Each byte is read as two 4-bit
+    weights, and the input of the lower half is divided by 16.
+    """
 
     bits: int
     block_size: int
@@ -50,7 +53,7 @@ class Format:
 
     @classmethod
     def of(cls, bits: int, block_size: int, is_table: bool) -> Format:
-        """A table goes without zero points, which spares each lookup two nodes."""
+        """Return the format for the installed release. An embedding table gets no zero points, for faster lookups."""
         if bits == 8 and not release_is(_WITH_8_BIT_KERNELS):
             return cls(bits, min(block_size, BLOCK_SIZES[-1] // 2), has_zero_points=False, in_halves=True)
         return cls(bits, block_size, has_zero_points=not is_table)
@@ -65,7 +68,7 @@ class Format:
 
     @property
     def scale_factor(self) -> int:
-        """A stored scale over the step from one level to the next."""
+        """The ratio of a stored scale to the step between two integer levels."""
         return 16 if self.in_halves else 1
 
     def block_count(self, rows: int) -> int:
@@ -80,7 +83,11 @@ class Format:
         return {"K": rows * parts, "N": columns, "bits": self.bits // parts, "block_size": self.block_size * parts}
 
     def packed(self, levels: Array, steps: Array, zero_points: Array) -> Blocks:
-        """The arguments have a column per output channel. `levels` has a row per input, the others one per block."""
+        """Pack a rounded weight for MatMulNBits.
+
+        The arguments have a column per output channel. `levels` has a row per input channel, and the others a row per
+        block.
+        """
         pack = _two_per_byte if self.bits == 4 else np.ascontiguousarray
         zero_points = zero_points.astype(np.uint8)
         padding = zero_points[-1:].repeat(-len(levels) % self.block_size, axis=0)

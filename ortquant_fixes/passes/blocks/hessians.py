@@ -1,4 +1,4 @@
-"""Sum XᵀX over the samples for the input X of each layer. The sums are on disk, and one at a time in memory.
+"""Sum XᵀX over the samples for the input X of each layer: GPTQ's Hessian. The sums are kept on disk.
 
 XᵀX grows with the square of the number of channels. So the channels of an input that is wide for the model's size are
 split into sections, and only the products within each section are kept.
@@ -35,6 +35,8 @@ _SECTION_UNIT = 2 * BLOCK_SIZES[-1]  # Two blocks, as their zero points share a 
 
 
 class Products(NamedTuple):
+    """The sum of XᵀX for one input, and the number of rows of X that went into it."""
+
     sums: Array
     rows: int
 
@@ -72,7 +74,7 @@ class LayerInputs:
             self._run_samples()
 
     def _run_samples(self) -> None:
-        """Sum the inputs of excluded layers too, so that no layer's result depends on which others are rounded."""
+        """Run the samples and store the sums. Excluded layers count too, so that one cache serves any exclusions."""
         if not self._samples or not self._places:
             return
         finished = self._folder / "collected"
@@ -126,6 +128,7 @@ class LayerInputs:
         return [place for place in places if self._rows[place]]
 
     def has_seen(self, layers: Iterable[Node]) -> bool:
+        """Return whether the samples gave any of these layers a usable input."""
         return bool(self._usable(layers))
 
     def products(self, layers: Iterable[Node], section: slice) -> Products | None:

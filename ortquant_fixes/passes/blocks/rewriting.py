@@ -1,4 +1,7 @@
-"""Find the weight matrices of MatMul and Gemm nodes, with the lookups that read the same values as a table."""
+"""Find the weight matrices of MatMul and Gemm nodes, and replace those nodes with MatMulNBits.
+
+A Gather that reads the same values as an embedding table is rewritten to read the same blocks.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,7 @@ from ortquant_fixes.passes.layer_groups import BIAS, WEIGHT
 
 @dataclass(eq=False)
 class Matrix:
-    """`weight` has a row per input channel, however it is stored. `data_type` is the one that its layers compute in."""
+    """A weight with the nodes that read it. `weight` has a row per input channel, however it is stored."""
 
     number: int
     weight: Weight
@@ -44,7 +47,7 @@ def _table(node: Node) -> Weight | None:
 
 
 def _is_tied(table: Array, weight: Array) -> bool:
-    """By value: exporters and onnxruntime's optimizer store the head as a transposed copy of the table."""
+    """Return whether the weight is the transposed table. Values are compared, as exporters often store a copy."""
     return np.array_equal(table[0], weight[:, 0]) and np.array_equal(table.T, weight)
 
 
@@ -67,7 +70,7 @@ _DOMAIN = "com.microsoft"
 
 
 class Rewriter:
-    """Collects edits to the model of `flow`, which is whole again after `finish`."""
+    """Collects edits to the model of `flow`. The model is valid again only after `finish`."""
 
     def __init__(self, flow: Dataflow, accuracy_level: int) -> None:
         self._flow, self._accuracy_level = flow, accuracy_level
@@ -79,6 +82,7 @@ class Rewriter:
     def replace(
         self, matrix: Matrix, layers: Sequence[Node], lookups: Sequence[Node], form: Format, blocks: Blocks
     ) -> None:
+        """Store the blocks of one matrix, and make these layers and embedding lookups read them."""
         name = f"{matrix.weight.stored.name}_{form.bits}bit"
         stored = [self._store(blocks.levels, f"{name}_levels"), self._store(blocks.scales, f"{name}_scales")]
         zero_points = [] if blocks.zero_points is None else [self._store(blocks.zero_points, f"{name}_zero_points")]
@@ -137,7 +141,7 @@ class Rewriter:
         return source if factor == 1 else self._add(node, "Mul", source, np.array(factor, dtype))
 
     def _add(self, replaced: Node, op_type: str, *inputs: str | Array, **attributes: Any) -> str:
-        """Add a node to those that replace one. Return its output."""
+        """Append a node to those that take the place of `replaced`, and return the name of its output."""
         names = [each if isinstance(each, str) else self._constant(each) for each in inputs]
         output = self._names.fresh(f"{replaced.proto.output[0]}_{op_type}")
         self._replacements[replaced].append(helper.make_node(op_type, names, [output], **attributes))
@@ -156,5 +160,6 @@ class Rewriter:
         return name
 
     def _hand_over(self, node: Node, weight_slot: int) -> None:
+        """Give the last new node the replaced node's output name, and note that the float weight has lost a reader."""
         self._replacements[node][-1].output[0] = node.proto.output[0]
         self._released.add(node.proto.input[weight_slot])

@@ -1,4 +1,4 @@
-"""Round a weight row by row, and let the rows still to come make up for each error.
+"""Round a weight row by row, and let the rows that are not yet rounded compensate for each error.
 
 The method is that of GPTQ (Frantar et al., 2022), in the form that needs no inverse (LDLQ; Chee et al., 2023).
 """
@@ -21,7 +21,11 @@ _LEAST_DAMPING, _DAMPING_PER_CHANNEL = 0.01, 0.25
 
 @dataclass(frozen=True)
 class Compensation:
-    """Rows are rounded in `order`. The i-th first takes on `feedback[i, :i]` times the errors of those before it."""
+    """The order in which rows are rounded, and how errors are passed on.
+
+    Before the i-th row of `order` is rounded, it gets `feedback[i, :i]` times the errors of the earlier rows.
+    `importance` weights each row's error when a block's clipping is chosen.
+    """
 
     importance: Array
     order: Array
@@ -29,11 +33,11 @@ class Compensation:
 
     @classmethod
     def of(cls, products: Products) -> Compensation:
-        """Damping distrusts the samples: the more so, the fewer rows they give per channel."""
+        """Factorize the damped Hessian. The fewer rows the samples gave per channel, the more it is damped."""
         energy = products.sums.diagonal()
         order = np.argsort(-energy, kind="stable")
         damping = _LEAST_DAMPING + _DAMPING_PER_CHANNEL * len(energy) / products.rows
-        # With the typical channel's share, one that is silent in the samples is not clipped at will.
+        # The median gives a channel that is zero in the samples some importance, so that it is not clipped freely.
         importance = energy + damping * (energy + np.median(energy[energy > 0]))
         damped = products.sums[np.ix_(order[::-1], order[::-1])]
         np.fill_diagonal(damped, importance[order[::-1]])
@@ -69,9 +73,12 @@ def _rounded_columns(weight: Array, form: Format, dtype: np.dtype[Any], plan: Co
     return form.packed(levels, steps.astype(dtype), zero_points)
 
 
-@np.errstate(over="ignore")  # An error that meets a block of zeros is an infinite level, which is then clipped.
+@np.errstate(over="ignore")  # Passing an error on to a block of zeros gives an infinite level, which is clipped.
 def rounded(weight: Array, form: Format, dtype: np.dtype[Any], products: Products | None) -> Blocks:
-    """`weight` has a row per input channel, and `dtype` is for the scales. Without `products`, to the nearest level."""
+    """Quantize a weight that has a row per input channel. The scales get the type `dtype`.
+
+    Without `products`, each value is rounded to the nearest level.
+    """
     plan = Compensation.of(products) if products else None
     parts = [
         _rounded_columns(
@@ -105,7 +112,7 @@ def _grid(low: Array, high: Array, span: float, form: Format, dtype: np.dtype[An
 
 
 def best_grid(block: Array, importance: Array, form: Format, dtype: np.dtype[Any]) -> tuple[Array, Array]:
-    """The step and zero point of each column that give the least squared error, with the rows weighted."""
+    """Return each column's scale and zero point with the least squared error, weighting the rows by `importance`."""
     # A zero point is one of the levels, so the range holds zero even if the values have one sign.
     low, high = block.min(axis=0, initial=0), block.max(axis=0, initial=0)
     grids = np.array([_grid(low, high, span, form, dtype) for span in _SPANS[form.bits]])

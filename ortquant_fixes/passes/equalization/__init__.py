@@ -1,1 +1,1 @@
-"""Even out the channels that layers read, as SmoothQuant does. `equalize.py` has the order of work."""
+"""Move activation outliers into the weights, as SmoothQuant does. Start reading at `equalize.py`."""

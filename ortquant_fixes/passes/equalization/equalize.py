@@ -1,4 +1,4 @@
-"""Even out the channels of the tensors that layers read, so that 8 bits serve all of them. Float results stay."""
+"""Shift and scale the outlier channels of the layers' inputs, and check that the float results stay the same."""
 
 from __future__ import annotations
 
@@ -37,10 +37,10 @@ _CHECKED_IN_A_REPAIR = 2
 
 @dataclass(frozen=True)
 class Equalization:
-    """What `equalize` did. Tensors that share their weights count as one.
+    """A report of what `equalize` did. Tensors that share their weights count as one.
 
-    `gain_db` is the median, over the changed tensors, of how much less their layers err when quantized.
-    `undone` names the tensors whose rewrite changed the float results, and was taken back.
+    `gain_db` is the median, over the changed tensors, of the fall in their layers' quantization error. `undone` names
+    the tensors whose rewrite changed the float results, and was taken back.
     """
 
     examined: int
@@ -52,7 +52,7 @@ class Equalization:
     @property
     def summary(self) -> str:
         if not self.examined:
-            return "Equalized nothing: no MatMul, Gemm or Conv with a constant float weight lends itself to it."
+            return "Equalized nothing: no MatMul, Gemm or Conv with a constant float weight can be equalized."
         if not self.changed:
             return f"Equalized 0 of {self.examined} tensors: none showed a gain on the samples."
         return (
@@ -109,8 +109,8 @@ def _choose_all(groups: list[Group], statistics: dict[int, list[Statistics]], fr
         warn(f"Not equalized, as the samples give them NaN or infinite values: {listing(broken)}. Check the data.")
     if untested:
         warn(
-            f"Not equalized, as one sample cannot both suggest a scale and test it: {listing(untested)}. Give samples "
-            "that differ, such as 64, and some for each branch that shares their weights."
+            f"Not equalized, as one sample is too few to choose a scale and to test it: {listing(untested)}. Give "
+            "samples that differ, such as 64, and some for each branch that shares their weights."
         )
     return choices
 
@@ -147,7 +147,7 @@ def equalized(
         try:
             session = ActivationSession(candidate, weights)
             return reference.matches(session.run(sample)[0] for sample in each_sample(checked, "Checking the results"))
-        except OrtQuantError:  # The original did load and run.
+        except OrtQuantError:  # The original loads and runs, so the rewrite is the cause.
             return False
 
     kept = list(choices)
@@ -187,7 +187,7 @@ _MOST_CHANGED_INTEGERS = 0.01
 
 
 def tolerance_for(model: ModelProto) -> float:
-    """Float16 anywhere in a model rounds all that follows it."""
+    """Return the relative error that counts as rounding. It is larger if any part of the model is in float16."""
     types = {tensor.data_type for tensor, _ in walk.tensors(model)}
     types.update(walk.attribute(node, "to") for node in walk.nodes(model.graph) if walk.is_op(node, "Cast"))
     return _FLOAT16_TOLERANCE if TensorProto.FLOAT16 in types else _FLOAT32_TOLERANCE
@@ -199,7 +199,7 @@ def _positions(size: int) -> Array:
 
 
 def _excerpt(output: Any) -> Array:
-    """A bounded choice of an output's values, as numbers. An output may be a sequence, a map, text or absent."""
+    """Return a bounded selection of an output's values, as numbers. It may be a sequence, a map, text or None."""
     if output is None:
         return np.zeros(0)
     if isinstance(output, Mapping):
@@ -237,7 +237,7 @@ class ExpectedOutputs:
             self._energies[index] = self._energies.get(index, 0) + _energy(excerpt)
 
     def matches(self, results: Iterable[Sequence[Any]]) -> bool:
-        """`results` holds the outputs for the same samples, in the same order."""
+        """Return whether the outputs in `results`, for the same samples in the same order, equal the stored ones."""
         self._file.seek(0)
         return all(
             self._is_close(index, np.load(self._file), _excerpt(output))
@@ -259,7 +259,10 @@ class ExpectedOutputs:
 
 
 def sound_subset(rewrites: list[int], is_sound: Callable[[list[int]], bool], kept: Sequence[int] = ()) -> list[int]:
-    """Of `rewrites`, which are not sound on top of `kept`, those that are. Each culprit is found by halving."""
+    """Return those of `rewrites` that keep the results when added to `kept`. The others are found by bisection.
+
+    All of `rewrites` together must be known to change the results.
+    """
     if len(rewrites) == 1:
         return []
     found: list[int] = []

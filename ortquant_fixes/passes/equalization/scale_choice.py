@@ -1,4 +1,4 @@
-"""Really round a tensor and its weights under a candidate transform, and measure the error of their product."""
+"""Suggest shifts and scales for a tensor, simulate quantization under each, and take the best one, or none."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _TINY = np.float32(1e-30)
 
 
 class Scheme(NamedTuple):
-    """A way to quantize. Activations have 8 bits, with one range per sample if dynamic and else one for all."""
+    """A quantization scheme to simulate. Activations have 8 bits, with a range per sample if it is dynamic."""
 
     is_dynamic: bool
     is_per_channel: bool
@@ -30,14 +30,14 @@ class Scheme(NamedTuple):
 
 
 class Error(NamedTuple):
-    """Sums of squares: of the whole error, and of the part of it that all rows share."""
+    """The summed squared error of a layer's result: in total, and for the part that all rows have in common."""
 
     total: float
     bias: float
 
 
 def _chosen_columns(peaks: Array, wanted: int) -> tuple[Array, Array]:
-    """Those with the largest weights, which err most, and a random few that stand for the rest; and for how many."""
+    """Choose the columns with the largest weights and a few random ones. Also return how many each represents."""
     ranked, largest = np.argsort(-peaks, kind="stable"), wanted // 4
     rest = np.random.default_rng(0).permutation(ranked[largest:])
     chosen = np.concatenate([ranked[:largest], rest[: wanted - largest]])
@@ -48,9 +48,9 @@ def _chosen_columns(peaks: Array, wanted: int) -> tuple[Array, Array]:
 
 @dataclass(frozen=True)
 class WeightSample:
-    """Some output channels of a weight, as columns with a row per input channel, and figures of the whole weight.
+    """Some output channels of a weight, as columns with a row per input channel, and statistics of all of it.
 
-    It is divided by its norm, so that each weight that reads a tensor counts alike.
+    The values are divided by the weight's norm, so that all weights that read one tensor count equally.
     """
 
     columns: Array
@@ -83,7 +83,7 @@ class WeightSample:
 
 
 def _rounded(values: Array, step: Array) -> Array:
-    """Edits `values`."""
+    """Round `values` in place to multiples of `step`, and return them."""
     step = np.maximum(step, _TINY)
     values *= 1 / step
     np.rint(values, out=values)
@@ -92,7 +92,7 @@ def _rounded(values: Array, step: Array) -> Array:
 
 
 class Simulation:
-    """`moments` are those of the samples that are not held out."""
+    """Quantizes held-out rows and sampled weight columns. `moments` come from the samples that are not held out."""
 
     def __init__(self, samples: list[WeightSample], held_out: list[HeldOut], moments: Moments) -> None:
         self.samples, self.moments = samples, moments
@@ -107,6 +107,7 @@ class Simulation:
         self._exact = self._rows @ self._columns
 
     def error(self, transform: Transform, scheme: Scheme) -> Error:
+        """Return the error of the layers' results when the transformed tensor and weights are quantized."""
         channels = len(self._columns)
         shift = np.zeros(channels, np.float32) if transform.shift is None else transform.shift
         scale = np.ones(channels, np.float32) if transform.scale is None else transform.scale
@@ -118,7 +119,7 @@ class Simulation:
         return Error(float(squares @ self._column_counts), float(bias @ self._column_counts))
 
     def _activation_step(self, shift: Array, scale: Array, scheme: Scheme) -> Array:
-        """A range always includes 0."""
+        """Return the scale that the quantizer would give the transformed activation. Its range includes 0."""
         low = ((self._lows - shift) / scale).min(axis=1, initial=0)
         high = ((self._highs - shift) / scale).max(axis=1, initial=0)
         width: Array = (high - low)[self._sample_of_row, None] if scheme.is_dynamic else high.max() - low.min()
@@ -146,7 +147,7 @@ _BIAS_WEIGHT = 3
 DYNAMIC, STATIC = Scheme(True, True, 64), Scheme(False, True, 64)
 PER_TENSOR = Scheme(True, False, 127)  # What `quantize_dynamic` does by default.
 _FLOOR = 1e-3  # Of the largest channel.
-_MOST_LOSS_DB = 1  # At one of several places that share a weight. Its few rows measure no finer.
+_MOST_LOSS_DB = 1  # For one of several readers of a weight. Its few rows cannot show a smaller loss.
 
 
 class Choice(NamedTuple):
@@ -155,7 +156,7 @@ class Choice(NamedTuple):
 
 
 class Costs(NamedTuple):
-    """How many nodes each part of a transform would add. None stands for a part that cannot be done."""
+    """How many nodes each part of a transform would add. None means that the part is not possible."""
 
     shift: float | None
     scale: int
@@ -163,9 +164,9 @@ class Costs(NamedTuple):
 
     @classmethod
     def in_group(cls, group: Group, fragile: Container[Value] = ()) -> Costs:
-        """A new bias counts half, as onnxruntime fuses it into a dynamically quantized MatMul.
+        """Count the nodes for a group. A new bias counts half, as onnxruntime fuses it into a dynamic MatMul.
 
-        A Conv gets no shift: it pads with zeros, which a shift would not move.
+        The input of a Conv cannot be shifted, because the zeros that it is padded with would not move along.
         """
         folds = [find_fold(activation) for activation in group.activations]
         shift, scale = max(map(nodes_needed, folds))
@@ -188,7 +189,7 @@ def _floored(sizes: Array) -> Array:
 
 
 def _quantile(values: Array, share: float) -> Array:
-    """One of the values: interpolating would let a lone outlier in."""
+    """Return a quantile without interpolating, so that a lone outlier cannot affect it."""
     return np.sort(values)[int(share * (len(values) - 1))]  # type: ignore[no-any-return]
 
 
@@ -201,7 +202,7 @@ def _weight_norms(samples: list[WeightSample]) -> Array:
 
 
 def _still_channels(moments: Moments, samples: list[WeightSample]) -> Array:
-    """Those that hardly moved. They may yet, and the samples do not say how far."""
+    """Return a mask of the channels that hardly vary in the samples. Other data may move them by any amount."""
     ranges = moments.high - moments.low
     moved = ranges > 0
     if not moved.any():
@@ -210,7 +211,7 @@ def _still_channels(moments: Moments, samples: list[WeightSample]) -> Array:
     def is_small(sizes: Array, share: float, quantile: float) -> Array:
         return sizes <= share * _quantile(sizes[moved], quantile)
 
-    # A small channel with large weights is in use. The stricter share is for a tensor in which few channels are.
+    # A small channel still matters if its weights are large. The second test is for tensors with few active ones.
     effects = ranges * _weight_norms(samples)
     is_quiet = is_small(ranges, 0.1, 0.75) & is_small(effects, 0.1, 0.75)
     is_quiet |= is_small(ranges, 0.02, 0.95) & is_small(effects, 0.02, 0.95)
@@ -219,6 +220,7 @@ def _still_channels(moments: Moments, samples: list[WeightSample]) -> Array:
 
 
 def candidate_scales(moments: Moments, shift: Array | None, samples: list[WeightSample]) -> Iterator[Array]:
+    """Yield scales per channel to try. The first kind is SmoothQuant's, with several migration strengths."""
     center = np.zeros_like(moments.low) if shift is None else shift
     peak = _floored(np.maximum(moments.high - center, center - moments.low))
     rms = _floored(np.sqrt(moments.variance + np.square(moments.mean - center)))
@@ -236,8 +238,8 @@ def candidate_scales(moments: Moments, shift: Array | None, samples: list[Weight
         for quantile, power in limits:
             scales.append(start * np.maximum(sizes / _quantile(sizes, quantile), 1) ** power)
     for scale in scales if not still.all() else ():
-        # However far a still channel moves later, it must do no more harm than before. So it shrinks as much as the
-        # other weights grow, and further only while its own weights stay below the usual ones.
+        # A nearly constant channel may vary on other data, and must then do no more harm than before. So it is scaled
+        # down by as much as the other weights grow, and further only while its own weights stay below the usual ones.
         usual = _root_mean_square((scale * weight_norm)[~still])
         least = usual / _root_mean_square(weight_norm[~still])
         scale[still] = np.maximum(np.minimum(scale, usual / weight_norm)[still], least)
@@ -249,7 +251,7 @@ def _decibels(before: float, after: float) -> float:
 
 
 def _shift_to(center: Array, simulation: Simulation) -> Array:
-    """A still channel is not shifted: it would be an outlier as soon as it left its value."""
+    """Return `center` as a shift, but 0 for a nearly constant channel, which would be an outlier once it varied."""
     return center * ~_still_channels(simulation.moments, simulation.samples)
 
 
@@ -266,9 +268,9 @@ def _harm(error: Error) -> float:
 
 
 def choose(simulation: Simulation, is_conv: bool, costs: Costs, places: Sequence[Simulation] = ()) -> Choice | None:
-    """The best transform under the usual scheme for its kind of layer, among those that lose under no scheme.
+    """Return the transform with the least error under the layer's usual scheme, of those that no scheme loses by.
 
-    `places` are the parts of `simulation`, if it has several. What one gains must not hide what another loses.
+    If the tensor is read in several graphs, `places` has a simulation for each, and none of them may lose much.
     """
     usual = STATIC if is_conv else DYNAMIC
     plain = {scheme: simulation.error(Transform(), scheme) for scheme in (DYNAMIC, STATIC, PER_TENSOR)}

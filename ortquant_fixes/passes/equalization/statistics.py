@@ -1,4 +1,4 @@
-"""What equalization keeps of a tensor while the samples stream by. Its size does not grow with their number."""
+"""Collect per-channel statistics of an activation over the samples, in memory that does not grow with their number."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 @dataclass(frozen=True)
 class Moments:
-    """Each array has a value per channel."""
+    """The number of rows, and for each channel their minimum, maximum, sum and sum of squares."""
 
     count: int
     low: Array
@@ -44,7 +44,7 @@ class Moments:
 
     @property
     def variance(self) -> Array:
-        """Bounded by the range, as the difference is mostly rounding for a channel that hardly moves."""
+        """The variance per channel, capped by the range, as float32 rounding inflates it for a constant channel."""
         difference = self.squares / np.float32(self.count) - np.square(self.mean)
         return np.clip(difference, 0, np.square(self.high - self.low) / 4)
 
@@ -60,13 +60,13 @@ def _median(values: Array) -> float:
 
 
 def _sketch(sample: Moments) -> Array:
-    """A few numbers that tell samples apart, whatever the order of their rows."""
+    """Return a few numbers by which near copies of a sample can be recognized, whatever the order of its rows."""
     return np.stack([_bucketed(sample.mean), _bucketed(sample.high)])
 
 
 @dataclass(frozen=True)
 class HeldOut:
-    """A few rows of one sample, and how many of its rows each stands for. The first holds its largest value."""
+    """A few rows of one sample, and how many rows each represents. The first holds the sample's largest magnitude."""
 
     moments: Moments
     rows: Array
@@ -86,10 +86,10 @@ class HeldOut:
 
 
 class Statistics:
-    """Every fourth sample is held out, to judge the candidates that the others suggest.
+    """The statistics of one activation. Every fourth sample is held out, to test the scales that the others suggest.
 
-    When too many are held out, every second one joins the others, so that they stay spread over the whole data.
-    Copies and near copies of a sample count once: they would agree with whatever it suggests.
+    When too many are held out, every second one joins the others, so that they stay spread over the whole data. Copies
+    and near copies of a sample count once, as a copy cannot test what its original suggested.
     """
 
     def __init__(self) -> None:
@@ -99,7 +99,7 @@ class Statistics:
         self._sketches: deque[Array] = deque(maxlen=_MOST_REMEMBERED)
         self._seen, self._stride = 0, _FIRST_STRIDE
 
-    @np.errstate(all="ignore")  # `is_finite` tells.
+    @np.errstate(all="ignore")  # `is_finite` reports an overflow.
     def add(self, rows: Array) -> None:
         moments = Moments.of(rows)
         self._everything = moments.merged(self._everything)
@@ -117,7 +117,7 @@ class Statistics:
             self._held_out, self._stride = self._held_out[::2], 2 * self._stride
 
     def _lookalikes(self, sample: Moments) -> int:
-        """How many of the samples that count are near this one."""
+        """Return how many of the remembered samples are near copies of this one."""
         assert self._everything
         variance = self._everything.variance
         if np.array_equal(sample.low, sample.high):
@@ -132,7 +132,7 @@ class Statistics:
 
     @property
     def held_out(self) -> list[HeldOut]:
-        """Early samples may prove to be near copies only once the later ones have shown how far samples differ."""
+        """The held-out samples, without those that later samples have shown to be near copies of another."""
         return [each for each in self._held_out if self._lookalikes(each.moments) <= 1]
 
     @property

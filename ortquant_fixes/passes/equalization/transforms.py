@@ -1,4 +1,8 @@
-"""Find the constants before a tensor that can shift and scale its channels at no cost."""
+"""Rewrite X W as ((X - shift) / scale) (scale W) + shift W, folding shift and scale into earlier constants if possible.
+
+The nodes that are added to activations are Sub and Div, never Add or Mul. The static quantizer would round the inputs
+of those two, before the scale has removed the outliers.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +30,7 @@ from ortquant_fixes.passes.layer_groups import (
     largest_magnitudes,
 )
 
-# Further than this no exporter puts a normalization or a weight, and the search may branch at each Mul.
+# How far back to search. No exporter puts a normalization further away, and the search branches at each Mul.
 _MOST_NODES = 8
 _RMS_NORMS = ("RMSNormalization", "SimplifiedLayerNormalization")
 _SHAPE_READERS = ("Shape", "Size")
@@ -34,7 +38,10 @@ _SHAPE_READERS = ("Shape", "Size")
 
 @dataclass(frozen=True)
 class Fold:
-    """To shift a tensor, subtract from `shifted`. To scale it down, divide `divided` and multiply `multiplied`."""
+    """The constants before a tensor that can shift and scale its channels without a new node.
+
+    To shift the tensor, subtract from `shifted`. To scale it down, divide `divided` and multiply `multiplied`.
+    """
 
     divided: tuple[Operand, ...] = ()
     multiplied: tuple[Operand, ...] = ()
@@ -46,7 +53,7 @@ class Fold:
 
 
 def find_fold(activation: Activation, taken: Container[Value] = ()) -> Fold | None:
-    """`taken` are the tensors that other folds change."""
+    """Return the fold for an activation, or None if it has none. It avoids `taken`, which other folds change."""
     first = activation.layers[0]
     uses = [NodeInput(layer.node, 0) for layer in activation.layers]
     # Around a Conv, a float node would split a chain of integer kernels.
@@ -54,7 +61,7 @@ def find_fold(activation: Activation, taken: Container[Value] = ()) -> Fold | No
 
 
 def _moved_axis(node: Node, axis: int) -> int | None:
-    """For a node that only moves values, the axis of its input that holds the channels."""
+    """Return which axis of a node's input holds the channels, or None unless the node only moves values."""
     if node.is_op("Identity") or (node.is_op("Cast") and node.attribute("to") in FLOAT_TYPES):
         return axis
     if node.is_op("Reshape", "Flatten", "Squeeze", "Unsqueeze") and axis == -1:
@@ -64,7 +71,7 @@ def _moved_axis(node: Node, axis: int) -> int | None:
 
 
 def _lets_scale_through(node: Node, axis: int) -> bool:
-    """Whether f(s x) = s f(x) for a positive s per channel."""
+    """Return whether f(s x) = s f(x) holds for this node, with a positive s per channel."""
     if node.is_op("MaxPool", "AveragePool"):
         return axis == -1 - len(node.attribute("kernel_shape"))
     return node.is_op("Relu", "LeakyRelu", "PRelu")
@@ -76,7 +83,11 @@ class _Finder:
     taken: Container[Value]
 
     def at(self, value: Value, uses: list[NodeInput], axis: int, may_restore: bool, depth: int) -> Fold | None:
-        """Only the tensor itself is restored, in any layout: further up, it would break up a fused Gelu or Swish."""
+        """Search backwards from `value` for a fold.
+
+        If other nodes read the activation, added nodes may restore it for them. That is not done for earlier tensors,
+        where such nodes would keep onnxruntime from fusing a Gelu or a Swish.
+        """
         node = value.producer
         if node is None or value is not node.outputs[0] or value in self.taken or depth == _MOST_NODES:
             return None
@@ -88,9 +99,8 @@ class _Finder:
         if moved is None:
             fold = self._into(node, axis, depth)
         else:
-            may_restore = (
-                may_restore and not is_shared and not node.is_op("Cast")
-            )  # It is restored in the layer's type.
+            # Restoring nodes compute in the layer's type, so they cannot stand before a Cast.
+            may_restore = may_restore and not is_shared and not node.is_op("Cast")
             fold = self.at(node.inputs[0], [NodeInput(node, 0)], moved, may_restore, depth + 1)
         if fold is None:
             return None
@@ -115,7 +125,7 @@ class _Finder:
         return self._through(node, 0, axis, depth) if _lets_scale_through(node, axis) else None
 
     def _through(self, node: Node, slot: int, axis: int, depth: int) -> Fold | None:
-        """Only the scale passes through a node that computes."""
+        """Continue the search at an input of a node that computes. The scale can pass such a node, the shift cannot."""
         fold = self.at(node.inputs[slot], [NodeInput(node, slot)], axis, False, depth + 1)
         return fold and replace(fold, shifted=None)
 
@@ -141,7 +151,7 @@ class _Finder:
         return None
 
     def _into_product(self, node: Node, axis: int, depth: int) -> Fold | None:
-        """A single number is not widened to a vector: onnxruntime would no longer know a Gelu by it."""
+        """Fold into a Mul or Div. A scalar operand stays one, or onnxruntime would no longer fuse a Gelu."""
         if node.is_op("Div"):
             if self._has_channels(node, 1, axis):
                 return Fold(multiplied=(Operand(node, 1, axis),))
@@ -157,7 +167,7 @@ _USUAL_SHARE = 0.9
 
 @dataclass(frozen=True, eq=False)
 class Transform:
-    """`shift` and `scale` have a value per channel. None stands for 0 and for 1.
+    """A shift and a scale with a value per channel. None means no shift, or no scale.
 
     A scale can make a few weights huge, which hurts a quantizer that has one range for the whole weight. With
     `levels_outputs`, the output channels that hold them are shrunk in the weight, and a node grows them again.
@@ -169,19 +179,20 @@ class Transform:
 
 
 def usual_peak(peaks: Array, counts: Array) -> Array:
-    """What the largest weight of most output channels stays below. Each of `peaks` stands for `counts` channels."""
+    """Return the 90th percentile of the output channels' largest weights. `counts` gives each peak's multiplicity."""
     order = np.argsort(peaks, kind="stable")
     return peaks[order[np.searchsorted(np.cumsum(counts[order]), _USUAL_SHARE * counts.sum())]]  # type: ignore[no-any-return]
 
 
 def nodes_needed(fold: Fold | None) -> tuple[int, int]:
-    """How many nodes it takes to shift, and to scale, an activation with this fold."""
+    """Return how many new nodes it takes to shift, and to scale, an activation with this fold."""
     if fold is None or fold.restored:
         return 1, 1
     return int(fold.shifted is None), 0
 
 
 def _compensate(editor: Editor, layer: LinearLayer, transform: Transform) -> None:
+    """Edit a layer's weight and bias so that its result stays the same when its input is transformed."""
     if transform.shift is not None:
         bias, result = layer.bias, layer.node.outputs[0]
         editor.edit(bias, "Add", bias.along_axis(layer.response(layer.filters(), transform.shift)))
@@ -192,7 +203,7 @@ def _compensate(editor: Editor, layer: LinearLayer, transform: Transform) -> Non
 
 
 def _fold(editor: Editor, fold: Fold, transform: Transform, data_type: int) -> Transform:
-    """Return what is left for nodes to do."""
+    """Fold as much of the transform as possible into constants, and return the part that needs new nodes."""
     shift, scale, undoing = transform.shift, transform.scale, []
     if scale is not None:
         undoing.append(Elementwise("Div", 1 / scale))
@@ -217,6 +228,7 @@ def _fold(editor: Editor, fold: Fold, transform: Transform, data_type: int) -> T
 
 
 def _level_outputs(editor: Editor, layer: LinearLayer, scale: Array | None) -> None:
+    """Shrink the output channels with outlier weights, and add a Div that restores them after the layer."""
     filters = layer.filters() if scale is None else layer.filters() * scale[:, None]
     peaks = largest_magnitudes(filters, (2, 3))
     usual = usual_peak(peaks, np.ones_like(peaks))
@@ -239,7 +251,10 @@ def _add_nodes(editor: Editor, activation: Activation, transform: Transform) -> 
 
 
 def rewritten(model: ModelProto, transforms: Mapping[int, Transform], weights: Weights) -> tuple[ModelProto, int]:
-    """A new model, and the number of nodes that were added. `transforms` is keyed by position in `find_groups`."""
+    """Return a transformed copy of the model, and the number of added nodes.
+
+    `transforms` is keyed by the position of a group in the result of `find_groups`.
+    """
     flow = Dataflow(copy_of(model))
     editor, groups = Editor(flow, weights, "equalized"), find_groups(flow)
     pending = {each: transforms[index] for index in sorted(transforms) for each in groups[index].activations}

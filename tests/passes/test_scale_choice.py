@@ -1,4 +1,4 @@
-"""The statistics, the trials, the choice between candidates and the check of the results."""
+"""Candidate shifts and scales are simulated, and the best one is chosen."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,6 @@ import pytest
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.graph.dataflow import Dataflow
 from ortquant_fixes.passes.equalization import scale_choice
-from ortquant_fixes.passes.equalization.equalize import ExpectedOutputs, sound_subset, tolerance_for
 from ortquant_fixes.passes.equalization.scale_choice import (
     DYNAMIC,
     PER_TENSOR,
@@ -18,7 +17,7 @@ from ortquant_fixes.passes.equalization.scale_choice import (
     candidate_scales,
     choose,
 )
-from ortquant_fixes.passes.equalization.statistics import MOST_HELD_OUT, HeldOut, Moments, Statistics
+from ortquant_fixes.passes.equalization.statistics import Moments, Statistics
 from ortquant_fixes.passes.equalization.transforms import Transform
 from ortquant_fixes.passes.layer_groups import find_groups
 
@@ -34,11 +33,6 @@ def collected(samples):
     return statistics
 
 
-def numbered(count):
-    """Unrelated samples of one row, which starts with the sample's number."""
-    return [[[index, *normal(63, seed=index)]] for index in range(count)]
-
-
 def weight_sample(weight, operator="MatMul", weights_in_group=1):
     model = probing.model(f"g (float[N] x) => (float[N] y) {{ y = {operator}(x, w) }}", w=weight)
     return WeightSample.of(find_groups(Dataflow(model))[0].layers[0], weights_in_group)
@@ -47,71 +41,6 @@ def weight_sample(weight, operator="MatMul", weights_in_group=1):
 def trial_of(samples, *weights):
     statistics = collected(samples)
     return Simulation([weight_sample(weight) for weight in weights], statistics.held_out, statistics.moments)
-
-
-def test_held_out_samples_give_no_statistics():
-    statistics = collected([[[index, -index]] for index in range(6)])
-    assert [each.rows[0, 0] for each in statistics.held_out] == [1, 5]
-    moments = statistics.moments
-    assert (moments.count, list(moments.low), list(moments.high)) == (4, [0, -4], [4, 0])
-    assert (list(moments.mean), list(moments.squares)) == ([2.25, -2.25], [29, 29])
-
-
-@pytest.mark.parametrize(("count", "stride"), [(65, 4), (66, 8), (1000, 64)])
-def test_held_out_samples_stay_few_and_spread(count, stride):
-    statistics = collected(numbered(count))
-    held = [each.rows[0, 0] for each in statistics.held_out]
-    assert held == list(range(1, count, stride)) and len(held) <= MOST_HELD_OUT
-    assert statistics.moments.total[0] + sum(held) == sum(range(count))
-
-
-@pytest.mark.parametrize("rows", [1, 16])
-@pytest.mark.parametrize("noise", [0, 1e-3, 0.05])
-@pytest.mark.parametrize("order", [np.arange(32) % 2, np.arange(32) // 16], ids=["in turn", "sorted"])
-def test_no_held_out_sample_is_a_copy_of_another(rows, noise, order):
-    originals = normal(2, rows, 64, seed=99)
-    copies = [
-        np.roll(originals[each], seed, 0) + noise * normal(rows, 64, seed=seed) for seed, each in enumerate(order)
-    ]
-    statistics = collected(copies)
-    assert len(statistics.held_out) <= 1 and (not statistics.held_out or statistics.moments.count == rows)
-
-
-@pytest.mark.parametrize(
-    "samples",
-    [
-        normal(12, 1, 64) + 20,
-        normal(12, 999, 64) + 1000,
-        np.eye(64)[:12, None],
-        [*normal(11, 4, 64), normal(4, 64) * 1e3],
-    ],
-    ids=["one row", "a large mean", "sparse", "a huge sample"],
-)
-def test_unrelated_samples_are_no_copies(samples):
-    assert len(collected(samples).held_out) == 3
-
-
-@pytest.mark.parametrize(("position", "sign"), [(0, 1), (37, -1), (99, 1)])
-def test_the_rows_of_a_sample_include_its_extreme_one(position, sign):
-    rows = np.stack([np.arange(100), np.zeros(100)], axis=1).astype(np.float32)
-    rows[position, 1] = sign * 1000
-    held = [HeldOut.of(rows, Moments.of(rows), number) for number in range(20)]
-    for each in held:
-        assert each.rows[0, 0] == position and len(set(each.rows[:, 0])) == 8
-        assert each.counts[0] == 1 and each.counts.sum() == pytest.approx(100)
-    assert len({index for each in held for index in each.rows[:, 0]}) > 90
-
-
-def test_a_short_sample_is_held_whole():
-    held = HeldOut.of(rows := normal(8, 3), Moments.of(rows), 0)
-    assert np.array_equal(held.rows, rows) and list(held.counts) == [1] * 8
-
-
-@pytest.mark.parametrize("position", [0, 1])
-@pytest.mark.parametrize("bad", [np.nan, np.inf, -3e38])
-def test_values_that_are_not_finite_are_noticed(position, bad):
-    assert collected([[[1]], [[2]]]).is_finite
-    assert not collected([[[bad if index == position else 1]] for index in range(3)]).is_finite
 
 
 @pytest.mark.parametrize(("weights_in_group", "columns"), [(1, 96), (2, 48), (9, 32)])
@@ -280,65 +209,3 @@ def test_outputs_are_leveled_where_it_is_needed_or_pays(plain, leveled, layers, 
 
     assert scale_choice.LEVELING_GAIN_PER_NODE_DB == 6
     assert chosen(gain, Costs(0, 0, layers)) == (kind and (kind, 3))
-
-
-def matches(expected, actual):
-    reference = ExpectedOutputs(1e-3)
-    for output in expected:
-        reference.add([np.ones(1), output])
-    assert reference._file.tell() < 35_000 * len(expected)  # Only excerpts are kept.
-    return reference.matches([np.ones(1), output] for output in actual)
-
-
-@pytest.mark.parametrize("size", [3, 100_000])
-def test_results_may_differ_by_rounding_only(size):
-    values = normal(size)
-    assert matches([values, values], [values, values * 1.0009])
-    assert not matches([values, values], [values, values * 1.0011])
-
-
-@pytest.mark.parametrize(
-    ("to", "dtype", "tolerance"), [(1, np.float32, 2e-4), (10, np.float32, 1e-2), (1, np.float16, 1e-2)]
-)
-def test_float16_anywhere_widens_the_tolerance(to, dtype, tolerance):
-    model = probing.model(f"g (float[N] x) => (float[N] y) {{ y = Cast<to={to}>(x) }}", w=np.ones(1, dtype))
-    assert tolerance_for(model) == tolerance
-
-
-def test_an_output_near_zero_is_judged_by_its_usual_size():
-    expected = np.array([[2.0], [0], [0], [0]])
-    assert matches(expected, expected + 0.0009) and not matches(expected, expected + 0.0011)
-
-
-def test_values_that_are_not_finite_must_stay_in_place():
-    values = np.array([1, -np.inf, np.nan])
-    assert matches([values], [values])
-    for other in ([np.inf, -np.inf, np.nan], [np.nan, -np.inf, np.nan], [1, 0, np.nan], [2, -np.inf, np.nan], [1]):
-        assert not matches([values], [np.array(other, float)])
-
-
-def test_a_few_integers_may_change():
-    values = np.arange(200)
-    assert matches([values], [values + (values < 2)]) and not matches([values], [values + (values < 3)])
-
-
-def test_sequences_maps_and_text_are_compared():
-    maps, text = [{"a": 0.25, "b": 0.75}], np.array(["cat"], object)
-    for output, other in [(maps, [{"a": 0.5, "b": 0.5}]), (text, np.array(["dog"], object)), (None, maps), ([], maps)]:
-        assert matches([output], [output]) and not matches([output], [other])
-
-
-@pytest.mark.parametrize("culprits", [{0}, {37}, {5, 63}])
-def test_culprits_are_found_by_halving(culprits):
-    asked = []
-
-    def is_sound(indexes):
-        asked.append(indexes)
-        return culprits.isdisjoint(indexes)
-
-    assert sound_subset(list(range(64)), is_sound) == sorted(set(range(64)) - culprits)
-    assert len(asked) <= 12 * len(culprits)
-
-
-def test_of_two_rewrites_that_clash_the_first_stays():
-    assert sound_subset([0, 1, 2, 3], lambda indexes: not {0, 3} <= set(indexes)) == [0, 1, 2]
