@@ -85,5 +85,5 @@ def test_the_lowest_layers_stand_alone(layer, unknown):
 def test_each_fix_is_a_constant_of_its_name_and_speed_fixes_stand_apart():
     for fix in CATALOGUE:
         module, folder = sys.modules[fix.probe.__module__], fix.probe.__module__.split(".")[2]
-        assert (getattr(module, "FIX", None) or getattr(module, fix.name.upper().replace("-", "_"))) is fix
+        assert getattr(module, fix.name.upper().replace("-", "_")) is fix
         assert (folder == "speed") == (fix.kind is Kind.SPEED)

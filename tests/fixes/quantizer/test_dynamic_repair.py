@@ -123,9 +123,8 @@ def test_a_subclass_is_only_told():
         def quantize_model(self):
             return super().quantize_model()
 
-    source = with_outlier_channels()
     with warns("ruined.*because a subclass or a patch controls"):
-        assert_parity(lambda: built_by_a_client(source, Mine).quantize_model())
+        assert_parity(lambda: built_by_a_client(with_outlier_channels(), Mine).quantize_model())
 
 
 def test_made_up_inputs_that_never_end_a_loop_cost_only_the_check(monkeypatch):
