@@ -4,7 +4,8 @@
 
 The first table runs the whole search on one layer, each time with fresh samples, and with a target just above what its
 most accurate candidate truly reaches: the worst case. The truth is a model's score on 100,000 other samples, or on
-20,000 where a sample has many rows. The second table tries the bound alone, likewise, on losses of known mean.
+20,000 where a sample has many rows. For `wer` the layer is a folder, whose application turns each row into a word.
+The second table tries the bound alone, likewise, on losses of known mean.
 """
 
 from __future__ import annotations
@@ -28,8 +29,8 @@ from ortquant_fixes.measure.bounds import Losses, Shares
 from ortquant_fixes.measure.tasks.text import Text
 
 WIDTH, CLASSES, ROWS = 32, 10, 8
-GIVEN = {"top1": 160, "cosine": 80, "detections": 80, "text": 80, "mask": 80}
-SETTINGS = {"detections": ",threshold=0.99,columns=box+classes", "text": ",blank=0", "mask": ",threshold=0"}
+GIVEN = {"top1": 160, "cosine": 80, "detections": 80, "text": 80, "mask": 80, "wer": 80}
+SETTINGS = {"detections": ",threshold=0.99,columns=box+classes", "text": ",blank=0", "mask": ",threshold=0", "wer": ""}
 OPTIONS = {"profile": "tensorrt", "preprocess": False}  # It judges no speed, so no clock plays a part.
 
 
@@ -72,6 +73,12 @@ def same_text(a, b):
     return 1 - wrong / sum(max(len(first), len(second)) for first, second in zip(*lines, strict=True))
 
 
+def same_words(a, b):
+    """Return one less the word error rate."""
+    pairs = list(zip(a.argmax(2).tolist(), b.argmax(2).tolist(), strict=True))
+    return 1 - sum(edits(first, second) for first, second in pairs if first != second) / (len(pairs) * ROWS)
+
+
 def same_objects(a, b):
     """No two boxes overlap, so an object is a place and a class."""
     first, second = (np.where(side[..., 4:].max(2) > 0.99, side[..., 4:].argmax(2), -1) for side in (a, b))
@@ -86,29 +93,47 @@ SCORES = {
     ),
     "detections": same_objects,
     "text": same_text,
+    "wer": same_words,
     "mask": lambda a, b: np.sum((a > 0) & (b > 0)) / np.sum((a > 0) | (b > 0)),
 }
 
 
-def score(original, quantized, inputs, metric):
+def session(path):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    sessions = (onnxruntime.InferenceSession(str(path), options) for path in (original, quantized))
-    return SCORES[metric](*(session.run(None, {"x": inputs})[0] for session in sessions))
+    return onnxruntime.InferenceSession(str(path), options)
+
+
+def score(original, quantized, inputs, metric):
+    return SCORES[metric](*(session(path).run(None, {"x": inputs})[0] for path in (original, quantized)))
+
+
+def load(folder):
+    model = session(Path(folder, "model.onnx"))
+    return lambda x: " ".join(f"word{index}" for index in model.run(None, {"x": x[None]})[0][0].argmax(1))
+
+
+def search(source, output, inputs, metric, wanted):
+    """Search for a score of `wanted`, or with None for the most accurate candidate."""
+    if metric == "wer":
+        options = {"app": load, "target": wanted and f"wer={1 - wanted}", **OPTIONS}
+        return ortquant_fixes.quantize_to_target(source.parent, output.parent, list(inputs), **options)
+    target = f"{metric}={wanted}{SETTINGS.get(metric, '')}" if wanted else "cosine=1"
+    return ortquant_fixes.quantize_to_target(source, output, {"x": inputs}, target=target, **OPTIONS)
 
 
 def whole_searches(folder, metric, runs):
-    source, output, random = folder / "in.onnx", folder / "out.onnx", np.random.default_rng(1)
+    source, output = (folder / metric / side / "model.onnx" for side in ("float", "quantized"))
+    source.parent.mkdir(parents=True), output.parent.mkdir()
     write_network(source, metric)
+    random, outcomes, false = np.random.default_rng(1), [], 0
     others = draw(random, 20_000 if metric in SETTINGS else 100_000, metric)
-    outcomes, false = [], 0
     for _ in range(runs):
-        data = {"x": draw(random, GIVEN[metric], metric)}
-        ortquant_fixes.quantize_to_target(source, output, data, target="cosine=1", **OPTIONS)
+        inputs = draw(random, GIVEN[metric], metric)
+        search(source, output, inputs, metric, None)
         target = score(source, output, others, metric) + 1e-9
-        wanted = f"{metric}={target}{SETTINGS.get(metric, '')}"
-        result = ortquant_fixes.quantize_to_target(source, output, data, target=wanted, **OPTIONS)
+        result = search(source, output, inputs, metric, target)
         outcomes.append(result.outcome)
         false += result.ok and score(source, output, others, metric) < target
     counts = " | ".join(str(outcomes.count(outcome)) for outcome in ("met", "not shown", "missed"))
@@ -132,6 +157,12 @@ def shares(random, count, usual, rate, spread, per_error=1, unseen_share=1):
     return Shares(per_error * errors.astype(float), per_error * sizes.astype(float), unseen_share=unseen_share)
 
 
+def words(random, count, rate, runaways):
+    """On a share `runaways` of the inputs, a transcriber repeats itself, and adds as many words again."""
+    usual = shares(random, count, 12, rate, 0.2)
+    return Shares(usual.loss + usual.weight * (random.random(count) < runaways), usual.weight, largest_share=math.inf)
+
+
 KNOWN = {
     "`top1`, one answer a sample": (0.03, lambda random, count: answers(random, count, 1, 0.03, 1)),
     "`top1`, 128 tokens that err together": (0.1, lambda random, count: answers(random, count, 128, 0.1, 0.1)),
@@ -139,6 +170,8 @@ KNOWN = {
     "`cosine`, log-normal with sigma 1": (0.01, lambda random, count: distances(random, count, 1)),
     "`detections`, about 3 objects": (0.05, lambda random, count: shares(random, count, 3, 0.05, 0.2, 2)),
     "`text`, about 20 characters": (0.03, lambda r, count: shares(r, count, 20, 0.03, 0.2, 1, Text.UNSEEN_SHARE)),
+    "`wer`, about 12 words": (0.05, lambda random, count: words(random, count, 0.05, 0)),
+    "`wer`, with rare runaway repetitions": (0.06, lambda random, count: words(random, count, 0.03, 0.03)),
     "`mask`, about 5,000 pixels": (0.05, lambda random, count: shares(random, count, 5000, 0.05, 0.05)),
 }
 

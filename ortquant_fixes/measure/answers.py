@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import hashlib
+import math
 import os
 import pickle
 import time
@@ -139,7 +140,9 @@ def answer_losses(metric: str, expected: Iterable[Any], actual: Iterable[Any]) -
     loss, weight = np.array([answer_loss(metric, *pair) for pair in zip(expected, actual, strict=True)], np.float64).T
     if metric not in ("wer", "text"):
         return Losses(loss, weight, are_counts=True)
-    return Shares(loss, weight, unseen_share=1 if metric == "wer" else Text.UNSEEN_SHARE)
+    if metric == "wer":
+        return Shares(loss, weight, largest_share=math.inf)
+    return Shares(loss, weight, unseen_share=Text.UNSEEN_SHARE)
 
 
 def _arrays(answer: Any, name: str = "answer") -> Iterator[tuple[str, Any]]:

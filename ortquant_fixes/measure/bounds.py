@@ -161,6 +161,7 @@ class Shares(Losses):
 
     are_counts: bool = True
     unseen_share: float = 1  # How wrong a kind of sample can be that none of these suggests.
+    largest_share: float = 1  # A word error rate can exceed 1, as when a model repeats itself.
 
     def _is_binomial(self, count: int) -> bool:
         return count < LEAST_SAMPLES or bool(self.weight.max() == 1)
@@ -168,9 +169,9 @@ class Shares(Losses):
     def _resampled_bound(self, count: int) -> float:
         """Return the bootstrap's bound, with an unseen sample that has two or three times the worst one's errors."""
         repeats, factor = count / len(self), 3 if count < 2 * LEAST_SAMPLES else 2
-        unseen = min(factor * float(self.loss.max()) * len(self) / self._total_weight, 1)
+        unseen = min(factor * float(self.loss.max()) * len(self) / self._total_weight, self.largest_share)
         normal = self.mean + _NORMAL_95 * self._error / math.sqrt(repeats)
-        return min(max(self._bootstrap(unseen, repeats), normal), 1)
+        return min(max(self._bootstrap(unseen, repeats), normal), self.largest_share)
 
     def _least_bound(self, count: int) -> float:
         """Return a flawless model's exact bound if too few samples have errors for a bootstrap, and else 0."""

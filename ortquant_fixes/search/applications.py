@@ -30,7 +30,7 @@ from ortquant_fixes.samples.recording import recording
 from ortquant_fixes.search.candidates import CandidateRunner, Clock
 from ortquant_fixes.search.int8_storage import int8_readers
 from ortquant_fixes.search.profiles import SPEED
-from ortquant_fixes.search.recipes import Recipe
+from ortquant_fixes.search.recipes import COMPENSATE, Recipe
 from ortquant_fixes.search.search import MADE_UP, NOTHING_QUANTIZED, Choice, Goal, Search, judge_cost
 from ortquant_fixes.search.strategy import Candidate, Strategy
 from ortquant_fixes.storage.folders import ModelFolder, require_replaceable, whole_folder
@@ -67,6 +67,10 @@ class _Model:
             self.choice, self.is_made_up = choice if self.search.is_quantized(choice) else None, True
             return
         self._runner, self._recipes = self.search.for_recorded(recorded, Clock(time.monotonic(), seconds))
+        if (
+            self.goal.objective == SPEED and "bits" not in self.goal.pinned
+        ):  # Compensation takes minutes a model.
+            self._recipes = [each for each in self._recipes if COMPENSATE not in each.passes] or self._recipes
         strategy = Strategy(self._runner, GOOD, self.goal.objective)
         strategy.run(self._recipes[:_FIRST_RECIPES], refines=False)
         if not strategy.has_usable(self.goal.objective == SPEED):
@@ -88,7 +92,9 @@ class _Model:
             self.choice = choice if choice and choice.recipe.weights_only else None
             return
         self._runner.go_on_until(time.monotonic() + seconds)
-        strategy = Strategy(self._runner, min(self.damage, 1e6) / _WANTED_GAIN, self.goal.objective)
+        # The fast recipes come first, so for speed the first that is accurate enough will do.
+        objective = None if self.goal.objective == SPEED else self.goal.objective
+        strategy = Strategy(self._runner, min(self.damage, 1e6) / _WANTED_GAIN, objective)
         strategy.run(self._recipes)
         if strategy.tried and (best := strategy.best()).loss * _LEAST_GAIN < self.damage:
             self._take(best)
