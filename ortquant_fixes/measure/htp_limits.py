@@ -65,7 +65,7 @@ def asymmetric_channels(model: ModelProto) -> Iterator[str]:
             yield repr(pairs.source(name))
 
 
-def pad_constant(node: NodeProto, pairs: Pairs) -> float | None:
+def _pad_constant(node: NodeProto, pairs: Pairs) -> float | None:
     """Return the value that a node pads with. Return None if it is not known, or the node is no constant Pad."""
     if not walk.is_op(node, "Pad") or _text(node, "mode", "constant") != "constant":
         return None
@@ -79,11 +79,11 @@ def pad_constant(node: NodeProto, pairs: Pairs) -> float | None:
     return float(value.flat[0]) if value.size else None
 
 
-def clipped_pads(model: ModelProto) -> Iterator[str]:
-    """Yield the Pad nodes whose constant lies more than one step outside the range of their quantized input."""
+def pads_out_of_range(model: ModelProto) -> Iterator[tuple[NodeProto, float, float, float]]:
+    """Yield each Pad whose constant lies outside its quantized input's range, with the constant and that range."""
     pairs = Pairs(model.graph)
     for node in walk.nodes(model.graph):
-        if (value := pad_constant(node, pairs)) is None:
+        if (value := _pad_constant(node, pairs)) is None:
             continue
         scale, zero_point = pairs.scale(node.input[0]), pairs.zero_point(node.input[0])
         if scale is None or scale.size > 1:
@@ -93,7 +93,12 @@ def clipped_pads(model: ModelProto) -> Iterator[str]:
             limits, step = np.iinfo(zero.dtype.name), float(scale.flat[0])
             low, high = ((end - int(zero.flat[0])) * step for end in (limits.min, limits.max))
             if not low - step <= value <= high + step:
-                yield f"{walk.describe(node)} ({value:.3g}, outside {low:.3g} to {high:.3g})"
+                yield node, value, low, high
+
+
+def clipped_pads(model: ModelProto) -> Iterator[str]:
+    for node, value, low, high in pads_out_of_range(model):
+        yield f"{walk.describe(node)} ({value:.3g}, outside {low:.3g} to {high:.3g})"
 
 
 def _resize_modes(node: NodeProto) -> tuple[str, str] | None:

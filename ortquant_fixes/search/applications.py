@@ -32,12 +32,13 @@ from ortquant_fixes.search.int8_storage import int8_readers
 from ortquant_fixes.search.profiles import SPEED
 from ortquant_fixes.search.recipes import COMPENSATE, Recipe
 from ortquant_fixes.search.search import MADE_UP, NOTHING_QUANTIZED, Choice, Goal, Search, judge_cost
-from ortquant_fixes.search.strategy import Candidate, Strategy
+from ortquant_fixes.search.strategy import Candidate, Strategy, confirm
 from ortquant_fixes.storage.folders import ModelFolder, require_replaceable, whole_folder
 
 _RECORDED_SAMPLES, _MOST_SELECTION, _LEAST_SELECTION = 32, 64, 4
 _FIRST_RECIPES = 3  # The profiles list the fast ones first.
 _LEAST_GAIN, _WANTED_GAIN = 1.3, 4  # The factors by which a further version of a model lowers its damage.
+_RISK_TAKEN = 1.3  # Standard deviations of a forecast's margin, which a safer folder to fall back on makes up for.
 _UNCHANGED = "copied as it is"
 
 
@@ -67,9 +68,7 @@ class _Model:
             self.choice, self.is_made_up = choice if self.search.is_quantized(choice) else None, True
             return
         self._runner, self._recipes = self.search.for_recorded(recorded, Clock(time.monotonic(), seconds))
-        if (
-            self.goal.objective == SPEED and "bits" not in self.goal.pinned
-        ):  # Compensation takes minutes a model.
+        if self.goal.objective == SPEED and "bits" not in self.goal.pinned:  # Compensation takes minutes a model.
             self._recipes = [each for each in self._recipes if COMPENSATE not in each.passes] or self._recipes
         strategy = Strategy(self._runner, GOOD, self.goal.objective)
         strategy.run(self._recipes[:_FIRST_RECIPES], refines=False)
@@ -194,12 +193,23 @@ class FolderSearch:
         self.notes += notes if recorded else []
         deadline = clock.end - min(2 * seconds * (len(held_out) + 2), clock.limit / 3)
         self._start(recorded, (deadline - time.monotonic()) * (0.6 if goal.target else 1))
-        choices = self._search(app, selection, len(held_out), deadline) if goal.target else self._choices()
+        finalists = self._search(app, selection, len(held_out), deadline) if goal.target else [self._choices()]
         if made_up := [repr(name.as_posix()) for name, model in self.models.items() if model.is_made_up]:
             self.notes.append(f"No run of {listing(made_up)} was recorded, so made-up inputs took the samples' place.")
-        with self._on_trial(choices) as folder:
-            actual, speed = app.run_in_turns(folder, held_out, clock.end)
-        facts, evaluation = self._describe(choices), app.evaluate(actual, self.weights, final=True)
+        runs = {}
+
+        def evaluate(choices: _Choices) -> Evaluation:
+            with self._on_trial(choices) as folder:
+                runs[id(choices)] = app.run_in_turns(folder, held_out, clock.end)
+            return app.evaluate(runs[id(choices)][0], self.weights, final=True)
+
+        if time.monotonic() + 4 * seconds * len(held_out) > clock.end:
+            del finalists[:-1]
+        if goal.target:
+            choices, evaluation = confirm(finalists, finalists[-1], evaluate, goal.target, clock.end)
+        else:
+            choices, evaluation = finalists[0], evaluate(finalists[0])
+        facts, (actual, speed) = self._describe(choices), runs[id(choices)]
         is_timed = goal.profile.hardware.is_timed
         comparison.add_answers(facts, app, actual, evaluation, speed if is_timed else None)
         if goal.target:
@@ -213,28 +223,37 @@ class FolderSearch:
             self._finish(choices, result), calibration_samples=sorted(selection), selection_samples=sorted(selection)
         )
 
-    def _search(self, app: Application, numbers: Sequence[int], held_out_count: int, deadline: float) -> _Choices:
-        """Give more precision to the model that causes the most loss, until the verdict is likely to be "met"."""
+    def _search(self, app: Application, numbers: Sequence[int], held_out_count: int, deadline: float) -> list[_Choices]:
+        """Give more precision to the model that causes the most loss, until the verdict is likely to be "met".
+
+        Return the versions to test on the held-out inputs, the safest first.
+        """
         assert self.goal.target
         allowed = self.goal.target.allowed_loss
         while True:
             start, choices = time.monotonic(), self._choices()
             self._attempts.append(_Attempt(choices, found := self._evaluate(app, choices, numbers)))
-            forecast = max((each.forecast(held_out_count, allowed) for each in found.losses), default=math.inf)
+            forecasts = ((each.forecast(held_out_count, allowed), each.drift(held_out_count)) for each in found.losses)
+            forecast, drift = max(forecasts, default=(math.inf, 0))
             if found.loss <= allowed and (forecast <= allowed or found.loss == 0):
-                return choices
+                return [choices]
             quantized, run_seconds = [name for name in choices if choices[name]], time.monotonic() - start
+            if not quantized:
+                break
             if time.monotonic() + (len(quantized) + 2) * run_seconds > deadline:
                 self.notes.append("The time limit ended the search; raise --time-limit to try more.")
                 break
             alone = {name: self._evaluate(app, {name: choices[name]}, numbers).loss for name in quantized}
-            if quantized:
-                culprit = max(quantized, key=lambda name: (alone[name], self.models[name].damage))
-                self.models[culprit].improve((deadline - time.monotonic() - run_seconds) / 2)
+            _, _, culprit = max((alone[name], self.models[name].damage, name) for name in quantized)
+            if found.loss <= allowed and forecast - _RISK_TAKEN * drift <= allowed and len(quantized) > 1:
+                safer = {**choices, culprit: None}
+                self._attempts.append(_Attempt(safer, self._evaluate(app, safer, numbers)))
+                return [safer, choices]
+            self.models[culprit].improve((deadline - time.monotonic() - run_seconds) / 2)
             if not any(self._choices().values()):
                 break
         # Of equally good attempts the later one has more precision, and so the better chance on other inputs.
-        return min(reversed(self._attempts), key=lambda each: each.evaluation.loss).choices
+        return [min(reversed(self._attempts), key=lambda each: each.evaluation.loss).choices]
 
     def _describe(self, choices: _Choices) -> Comparison:
         parts = {}

@@ -21,13 +21,13 @@ from ortquant_fixes.search.recipes import (
     EQUALIZE,
     ROW_SCALES,
     SHARED_OPTIONS,
-    SHIFT_PADS,
     STATIC_OPTIONS,
     Precision,
     Recipe,
 )
 
 SPEED, SIZE = OBJECTIVES = ("speed", "size")
+_MOST_WIDENING = 32  # A range that is this much wider leaves the values 3 of their 8 bits.
 _BOTH_PASSES = (EQUALIZE, CORRECT_BIAS)
 # Conv is left out, as it has no fast dynamic form.
 DYNAMIC = Recipe(dynamic=True, op_types=("MatMul", "LSTM", "Attention"))
@@ -122,9 +122,11 @@ class Profile:
 
     def cured(self, recipe: Recipe, quantized: ModelProto) -> Recipe | None:
         """Return a recipe that avoids a rule of the hardware that `quantized` breaks, if one is known."""
-        if recipe.for_qnn and SHIFT_PADS not in recipe.passes and any(htp_limits.clipped_pads(quantized)):
-            return replace(recipe, passes=(SHIFT_PADS, *recipe.passes))
-        return None
+        found = htp_limits.pads_out_of_range(quantized) if recipe.for_qnn else ()
+        pads = tuple(
+            (node.name, value) for node, value, low, high in found if abs(value) < _MOST_WIDENING * (high - low)
+        )
+        return replace(recipe, widened_pads=recipe.widened_pads + pads) if pads else None
 
     def ladder(self, recipe: Recipe) -> list[Precision]:
         """Return the higher precisions that the sensitive layers of this recipe can get, the cheapest first."""

@@ -13,7 +13,7 @@ from ortquant_fixes.passes.blocks.formats import BITS, BLOCK_SIZES
 
 DENSE = ("Conv", "Gemm", "MatMul")
 EQUALIZE, CORRECT_BIAS, COMPENSATE = "equalized", "biases corrected", "compensated"
-ROW_SCALES, SHIFT_PADS = "a scale per row", "Pad constants kept in range"
+ROW_SCALES = "a scale per row"
 STORE = "other weights in int8"  # A built recipe has this among its passes, if there were any.
 
 
@@ -50,6 +50,7 @@ class Recipe:
     exclude: tuple[str, ...] = ()  # By the user.
     raised: frozenset[tuple[str, Precision]] = frozenset()  # By the search.
     external_data: bool = False
+    widened_pads: tuple[tuple[str, float], ...] = ()  # Pad nodes, with constants that their inputs' ranges must hold.
     # Set for onnxruntime's default call with its check and repair. It names the few fields that are passed to it.
     passed: tuple[str, ...] | None = None
 
@@ -72,7 +73,9 @@ class Recipe:
     @property
     def structure(self) -> Recipe:
         """Return the part of the recipe that decides the model's speed and size."""
-        return replace(self, method="", passes=tuple(name for name in self.passes if name == ROW_SCALES))
+        return replace(
+            self, method="", widened_pads=(), passes=tuple(name for name in self.passes if name == ROW_SCALES)
+        )
 
     def at(self, precision: Precision) -> list[str]:
         return sorted(name for name, step in self.raised if step is precision)
@@ -98,6 +101,8 @@ class Recipe:
             if self.for_qnn and self.per_channel:
                 parts.append("per channel")
         parts += (name for name in self.passes if not (self.weights_only and name == STORE))
+        if self.widened_pads:
+            parts.append("ranges widened for Pad constants")
         for step in Precision:
             if count := len(self.at(step)):
                 parts.append(f"{count} {step.value.replace('s ', ' ', 1) if count == 1 else step.value}")

@@ -27,7 +27,6 @@ from ortquant_fixes.search.recipes import (
     DENSE,
     EQUALIZE,
     ROW_SCALES,
-    SHIFT_PADS,
     STORE,
     Precision,
     Recipe,
@@ -84,8 +83,6 @@ def float_calls(recipe: Recipe, preprocess: bool) -> list[Call]:
     if preprocess:
         function = shape_inference.quant_pre_process
         calls.append(Call("preprocessed", function, "shape_inference.quant_pre_process", is_float=True))
-    if SHIFT_PADS in recipe.passes:
-        calls.append(Call(SHIFT_PADS, steps.shift_pads, "steps.shift_pads", is_float=True))
     if EQUALIZE in recipe.passes:
         calls.append(Call(EQUALIZE, equalize, "ortquant_fixes.equalize", is_float=True, reads_samples=True))
     return calls
@@ -117,7 +114,9 @@ def _static(recipe: Recipe, model: ModelProto, excluded: list[str]) -> Call:
     if not recipe.rounds_every_tensor:
         extra["OpTypesToExcludeOutputQuantization"] = list(recipe.op_types if recipe.inputs_only else FLOAT_RESULTS)
     wide = QuantType[recipe.activation_type.replace("8", "16")]
-    overrides = {name: [{"quant_type": wide}] for name in recipe.at(Precision.BITS_16)}
+    overrides: dict[str, Any] = {name: [{"quant_type": wide}] for name in recipe.at(Precision.BITS_16)}
+    for pad, value in recipe.widened_pads:
+        overrides[steps.pad_input(pad)] = [{"rmin" if value < 0 else "rmax": value}]
     arguments["activation_type"] = QuantType[recipe.activation_type]
     arguments["calibrate_method"] = CalibrationMethod[recipe.method]
     arguments["quant_format"] = QuantFormat[recipe.quant_format]
@@ -165,6 +164,10 @@ def quantizing_calls(recipe: Recipe, model: ModelProto) -> list[Call]:
         calls.append(Call("named", steps.name_nodes, "steps.name_nodes", is_float=True))
     if recipe.is_default_call:
         return [*calls, _default_call(recipe, model)]
+    if pads := [name for name, _ in recipe.widened_pads]:
+        calls.append(
+            Call("padded", steps.separate_pad_inputs, "steps.separate_pad_inputs", {"pads": pads}, is_float=True)
+        )
     if ROW_SCALES in recipe.passes:
         calls.append(Call(ROW_SCALES, steps.scale_rows, "steps.scale_rows", {"exclude": excluded}, is_float=True))
     if CORRECT_BIAS in recipe.passes and recipe.weight_type.endswith("Int8"):

@@ -7,26 +7,21 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper
 from onnxruntime import quantization
 
 from ortquant_fixes.fixes.api import keeping_opset
 from ortquant_fixes.fixes.api import without_repair as without_repair
 from ortquant_fixes.graph import qdq, walk
-from ortquant_fixes.graph.edit import remove_named, replace_own_nodes
+from ortquant_fixes.graph.edit import replace_own_nodes
 from ortquant_fixes.graph.names import Names
 from ortquant_fixes.graph.weights import scratch
-from ortquant_fixes.measure.htp_limits import pad_constant
 from ortquant_fixes.passes import row_scales
 from ortquant_fixes.runtime.progress import progress
 from ortquant_fixes.samples.inputs import Feed, Inputs
 from ortquant_fixes.samples.sources import read_samples
 from ortquant_fixes.search.int8_storage import editing, store_tables_and_layers
 from ortquant_fixes.storage.loading import load
-
-# Subtracting a larger constant, such as a mask's, would wipe out the values even in float.
-_LARGEST_SHIFT = 1e3
 
 
 class FeedReader:
@@ -63,33 +58,25 @@ def scale_rows(source: str, output: str, *, exclude: Collection[str] = ()) -> No
         row_scales.scale_rows(model, lambda node: node.name not in exclude)
 
 
-def _shift_pads(model: ModelProto) -> None:
-    graph, names = model.graph, Names.of_values(model.graph)
-    pairs, infos = qdq.Pairs(graph), walk.value_infos(graph)
-
-    def is_chosen(node: NodeProto) -> bool:
-        value = pad_constant(node, pairs)
-        is_float = node.input[0] in infos and infos[node.input[0]].type.tensor_type.elem_type == TensorProto.FLOAT
-        return value is not None and is_float and 0 < abs(value) <= _LARGEST_SHIFT
-
-    def shifted(pad: NodeProto) -> list[NodeProto]:
-        source, result = pad.input[0], pad.output[0]
-        constant, lowered, padded = (names.fresh(f"{result}_{role}") for role in ("constant", "shifted", "padded"))
-        graph.initializer.append(numpy_helper.from_array(np.array(pad_constant(pad, pairs), np.float32), constant))
-        graph.value_info.extend(helper.make_tensor_value_info(n, TensorProto.FLOAT, None) for n in (lowered, padded))
-        pad.input[0], pad.output[0] = lowered, padded
-        pad.input[2:] = ["", pad.input[3]] if len(pad.input) > 3 else []
-        remove_named(pad.attribute, {"value"})
-        before = helper.make_node("Sub", [source, constant], [lowered])
-        return [before, pad, helper.make_node("Add", [padded, constant], [result])]
-
-    replace_own_nodes(graph, lambda node: walk.is_op(node, "Pad") and is_chosen(node), shifted)
+def pad_input(pad: str) -> str:
+    """Return the name of the tensor that the Pad node of that name reads after `separate_pad_inputs`."""
+    return f"{pad}#input"
 
 
-def shift_pads(source: str, output: str) -> None:
-    """Rewrite `Pad(x, c)` as `Pad(x - c, 0) + c`. QNN clips the constant to its input's range, which always holds 0."""
+def separate_pad_inputs(source: str, output: str, *, pads: Collection[str]) -> None:
+    """Multiply the input of each named Pad by 1, so that it gets a range of its own, which can hold the constant."""
+
+    def separated(pad: NodeProto) -> list[NodeProto]:
+        name, one = pad_input(pad.name), names.fresh("one")
+        kind = types.get(pad.input[0], TensorProto.FLOAT)
+        model.graph.initializer.append(helper.make_tensor(one, kind, [], [1]))
+        model.graph.value_info.append(helper.make_tensor_value_info(name, kind, None))
+        product, pad.input[0] = helper.make_node("Mul", [pad.input[0], one], [name], name), name
+        return [product, pad]
+
     with editing(source, output, external_data=False) as model:
-        _shift_pads(model)
+        names, types = Names.of_values(model.graph), walk.element_types(model.graph)
+        replace_own_nodes(model.graph, lambda node: walk.is_op(node, "Pad") and node.name in pads, separated)
 
 
 def quantize_for_qnn(source: str, output: str, reader: Any, changes: Mapping[str, Any] = {}, **options: Any) -> None:

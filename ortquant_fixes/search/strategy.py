@@ -8,7 +8,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from ortquant_fixes.measure.evaluation import Evaluation
 from ortquant_fixes.measure.targets import Target
@@ -18,6 +18,7 @@ from ortquant_fixes.search.profiles import SIZE
 from ortquant_fixes.search.ranking import Ranking
 from ortquant_fixes.search.recipes import ROW_SCALES, Precision, Recipe
 
+F = TypeVar("F")
 _SAME_COST = 1.05  # Timings differ by this much from run to run, and so small a gain is not worth any accuracy.
 _NEAR = 3  # A loss of up to this many times the target's tells how noise turns into loss near the target.
 # Each step of a refinement divides the noise by a factor within these. A smaller one would be lost in chance.
@@ -236,12 +237,8 @@ class Strategy:
 
 
 def confirm(
-    finalists: Sequence[Candidate],
-    best: Candidate,
-    evaluate: Callable[[Candidate], Evaluation],
-    target: Target,
-    deadline: float,
-) -> tuple[Candidate, Evaluation]:
+    finalists: Sequence[F], best: F, evaluate: Callable[[F], Evaluation], target: Target, deadline: float
+) -> tuple[F, Evaluation]:
     """Test the finalists in their order, and return the last one that gets the same outcome as the first.
 
     The order is fixed beforehand, and the first that falls short ends it. So a false "met" needs the first finalist

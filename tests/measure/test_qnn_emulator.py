@@ -79,3 +79,12 @@ def test_what_the_emulator_prints_stays_out_of_the_json():
     arguments = ["compare", "model.onnx", "model.onnx", "--profile", "qnn", "--json"]
     printed = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, check=False).stdout
     assert "HTP emulator" in json.loads(printed)["comparison"]["broken_rules"][0]
+
+
+def test_the_search_widens_the_range_before_a_pad_also_after_a_relu():
+    text = """g (float[1, 8, 8, 8] x) => (float[1, 8, 10, 10] y) <int64[8] pads = {0, 0, 1, 1, 0, 0, 1, 1},
+        float value = {-9}> { c = Conv(x, w)  r = Relu(c)  p = Pad(r, pads, value)  y = Conv(p, v) }"""
+    onnx.save(probing.model(text, w=(8, 8, 1, 1), v=(8, 8, 1, 1)), "in.onnx")
+    data = {"x": np.random.default_rng(0).standard_normal((40, 8, 8, 8), "f")}
+    result = quantize_to_target("in.onnx", "out.onnx", data, target="sqnr=20", profile="qnn")
+    assert result.ok and "Pad constants" in result.recipe and "HTP emulator." in result.verdict

@@ -427,6 +427,23 @@ def test_the_largest_tensors_are_left_out_of_a_trace(monkeypatch):
     assert [each.name for each in compare("in.onnx", "out.onnx", saved(model)).comparison.tensors] == ["x", "a", "y"]
 
 
+def test_a_program_that_version_0_3_wrote_still_runs():
+    model, reading = convolutional(), "steps.read_feeds('in.onnx', 'data.npz', [0, 2])"
+    np.savez("data.npz", x=np.concatenate([feed["x"] for feed in saved(model, 4)]))
+    program = f"""from onnxruntime.quantization import *
+from ortquant_fixes.search import steps
+class Reader:
+    feeds = iter({reading})
+    def get_next(self):
+        return next(self.feeds, None)
+steps.name_nodes('in.onnx', 'named.onnx')
+quantize_static('named.onnx', 'quantized.onnx', Reader(), nodes_to_exclude=['Gemm#y'], reduce_range=True)
+steps.spare_float_nodes('quantized.onnx', 'spared.onnx', layers_only=False, external_data=False)
+steps.store_in_int8('spared.onnx', 'out.onnx', external_data=False)"""
+    exec(program, {})
+    assert_close(model, "out.onnx", 0.2)
+
+
 def test_a_long_search_shows_its_progress_in_a_pipe(monkeypatch, capsys):
     monkeypatch.setattr("ortquant_fixes.runtime.progress._SECONDS_BETWEEN_LINES", 0)
     quantize(saved(dense()))
