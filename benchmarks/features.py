@@ -302,6 +302,18 @@ def print_rows(feature, model, ways, folder, profiles):
             pstats.Stats(profile).sort_stats("cumulative").print_stats("ortquant_fixes", 45)
 
 
+def compile_imports():
+    tools = [f"onnxruntime.{job.imports}" for job in JOBS.values()]
+    code = f"""
+import contextlib, importlib, pkgutil, ortquant_fixes.apply, features, task_folder
+ours = [each.name for each in pkgutil.walk_packages(ortquant_fixes.__path__, "ortquant_fixes.")]
+for name in [*ours, *{tools}]:
+    with contextlib.suppress(ImportError):
+        name.endswith("__main__") or importlib.import_module(name)
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent, check=True)
+
+
 def main():
     from measuring import print_row
 
@@ -313,6 +325,9 @@ def main():
     own, floor, upstream = ([f"{side}CPU s", f"{side}wall s", f"{side}MiB"] for side in ("", "Floor ", "Upstream "))
     print_row("Feature", "Model", "Way", *own, *floor, "CPU over floor", *upstream, is_header=True)
     with tempfile.TemporaryDirectory() as scratch:
+        if sys.dont_write_bytecode:  # An installed package has its bytecode, so compiling must not be timed.
+            os.environ.update(PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=f"{scratch}/bytecode")
+            compile_imports()
         for feature, job in JOBS.items():
             for model in job.models:
                 ways = ["call", "command"] if job.command else ["call"]

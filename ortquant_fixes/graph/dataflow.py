@@ -40,7 +40,7 @@ def readers(nodes: Iterable[NodeProto]) -> dict[str, list[Read]]:
     return found
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Scope:
     """A graph with its nodes. `owner` is the node that holds it, or None for the main graph."""
 
@@ -54,7 +54,7 @@ class NodeInput(NamedTuple):
     slot: int
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Value:
     name: str
     scope: Scope
@@ -65,7 +65,7 @@ class Value:
     is_output: bool = False
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Node:
     proto: NodeProto
     scope: Scope
@@ -104,8 +104,8 @@ class Dataflow:
         for node in scope.nodes:
             for slot, name in enumerate(node.proto.input[:]):
                 if name:
-                    node.inputs[slot] = values[name]
-                    values[name].uses.append(NodeInput(node, slot))
+                    node.inputs[slot] = value = own.get(name) or values[name]  # A ChainMap is slow.
+                    value.uses.append(NodeInput(node, slot))
             node.branches = [self._add_scope(subgraph, node, values) for subgraph in walk.subgraphs(node.proto)]
         for output in graph.output:
             values[output.name].is_output = True

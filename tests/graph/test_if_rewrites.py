@@ -3,22 +3,13 @@
 import numpy as np
 import onnx
 import pytest
+from graph_support import branching
 from support import op_types, run
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.graph import branches, walk
 
 X = np.float32([1, -2])
-
-
-def branching():
-    """One branch has a constant that it uses, and the other gives a constant as its output."""
-    return probing.model(
-        """g (float[2] x, bool c) => (float[2] y) { y = If(c) <
-        then_branch = a () => (float[2] u) <float[2] k = {3, 4}, float[2] n> { n = Add(k, w)  u = Mul(x, n) },
-        else_branch = b () => (float[2] v) <float[2] k = {5, 6}> { v = Neg(k) }> }""",
-        w=(2,),
-    )
 
 
 def assert_same_results(source, result):

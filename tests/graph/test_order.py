@@ -1,6 +1,7 @@
 """Nodes are sorted topologically, and a graph that cannot be is refused."""
 
 import onnx
+from graph_support import branching
 from hypothesis import given
 from hypothesis import strategies as st
 from support import refuses
@@ -24,16 +25,6 @@ def test_any_order_gets_sorted_with_what_subgraphs_read(permutation):
 def test_a_cycle_is_named():
     with refuses("cycle.*Neg"):
         order.sort_nodes(probing.model("g (float x) => (float y) { a = Neg(y)  y = Abs(a) }").graph)
-
-
-def branching():
-    """One branch has a constant that it uses, and the other gives a constant as its output."""
-    return probing.model(
-        """g (float[2] x, bool c) => (float[2] y) { y = If(c) <
-        then_branch = a () => (float[2] u) <float[2] k = {3, 4}, float[2] n> { n = Add(k, w)  u = Mul(x, n) },
-        else_branch = b () => (float[2] v) <float[2] k = {5, 6}> { v = Neg(k) }> }""",
-        w=(2,),
-    )
 
 
 def test_sweeps_take_what_is_ready_in_the_order_of_the_list():

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from graph_support import branching, sparse
 from onnx import helper, numpy_helper
 
 from ortquant_fixes.fixes import probing
@@ -15,22 +16,6 @@ def test_a_constant_is_found_behind_a_chain_of_any_length():
     turns = "a = Transpose<perm = [1, 0, 2]>(w2000)  b = Transpose(a)"
     model = probing.model(f"g (float[1] x) => (float[1] y) {{ {chain} {turns}  y = Add(x, b) }}", w0=(2, 3, 4))
     assert weight_at(Dataflow(model).main.nodes[-1], 1).shape == (4, 2, 3)
-
-
-def branching():
-    """One branch has a constant that it uses, and the other gives a constant as its output."""
-    return probing.model(
-        """g (float[2] x, bool c) => (float[2] y) { y = If(c) <
-        then_branch = a () => (float[2] u) <float[2] k = {3, 4}, float[2] n> { n = Add(k, w)  u = Mul(x, n) },
-        else_branch = b () => (float[2] v) <float[2] k = {5, 6}> { v = Neg(k) }> }""",
-        w=(2,),
-    )
-
-
-def sparse(values, indices, dims):
-    return helper.make_sparse_tensor(
-        numpy_helper.from_array(values, "s"), numpy_helper.from_array(np.int64(indices)), dims
-    )
 
 
 @pytest.mark.parametrize("indices", [[1, 5], [[0, 1], [1, 2]]], ids=["positions", "coordinates"])

@@ -1,6 +1,7 @@
 """Reading and editing nodes, subgraphs and functions."""
 
 import numpy as np
+from graph_support import branching
 from onnx import helper, numpy_helper
 from support import op_types
 
@@ -18,16 +19,6 @@ def test_nodes_are_replaced_in_a_graph_and_in_its_subgraphs():
 
 
 X = np.float32([1, -2])
-
-
-def branching():
-    """One branch has a constant that it uses, and the other gives a constant as its output."""
-    return probing.model(
-        """g (float[2] x, bool c) => (float[2] y) { y = If(c) <
-        then_branch = a () => (float[2] u) <float[2] k = {3, 4}, float[2] n> { n = Add(k, w)  u = Mul(x, n) },
-        else_branch = b () => (float[2] v) <float[2] k = {5, 6}> { v = Neg(k) }> }""",
-        w=(2,),
-    )
 
 
 def test_what_a_node_and_a_graph_read():

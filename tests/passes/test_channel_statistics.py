@@ -2,19 +2,13 @@
 
 import numpy as np
 import pytest
+from graph_support import collected
 
-from ortquant_fixes.passes.equalization.statistics import MOST_HELD_OUT, HeldOut, Moments, Statistics
+from ortquant_fixes.passes.equalization.statistics import MOST_HELD_OUT, HeldOut, Moments
 
 
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
-
-
-def collected(samples):
-    statistics = Statistics()
-    for rows in samples:
-        statistics.add(np.array(rows, np.float32))
-    return statistics
 
 
 def numbered(count):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from graph_support import collected
 
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.graph.dataflow import Dataflow
@@ -17,20 +18,13 @@ from ortquant_fixes.passes.equalization.scale_choice import (
     candidate_scales,
     choose,
 )
-from ortquant_fixes.passes.equalization.statistics import Moments, Statistics
+from ortquant_fixes.passes.equalization.statistics import Moments
 from ortquant_fixes.passes.equalization.transforms import Transform
 from ortquant_fixes.passes.layer_groups import find_groups
 
 
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
-
-
-def collected(samples):
-    statistics = Statistics()
-    for rows in samples:
-        statistics.add(np.array(rows, np.float32))
-    return statistics
 
 
 def weight_sample(weight, operator="MatMul", weights_in_group=1):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+from graph_support import branching, sparse
 from onnx import helper, numpy_helper
 from support import dense, refuses
 
@@ -43,22 +44,6 @@ def test_deep_nesting_is_refused():
         graph = graph.node.add(op_type="If").attribute.add(name="then_branch", type=onnx.AttributeProto.GRAPH).g
     with refuses("nested past the limit"):
         loading.require_within_limits(model)
-
-
-def branching():
-    """One branch has a constant that it uses, and the other gives a constant as its output."""
-    return probing.model(
-        """g (float[2] x, bool c) => (float[2] y) { y = If(c) <
-        then_branch = a () => (float[2] u) <float[2] k = {3, 4}, float[2] n> { n = Add(k, w)  u = Mul(x, n) },
-        else_branch = b () => (float[2] v) <float[2] k = {5, 6}> { v = Neg(k) }> }""",
-        w=(2,),
-    )
-
-
-def sparse(values, indices, dims):
-    return helper.make_sparse_tensor(
-        numpy_helper.from_array(values, "s"), numpy_helper.from_array(np.int64(indices)), dims
-    )
 
 
 def nested_functions():
