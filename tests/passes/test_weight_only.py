@@ -9,7 +9,7 @@ from onnx import TensorProto, numpy_helper
 from ortquant_fixes.graph import walk, weights
 from ortquant_fixes.passes.weight_only import store_in_int8
 
-RNG = np.random.default_rng(0)
+RANDOM = np.random.default_rng(0)
 
 
 def build(text, **arrays):
@@ -20,7 +20,7 @@ def build(text, **arrays):
 
 def unequal(shape, axis):
     sizes = np.logspace(-3, 3, shape[axis]).reshape([-1 if each == axis else 1 for each in range(len(shape))])
-    return (RNG.uniform(1, 2, shape) * sizes).astype(np.float32)
+    return (RANDOM.uniform(1, 2, shape) * sizes).astype(np.float32)
 
 
 def run(model, feed):

@@ -12,6 +12,7 @@ from ortquant_fixes.accuracy import processors
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.quantizer.repair import ruined_results
 from ortquant_fixes.graph import weights
+from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.passes.row_scales import scale_rows
 
 pytestmark = needs_quantizer
@@ -123,8 +124,9 @@ def test_a_subclass_is_only_told():
         def quantize_model(self):
             return super().quantize_model()
 
+    source = with_outlier_channels()  # Upstream 1.18 strips the weights from the model that it is given.
     with warns("ruined.*because a subclass or a patch controls"):
-        assert_parity(lambda: built_by_a_client(with_outlier_channels(), Mine).quantize_model())
+        assert_parity(lambda: built_by_a_client(copy_of(source), Mine).quantize_model())
 
 
 def test_made_up_inputs_that_never_end_a_loop_cost_only_the_check(monkeypatch):

@@ -9,9 +9,9 @@ from onnxruntime.quantization import QuantType
 from support import run, warns
 
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.measure import htp_emulator
+from ortquant_fixes.measure import hardware
 
-pytestmark = pytest.mark.skipif(htp_emulator.plugin() is None, reason="needs onnxruntime-qnn on x86-64 Linux")
+pytestmark = pytest.mark.skipif(hardware.plugin() is None, reason="needs onnxruntime-qnn on x86-64 Linux")
 RANDOM = np.random.default_rng(0)
 UNSIGNED = {"activation_type": QuantType.QUInt8, "weight_type": QuantType.QUInt8}
 FOR_QNN = {"extra_options": {"QDQKeepRemovableActivations": True}}
@@ -44,7 +44,7 @@ def test_the_repaired_model_runs_rightly_on_the_htp(make, options):
     feeds = probing.samples(source := make(), 8)
     with warns("is repaired"):
         onnx.save(probing.static(source, feeds, **options), "out.onnx")
-    runner, fault = htp_emulator.place(Path("out.onnx"), "it")
+    runner, fault = hardware.place(Path("out.onnx"), "it")
     assert not fault
     expected = run(source, feeds[0])[0]
     assert np.linalg.norm(runner.run(feeds[0])["y"] - expected) < 0.2 * np.linalg.norm(expected)
