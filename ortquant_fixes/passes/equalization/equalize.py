@@ -20,7 +20,7 @@ from ortquant_fixes.errors import OrtQuantError, listing, warn
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.dataflow import Array, Dataflow, Value
 from ortquant_fixes.graph.weights import Weights
-from ortquant_fixes.passes.equalization.scale_choice import Choice, Costs, Simulation, WeightSample, choose
+from ortquant_fixes.passes.equalization.scale_choice import ChosenTransform, Costs, Simulation, WeightSample, choose
 from ortquant_fixes.passes.equalization.statistics import Moments, Statistics
 from ortquant_fixes.passes.equalization.transforms import find_fold, rewritten
 from ortquant_fixes.passes.layer_groups import Group, find_groups
@@ -85,7 +85,7 @@ def _observe(
         observe(sample)
 
 
-def _best_transform(group: Group, places: list[Statistics], fragile: set[Value]) -> Choice | None:
+def _best_transform(group: Group, places: list[Statistics], fragile: set[Value]) -> ChosenTransform | None:
     layers = group.distinct_layers
     weights = [WeightSample.of(layer, len(layers)) for layer in layers]
     parts = [(each.held_out, each.moments) for each in places if each.moments]
@@ -95,7 +95,9 @@ def _best_transform(group: Group, places: list[Statistics], fragile: set[Value])
     return choose(whole, layers[0].is_conv, Costs.in_group(group, fragile), simulations)
 
 
-def _choose_all(groups: list[Group], statistics: dict[int, list[Statistics]], fragile: set[Value]) -> dict[int, Choice]:
+def _choose_all(
+    groups: list[Group], statistics: dict[int, list[Statistics]], fragile: set[Value]
+) -> dict[int, ChosenTransform]:
     choices, broken, untested = {}, [], []
     for index, places in progress(list(statistics.items()), "Trying shifts and scales"):
         if not all(each.is_finite for each in places):

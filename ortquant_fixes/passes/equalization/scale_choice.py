@@ -150,7 +150,7 @@ _FLOOR = 1e-3  # Of the largest channel.
 _MOST_LOSS_DB = 1  # For one of several readers of a weight. Its few rows cannot show a smaller loss.
 
 
-class Choice(NamedTuple):
+class ChosenTransform(NamedTuple):
     transform: Transform
     gain_db: float
 
@@ -267,7 +267,9 @@ def _harm(error: Error) -> float:
     return error.total + _BIAS_WEIGHT * error.bias
 
 
-def choose(simulation: Simulation, is_conv: bool, costs: Costs, places: Sequence[Simulation] = ()) -> Choice | None:
+def choose(
+    simulation: Simulation, is_conv: bool, costs: Costs, places: Sequence[Simulation] = ()
+) -> ChosenTransform | None:
     """Return the transform with the least error under the layer's usual scheme, of those that no scheme loses by.
 
     If the tensor is read in several graphs, `places` has a simulation for each, and none of them may lose much.
@@ -306,7 +308,9 @@ def choose(simulation: Simulation, is_conv: bool, costs: Costs, places: Sequence
     best = next(filter(spares_every_place, filter(does_no_harm, worthwhile)), None)
     if best is None:
         return None
-    return Choice(_leveled_if_it_pays(simulation, best, costs), _decibels(plain[usual].total, errors[best].total))
+    return ChosenTransform(
+        _leveled_if_it_pays(simulation, best, costs), _decibels(plain[usual].total, errors[best].total)
+    )
 
 
 def _leveled_if_it_pays(simulation: Simulation, transform: Transform, costs: Costs) -> Transform:
