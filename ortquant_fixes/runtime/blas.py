@@ -6,62 +6,47 @@ small products then take several times the CPU time, and on a busy machine twent
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import importlib
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from itertools import product
-from pathlib import Path
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
-
-import numpy as np
 
 _WORTH_THREADS = 2**32  # Multiplications. One core takes about as long for them as idle threads spin afterwards.
 
 
-class _ThreadLimit:
+@functools.cache
+def _libraries() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+class _OneThread:
     """The thread count belongs to the whole process, so the last block to end restores it."""
 
-    def __init__(self, library: Any, pattern: str) -> None:
-        self.get, self._set = (getattr(library, pattern.format(verb)) for verb in ("get", "set"))
-        self._lock, self._blocks, self._before = threading.Lock(), 0, 1
+    def __init__(self) -> None:
+        self._lock, self._blocks, self._limit = threading.Lock(), 0, ExitStack()
 
-    def enter(self) -> None:
+    def __enter__(self) -> None:
         with self._lock:
             if not self._blocks:
-                self._before = self.get()
-                self._set(1)
+                with suppress(ImportError):  # An install with --no-deps may lack it, and only speed depends on it.
+                    self._limit.enter_context(_libraries().limit(limits=1))
             self._blocks += 1
 
-    def leave(self) -> None:
+    def __exit__(self, *_: object) -> None:
         with self._lock:
             self._blocks -= 1
             if not self._blocks:
-                self._set(self._before)
+                self._limit.close()
 
 
-@functools.cache
-def _thread_limit() -> _ThreadLimit | None:
-    """Find the OpenBLAS that numpy has loaded. Return None if numpy uses another library."""
-    # Outside Windows, a module also gives the symbols of the libraries that it is linked to.
-    module, package = importlib.import_module("numpy.linalg._umath_linalg"), Path(np.__file__).parent
-    files = [getattr(module, "__file__", ""), *package.parent.glob("numpy.libs/*openblas*.dll")]
-    for file, prefix, suffix in product([*files, *package.glob(".libs/*openblas*.dll")], ("scipy_", ""), ("64_", "")):
-        with suppress(OSError, AttributeError):
-            return _ThreadLimit(ctypes.CDLL(str(file)), f"{prefix}openblas_{{}}_num_threads{suffix}")
-    return None
+_ONE_THREAD = _OneThread()
 
 
 @contextmanager
 def one_thread_if_small(multiplications: float = 0) -> Iterator[None]:
     """Run the block's products on one thread, unless each has enough `multiplications` to gain from more."""
-    limit = _thread_limit() if multiplications < _WORTH_THREADS else None
-    if limit:
-        limit.enter()
-    try:
+    with _ONE_THREAD if multiplications < _WORTH_THREADS else nullcontext():
         yield
-    finally:
-        if limit:
-            limit.leave()
