@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from ortquant_fixes.search.api import quantize_to_target
     from ortquant_fixes.search.int8_storage import quantize_embeddings
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "CompareResult",
     "Equalization",
