@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from ortquant_fixes.patching.installer import Installer
     from ortquant_fixes.runtime.sessions import register_custom_ops_library
     from ortquant_fixes.samples.recording import record
-    from ortquant_fixes.search.api import quantize_to_target
+    from ortquant_fixes.search.entry_point import quantize_to_target
     from ortquant_fixes.search.int8_storage import quantize_embeddings
 
 __version__ = "0.4.0"
@@ -59,7 +59,7 @@ _LAZY = {
     "equalize": "passes.equalization.equalize",
     "quantize_blocks": "passes.blocks.quantization",
     "quantize_embeddings": "search.int8_storage",
-    "quantize_to_target": "search.api",
+    "quantize_to_target": "search.entry_point",
     "record": "samples.recording",
     "register_custom_ops_library": "runtime.sessions",
     "set_name_generator": "fixes.quantizer.biases",

@@ -83,7 +83,7 @@ def _write_script(arguments: argparse.Namespace, result: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from ortquant_fixes.measure import report
-    from ortquant_fixes.search import api, recipes
+    from ortquant_fixes.search import entry_point, recipes
     from ortquant_fixes.storage.overwrites import refuse_overwrites
 
     is_folder, read = arguments.input.is_dir(), [arguments.data, arguments.eval_data, arguments.metric, arguments.app]
@@ -96,7 +96,7 @@ def run(arguments: argparse.Namespace) -> int:
     flags.start(arguments)
     given = {name: getattr(arguments, name) for name in (*recipes.OPTIONS, *_SEARCH_OPTIONS)}
     with findings.only_findings_on_stdout():
-        result = api.quantize_to_target(
+        result = entry_point.quantize_to_target(
             arguments.input, arguments.output, arguments.data, preprocess=not arguments.skip_preprocess, **given
         )
     if arguments.report:

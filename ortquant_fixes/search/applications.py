@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ortquant_fixes.accuracy.ruin import GOOD
+from ortquant_fixes.accuracy.ruin import GOOD, RUINED
 from ortquant_fixes.errors import OrtQuantError, collecting, listing
 from ortquant_fixes.graph.qdq import heavy_nodes
 from ortquant_fixes.graph.weights import Weights
@@ -31,7 +31,7 @@ from ortquant_fixes.search.candidates import CandidateRunner, Clock
 from ortquant_fixes.search.int8_storage import int8_readers
 from ortquant_fixes.search.profiles import SPEED
 from ortquant_fixes.search.recipes import COMPENSATE, Recipe
-from ortquant_fixes.search.search import MADE_UP, NOTHING_QUANTIZED, Choice, Goal, Search, judge_cost
+from ortquant_fixes.search.search import MADE_UP, NOTHING_QUANTIZED, ChosenModel, Goal, Search, judge_cost
 from ortquant_fixes.search.strategy import Candidate, Strategy, confirm
 from ortquant_fixes.storage.folders import ModelFolder, require_replaceable, whole_folder
 
@@ -48,7 +48,7 @@ class _Model:
     def __init__(self, name: Path, goal: Goal, weights: Weights) -> None:
         self.name, self.goal, self.weights = name, goal, weights
         self.search = Search(replace(goal, source=goal.source / name, target=None, outputs=None), weights)
-        self.choice: Choice | None = None
+        self.choice: ChosenModel | None = None
         self.is_made_up = False
         self._candidate: Candidate | None = None
         self._runner: CandidateRunner | None = None
@@ -81,7 +81,7 @@ class _Model:
     def _take(self, candidate: Candidate) -> None:
         assert self._runner
         self._candidate = candidate
-        self.choice = Choice(candidate.recipe, self._runner.built[candidate]) if candidate.is_quantized else None
+        self.choice = ChosenModel(candidate.recipe, self._runner.built[candidate]) if candidate.is_quantized else None
 
     def improve(self, seconds: float) -> None:
         """Move to a more accurate version. The last one is the float file."""
@@ -101,7 +101,7 @@ class _Model:
             self.choice = None
 
 
-_Choices = Mapping[Path, Choice | None]
+_Choices = Mapping[Path, ChosenModel | None]
 
 
 @dataclass
@@ -193,6 +193,9 @@ class FolderSearch:
         self.notes += notes if recorded else []
         deadline = clock.end - min(2 * seconds * (len(held_out) + 2), clock.limit / 3)
         self._start(recorded, (deadline - time.monotonic()) * (0.6 if goal.target else 1))
+        for model in () if goal.target else self.models.values():  # With a target, the answers decide instead.
+            while model.choice and not model.is_made_up and model.damage > RUINED:
+                model.improve((deadline - time.monotonic()) / 2)
         finalists = self._search(app, selection, len(held_out), deadline) if goal.target else [self._choices()]
         if made_up := [repr(name.as_posix()) for name, model in self.models.items() if model.is_made_up]:
             self.notes.append(f"No run of {listing(made_up)} was recorded, so made-up inputs took the samples' place.")

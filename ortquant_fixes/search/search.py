@@ -63,7 +63,7 @@ class Goal:
 
 
 @dataclass
-class Choice:
+class ChosenModel:
     recipe: Recipe
     built: Built
     candidates: list[CandidateSummary] = field(default_factory=list)
@@ -90,7 +90,7 @@ class Search:
         self.original = Loaded.of(goal.source, weights)
         self.notes: list[str] = []
 
-    def build_without_samples(self, weights_only: bool = False) -> Choice:
+    def build_without_samples(self, weights_only: bool = False) -> ChosenModel:
         """Build what `quantize_dynamic` gives after its check on made-up inputs, unless blocks were asked for."""
         builder, pinned = self._builder(Samples({})), self.goal.pinned
         recipes = [each for each in self._recipes(builder, judged=()) if not each.is_static]
@@ -98,9 +98,9 @@ class Search:
             recipe = next((each for each in recipes if each.weights_only), recipes[0])
         else:
             recipe = replace(DEFAULT_DYNAMIC, **{**pinned, "exclude": recipes[0].exclude}, passed=tuple(pinned))
-        return Choice(*builder.build(replace(recipe, passes=())))
+        return ChosenModel(*builder.build(replace(recipe, passes=())))
 
-    def is_quantized(self, choice: Choice) -> bool:
+    def is_quantized(self, choice: ChosenModel) -> bool:
         return is_quantized(load(choice.built.path, self.weights), choice.recipe)
 
     def for_recorded(self, folder: Path, clock: Clock) -> tuple[CandidateRunner, list[Recipe]]:
@@ -197,16 +197,16 @@ class Search:
             self.notes.append("The time limit ended the search; raise --time-limit to try more.")
         return strategy.best()
 
-    def _first_sound(self, recipes: list[Recipe], candidates: CandidateRunner) -> Choice:
+    def _first_sound(self, recipes: list[Recipe], candidates: CandidateRunner) -> ChosenModel:
         """Choose without a target: take the first recipe unless it ruins the model, and else search for a good one."""
         strategy, first = Strategy(candidates, GOOD, None), candidates.attempt(recipes[0])
         if first and first.is_quantized and first.loss <= RUINED and not first.faults:
-            return Choice(first.recipe, candidates.built[first])
+            return ChosenModel(first.recipe, candidates.built[first])
         if first and first.is_quantized and first.loss > RUINED:
             self.notes.append(f"The usual recipe ('{first.recipe.title}') ruined the model, so others were tried.")
         strategy.run(recipes)
         chosen = self._best(strategy, candidates)
-        return Choice(chosen.recipe, candidates.built[chosen], is_ruined=chosen.loss > RUINED)
+        return ChosenModel(chosen.recipe, candidates.built[chosen], is_ruined=chosen.loss > RUINED)
 
     def _confirmed(
         self, target: Target, strategy: Strategy, candidates: CandidateRunner, held_out: Samples
@@ -232,7 +232,9 @@ class Search:
             )
         return chosen, evaluation
 
-    def _search(self, target: Target, recipes: list[Recipe], candidates: CandidateRunner, held_out: Samples) -> Choice:
+    def _search(
+        self, target: Target, recipes: list[Recipe], candidates: CandidateRunner, held_out: Samples
+    ) -> ChosenModel:
         exponent = 0.5 if target.metric.are_counts else 1  # Answers change with the noise's amplitude.
         strategy = Strategy(candidates, target.allowed_loss, self.goal.objective, exponent)
         strategy.run(recipes)
@@ -244,9 +246,9 @@ class Search:
             if each.speed:
                 row.speedup, row.speedup_interval = each.speed.ratio, [each.speed.low, each.speed.high]
             rows.append(row)
-        return Choice(chosen.recipe, candidates.built[chosen], rows, evaluation=evaluation)
+        return ChosenModel(chosen.recipe, candidates.built[chosen], rows, evaluation=evaluation)
 
-    def describe(self, choice: Choice) -> tuple[Loaded, Comparison]:
+    def describe(self, choice: ChosenModel) -> tuple[Loaded, Comparison]:
         quantized = Loaded.of(choice.built.path, self.weights, LABEL)
         facts = comparison.describe(self.original, quantized, self.goal.profile.hardware, self.weights)
         in_int8 = facts.float_nodes - len(float_layers(quantized.model.graph))
@@ -257,7 +259,7 @@ class Search:
         return quantized, facts
 
     def _judge(
-        self, choice: Choice, quantized: Loaded, facts: Comparison, evaluator: Evaluator, parts: Split
+        self, choice: ChosenModel, quantized: Loaded, facts: Comparison, evaluator: Evaluator, parts: Split
     ) -> CompareResult:
         """Give the verdict, from the held-out samples and from a fresh timing that played no part in the choice."""
         goal, hardware, samples = self.goal, self.goal.profile.hardware, parts.held_out
@@ -289,12 +291,14 @@ class Search:
         found = judge_cost(found, facts, goal.objective, speed, quantizes)
         return comparison.result_of(goal.target, found, facts)
 
-    def save(self, choice: Choice, destination: Path, quantized: Loaded | None = None) -> None:
+    def save(self, choice: ChosenModel, destination: Path, quantized: Loaded | None = None) -> None:
         model = quantized.model if quantized else load(choice.built.path, self.weights)
         external = saving.External(attributes=True) if choice.recipe.external_data else None
         saving.save(model, destination, self.weights, external, self.goal.source)
 
-    def _finish(self, choice: Choice, quantized: Loaded, found: CompareResult, parts: Split | None) -> QuantizeResult:
+    def _finish(
+        self, choice: ChosenModel, quantized: Loaded, found: CompareResult, parts: Split | None
+    ) -> QuantizeResult:
         """Write the model."""
         source, destination, calls = self.goal.source, self.goal.destination, choice.built.calls
         if is_same_file(source, destination):

@@ -20,7 +20,7 @@ from ortquant_fixes.measure import comparison, report
 from ortquant_fixes.measure.results import Comparison, QuantizeResult, TensorError
 from ortquant_fixes.patching.gate import FixStatus
 from ortquant_fixes.runtime import sessions
-from ortquant_fixes.search import api
+from ortquant_fixes.search import entry_point
 
 WORST = [TensorError(f"t{index}", "Gemm", 0, 0, index) for index in range(7)]
 RESULT = QuantizeResult(
@@ -39,7 +39,7 @@ RESULT = QuantizeResult(
 def calls(monkeypatch):
     """The arguments of each call into the library."""
     found = []
-    for module, name in ((api, "quantize_to_target"), (comparison, "compare"), (prepare, "_preprocess")):
+    for module, name in ((entry_point, "quantize_to_target"), (comparison, "compare"), (prepare, "_preprocess")):
         monkeypatch.setattr(module, name, lambda *args, **kwargs: found.append((args, kwargs)) or RESULT)
     monkeypatch.setattr(report, "facts", lambda result: [("Size", str(result.comparison.float_bytes))])
     onnx.save(dense(), "a")
@@ -51,7 +51,7 @@ def defaults(function):
     return {each.name: each.default for each in parameters if each.default is not each.empty}
 
 
-QUANTIZE_DEFAULTS, COMPARE_DEFAULTS = defaults(api.quantize_to_target), defaults(comparison.compare)
+QUANTIZE_DEFAULTS, COMPARE_DEFAULTS = defaults(entry_point.quantize_to_target), defaults(comparison.compare)
 
 
 def test_without_flags_each_command_has_the_librarys_defaults(calls):

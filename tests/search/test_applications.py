@@ -82,6 +82,16 @@ def test_only_the_model_that_causes_the_loss_gets_more_precision():
     assert result.candidates[0].score < 0.1 and result.candidates[-1].chosen
 
 
+def test_without_a_target_no_ruined_model_is_handed_over():
+    """The second layer cancels the first one's large results, which no dynamic recipe survives."""
+    text = "g (float[N, 64] x) => (float[N, 64] y) { a = MatMul(x, w)  b = MatMul(x, v)  y = Sub(a, b) }"
+    random = np.random.default_rng(0)
+    w = random.standard_normal((64, 64), "f") * 1000
+    onnx.save(probing.model(text, w=w, v=w + random.standard_normal((64, 64), "f")), "float/encoder.onnx")
+    result = quantize_to_target("float", "out", INPUTS, app=load)
+    assert result.ok and result.comparison.agreement["answer"]["wer"] < 0.2
+
+
 def test_a_model_that_never_runs_gets_made_up_inputs_and_a_quantized_one_stays():
     onnx.save(probing.model(LAYER, w=(64, 64)), "float/spare.onnx")
     onnx.save(probing.dynamic(probing.model(LAYER, w=(64, 64))), "float/done.onnx")
