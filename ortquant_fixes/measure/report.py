@@ -112,8 +112,8 @@ def _candidates(result: QuantizeResult, metric: str) -> list[str]:
         "<h2>The candidates</h2>",
         f"<p>Measured on the {len(result.selection_samples)} samples that chose among them, and not on those of the "
         "verdict. A whisker ends at the 95% bound.</p>",
-        tradeoff_plot(points, cost_title, metric, result.target_value),
-        _table(("", "Recipe", metric, "Bound", "Speed", "Size"), rows, 1),
+        tradeoff_plot(points, cost_title, metric, result.target_value) if len(rows) > 1 else "",
+        _table(("", "Recipe", metric, "Bound", "Speed" * any(row[4] for row in rows), "Size"), rows, 1),
     ]
 
 

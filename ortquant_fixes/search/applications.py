@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -95,8 +96,12 @@ class _Model:
         objective = None if self.goal.objective == SPEED else self.goal.objective
         strategy = Strategy(self._runner, min(self.damage, 1e6) / _WANTED_GAIN, objective)
         strategy.run(self._recipes)
-        if strategy.tried and (best := strategy.best()).loss * _LEAST_GAIN < self.damage:
-            self._take(best)
+        found = [strategy.best()] if strategy.tried else []
+        self._runner.go_on_until(math.inf)  # Weight-only takes only seconds, and is a quarter of the float file's size.
+        fallbacks = (self._runner.attempt(each) for each in self._recipes if each.weights_only)
+        better = (each for each in chain(found, fallbacks) if each and each.loss * _LEAST_GAIN < self.damage)
+        if candidate := next(better, None):
+            self._take(candidate)
         else:
             self.choice = None
 

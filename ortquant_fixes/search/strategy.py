@@ -167,7 +167,12 @@ class Strategy:
     def run(self, recipes: Sequence[Recipe], refines: bool = True) -> None:
         """Try each recipe. With `refines`, then give more precision to the sensitive layers of those that could win."""
         waiting, wholes, refined = list(recipes), list[Candidate](), set[Recipe]()
+        # Weight-only quantization gains no speed, but it is what remains if all others fail. So it is built early.
+        fallback = next((each for each in recipes if each.weights_only and self.objective and refines), None)
         while True:
+            if fallback and self.objective != SIZE and len(wholes) == 1:
+                self._attempt(fallback)
+                fallback = None
             done = refined | {each.recipe.structure for each in wholes if self._is_accurate(each)}
             bases = [each for each in wholes if each.is_quantized and each.recipe.structure not in done]
             bases = [each for each in bases if refines and self._could_win(each) and not each.recipe.is_default_call]
@@ -182,9 +187,8 @@ class Strategy:
                     any(self._refine(base, ranking, step) for step in self.runner.ladder(base.recipe))
             else:
                 break
-        # Weight-only quantization gains no speed, but it is what remains if the held-out samples refute all others.
-        if self.objective and refines and (safest := next((each for each in recipes if each.weights_only), None)):
-            self._attempt(safest)
+        if fallback:
+            self._attempt(fallback)
 
     def has_usable(self, must_be_fast: bool) -> bool:
         """Return whether some candidate is quantized, and if that is asked for, faster than float."""

@@ -139,13 +139,7 @@ def test_what_cannot_beat_a_sure_candidate_is_not_built():
     wholes = [made_up("good", speed=3), made_up("slow", 2, 2), made_up("fast", 2, 4)]
     twins = [replace(each, recipe=replace(each.recipe, method=f"{each.recipe.method} too")) for each in wholes]
     search(trials := Trials([*wholes, *twins, made_up("weights", kind={"weights_only": True})]))
-    assert [name for name, _ in trials.log] == [
-        "good",
-        "slow",
-        "fast",
-        "fast too",
-        "weights",
-    ]  # The last is the fallback.
+    assert [name for name, _ in trials.log] == ["good", "weights", "slow", "fast", "fast too"]  # With the fallback.
     search(trials := Trials([made_up("4 bits", kind={"bits": 4}), made_up("8 bits")]), "size")
     assert trials.log == [("4 bits", 0)]
 
