@@ -137,7 +137,8 @@ def whole_folder(output: Path, source: Path) -> Iterator[Path]:
     try:
         draft.mkdir()
         yield draft
-        (draft / MANIFEST).write_text(json.dumps({"sha256": dict(sorted(_digests(draft)))}, indent=1), "utf-8")
+        manifest = {"version": 1, "sha256": dict(sorted(_digests(draft)))}
+        (draft / MANIFEST).write_text(json.dumps(manifest, indent=1), "utf-8")
         require_replaceable(output, source)  # Files may have been added there during the work.
         with uninterrupted():
             if place.exists():
