@@ -1,6 +1,6 @@
 """Search with the profile `qnn` on a real network, and judge the result on Qualcomm's HTP emulator.
 
-    python benchmarks/qnn_emulator.py FOLDER [TASK] [--target cosine=0.98] [--samples 40] [--tests 30]
+    python benchmarks/qnn_emulator.py FOLDER [TASK] [--target top1=0.8] [--samples 40] [--tests 30]
 
 task_folder.py describes a task's folder. It needs `pip install ".[qnn]"`. The emulator needs fixed shapes, so the
 inputs get those of the first sample. The result is opened with no fallback to the CPU, and run on `test/`.
@@ -38,7 +38,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("task", nargs="?", default="resnet18")
-    parser.add_argument("--target", default="cosine=0.98")
+    parser.add_argument("--target", default="top1=0.8")
     parser.add_argument("--samples", type=int, default=40, help="of data/, for the search")
     parser.add_argument("--tests", type=int, default=30, help="of test/, for the table")
     arguments = parser.parse_args()
