@@ -125,7 +125,11 @@ def _units(answer: Any, by_word: bool) -> list[Any]:
 
 
 def answer_loss(metric: str, expected: Any, actual: Any) -> tuple[float, float]:
-    """Return the errors in a plain answer by `wer`, `text` or `equal`, and the number of units that were scored."""
+    """Return the errors in a plain answer by `wer`, `text`, `equal` or `top1`, and how many units were scored."""
+    if metric == "top1":  # Only the labels count, and not the scores beside them.
+        expected, actual = (
+            [leaf for leaf in _leaves(side) if not isinstance(leaf, float)] for side in (expected, actual)
+        )
     if metric not in ("wer", "text"):
         return float(not _are_equal(expected, actual)), 1
     codes: dict[Any, int] = {}
@@ -312,7 +316,9 @@ class Application:
         return actual, Speed.of(ratios)
 
     def _metric_of_whole_answers(self, expected: Sequence[Any]) -> str | None:
-        """Return `wer`, `text` or `equal` if the answers are scored as a whole, and None if as arrays."""
+        """Return the metric's name if the answers are scored as a whole, and None if they are scored as arrays."""
+        if all(each is None for each in expected):
+            raise OrtQuantError("The application's function returns None for every input. Let it return its answer.")
         has_text, has_floats = (any(_holds(each, kind) for each in expected) for kind in (str, float))
         name = self.target.name if self.target and not self.target.own else None
         if name is None:
@@ -322,8 +328,8 @@ class Application:
                 "The application's answers hold floats, which quantization always changes a little. Return only the "
                 "decision, or use a target such as top1 or cosine."
             )
-        if name == "top1" and has_text and not has_floats:
-            return "equal"
+        if name == "top1" and has_text:
+            return "top1"
         if name not in ("wer", "text", "equal") or (name == "text" and has_floats and not has_text):
             return None
         if name != "equal" and not any(_units(each, name == "wer") for each in expected):
@@ -359,7 +365,8 @@ class Application:
         reference = _ReplayedReference({number: self.expected[number] for number in actual}, weights, self.outputs)
         evaluator, samples = Evaluator(reference, self.target, self.outputs), _numbered(actual)
         evaluator.require_judgeable(samples)
-        self.assumptions = evaluator.layout.assumptions
+        has_text = any(_holds(each, str) for each in sides[0])
+        self.assumptions = [*evaluator.layout.assumptions, *["The strings in the answers are not judged."] * has_text]
         replay: Any = _Replay(actual, reference.runner.names)
         return evaluator.evaluate(replay, samples, final)
 
