@@ -111,7 +111,7 @@ def _candidates(result: QuantizeResult, metric: str) -> list[str]:
     return [
         "<h2>The candidates</h2>",
         f"<p>Measured on the {len(result.selection_samples)} samples that chose among them, and not on those of the "
-        "verdict. A whisker ends at the 95% bound.</p>",
+        f"verdict.{' A whisker ends at the 95% bound.' * (len(rows) > 1)}</p>",
         tradeoff_plot(points, cost_title, metric, result.target_value) if len(rows) > 1 else "",
         _table(("", "Recipe", metric, "Bound", "Speed" * any(row[4] for row in rows), "Size"), rows, 1),
     ]

@@ -157,7 +157,8 @@ def lowest_label(expected, actual, labels):
     result = json.loads(printed.out)
     assert (result["target"], result["score"], printed.err) == ("lowest_label", 7.5, "loading\n")
     page = Path("a.html").read_text("utf-8")
-    assert '<h1 class="good">Target met' in page and "size against float" in page and "whisker" in page
+    assert '<h1 class="good">Target met' in page and "(chosen)" in page
+    assert len(result["candidates"]) == 1 and "size against float" not in page  # A plot of one point says nothing.
 
 
 @needs_quantizer
