@@ -139,6 +139,8 @@ def receive(stream: Any) -> Any:
 
 
 def _resident_bytes() -> int:
+    if sys.platform != "linux":
+        return 0
     statm = Path("/proc/self/statm")
     return int(statm.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") if statm.exists() else 0
 
