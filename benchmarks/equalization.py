@@ -2,7 +2,8 @@
 
     python benchmarks/equalization.py FOLDER/TASK ... [--calls dynamic static ...]
 
-Each cell is plain → equalized. task_folder.py describes a task. The fixes are on, so that every call goes through.
+task_folder.py describes a task. The fixes are on, so that every call goes through. But the repair of ruined results is
+off, as it would equalize the plain side too.
 """
 
 import argparse
@@ -17,8 +18,7 @@ import task_folder
 from measuring import print_row
 from onnxruntime import quantization
 
-import ortquant_fixes.apply  # noqa: F401
-from ortquant_fixes import correct_bias, equalize
+from ortquant_fixes import correct_bias, equalize, install
 
 CALIBRATION_SAMPLES = 32
 PER_CHANNEL = {"per_channel": True, "reduce_range": True}
@@ -63,7 +63,9 @@ def main():
     parser.add_argument("--judged", type=int, help="how many samples of test/ to judge on; all by default")
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
-    print_row("Model", "Call", "Top-1", "Cosine", "Speed against float", is_header=True)
+    install(skip=["ruined-results"])
+    headers = [header for figure in ("Top-1", "Cosine", "Speed") for header in (f"{figure}: plain", "Equalized")]
+    print_row("Model", "Call", *headers, is_header=True)
     for task in arguments.tasks:
         with tempfile.TemporaryDirectory() as scratch:
             plain, equalized = Path(scratch, "plain.onnx"), Path(scratch, "equalized.onnx")
@@ -73,8 +75,8 @@ def main():
                 results = [_quantized(source, call, task) for source in (plain, equalized)]
                 unseen = task_folder.feeds(task / "test", 0, arguments.judged)
                 figures = task_folder.judge(task / "model.onnx", results, unseen)
-                forms = ("{:.3f} → {:.3f}", "{:.4f} → {:.4f}", "{:.2f}x → {:.2f}x")
-                print_row(task.name, call, *map(str.format, forms, *figures))
+                columns = zip(("{:.3f}", "{:.4f}", "{:.1f}x"), *figures, strict=True)
+                print_row(task.name, call, *(form.format(each) for form, *pair in columns for each in pair))
 
 
 if __name__ == "__main__":

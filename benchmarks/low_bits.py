@@ -20,6 +20,7 @@ import numpy as np
 import onnx
 import task_folder
 from measuring import print_row
+from processes import clocks
 
 from ortquant_fixes import equalize, quantize_blocks, quantize_embeddings
 
@@ -128,10 +129,10 @@ def main():
     print_row("float", *_cells(reference, reference), "1", "")
     for way in arguments.ways:
         with tempfile.TemporaryDirectory() as scratch:
-            output, start = Path(scratch, "quantized.onnx"), time.process_time()
+            output, start = Path(scratch, "quantized.onnx"), clocks()[0]
             try:
                 WAYS[way](source, output, samples)
-                cost = f"{output.stat().st_size / source.stat().st_size:.3f}", f"{time.process_time() - start:.0f}"
+                cost = f"{output.stat().st_size / source.stat().st_size:.3f}", f"{clocks()[0] - start:.0f}"
                 print_row(way, *_cells(_measure(output, texts), reference), *cost)
             except Exception as error:  # The other ways are still worth their time.
                 print_row(way, f"fails: {error!r:.200}")

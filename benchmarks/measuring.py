@@ -28,11 +28,10 @@ os.environ.update(ORT_DISABLE_TELEMETRY="1", NNCF_CI="1")
 
 import numpy as np
 import onnx
+from processes import descendants, mebibytes
 
 FORMATS = {"QDQ": {}, "QOperator": {"quant_format": "QOperator"}, "dynamic": {"dynamic": True}}
 NNCF_SECONDS = 120
-# With this variable set, time is processor time and sessions have one thread. Other programs then disturb far less.
-CPU_TIME_VARIABLE = "BENCHMARK_CPU_TIME"
 
 
 class Cost(NamedTuple):
@@ -60,18 +59,6 @@ def _quantize(source, prepared, result, feeds, options):
         quantization.quantize_static(source, result, Reader(), **options)
 
 
-def give_sessions_one_thread(onnxruntime):
-    """Idle threads of a session spin, which would count as processor time."""
-    construct = onnxruntime.InferenceSession.__init__
-
-    def construct_with_one_thread(session, path_or_bytes, sess_options=None, *args, **kwargs):
-        sess_options = sess_options or onnxruntime.SessionOptions()
-        sess_options.intra_op_num_threads = 1
-        construct(session, path_or_bytes, sess_options, *args, **kwargs)
-
-    onnxruntime.InferenceSession.__init__ = construct_with_one_thread
-
-
 def _work(folder, side):
     """What each side's process runs. It leaves its `Cost` in a file named after the side."""
     import onnxruntime
@@ -83,11 +70,7 @@ def _work(folder, side):
     files = sorted(Path(folder).glob("*.npz"))
     feeds = (dict(np.load(path)) for path in files)
     tool = importlib.import_module({"ours": "ortquant_fixes.apply", "nncf": "nncf"}.get(side, "onnxruntime"))
-    clock = time.perf_counter
-    if os.environ.get(CPU_TIME_VARIABLE):
-        give_sessions_one_thread(onnxruntime)
-        clock = time.process_time
-    start = clock()
+    start = time.perf_counter()
     if side == "floor":
         session = onnxruntime.InferenceSession(source, providers=["CPUExecutionProvider"])
         for feed in feeds:
@@ -99,8 +82,8 @@ def _work(folder, side):
         onnx.save(tool.quantize(onnx.load(source), data, subset_size=len(files)), result)
     else:
         _quantize(source, prepared, result, feeds, json.loads(Path(folder, "options").read_text()))
-    seconds = clock() - start
-    peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+    seconds = time.perf_counter() - start
+    peak = sum(mebibytes(process, "VmHWM") for process in (os.getpid(), *descendants(os.getpid())))
     Path(folder, side).write_text(json.dumps([seconds, peak, hashlib.sha256(Path(result).read_bytes()).hexdigest()]))
 
 

@@ -9,7 +9,6 @@ Leave PyTorch out of the environment: onnxruntime's tools import it, which adds 
 """
 
 import argparse
-import os
 from pathlib import Path
 
 import growth
@@ -17,7 +16,7 @@ import hazards
 import onnx
 import synthetic
 import zoo
-from measuring import CPU_TIME_VARIABLE, FORMATS, Cost, measure, print_row
+from measuring import FORMATS, Cost, measure, print_row
 
 SIDES = ("upstream", "ours", "floor", "nncf")
 PER_CHANNEL = {"per_channel": True}
@@ -40,21 +39,19 @@ REAL = ("resnet50", "minilm", "distilbert")
 
 
 def table(jobs, sides, runs):
-    print_row("Job", *sides, "Upstream over ours", "Ours over floor", "Same bytes", is_header=True)
+    figures = [f"{side}: {unit}" for unit in ("s", "MiB") for side in sides]
+    print_row("Job", *figures, "Upstream's time over ours", "Ours over the floor", "Same bytes", is_header=True)
     for name, (build, options) in jobs.items():
         found = measure(*build(), options, sides, runs)
-        cells = [
-            f"{cost.seconds:.2f} s, {cost.mebibytes:.0f} MiB" if isinstance(cost, Cost) else cost
-            for cost in found.values()
-        ]
+        seconds = [f"{cost.seconds:.2f}" if isinstance(cost, Cost) else cost for cost in found.values()]
+        peaks = [f"{cost.mebibytes:.0f}" if isinstance(cost, Cost) else "" for cost in found.values()]
         theirs, ours, floor = found.get("upstream"), found.get("ours"), found.get("floor")
-        ratios = over_floor = same = ""
+        gain = over_floor = same = ""
         if isinstance(theirs, Cost) and isinstance(ours, Cost):
-            ratios = f"{theirs.seconds / ours.seconds:.1f}x time, {theirs.mebibytes / ours.mebibytes:.1f}x memory"
-            same = "yes" if theirs.digest == ours.digest else "no"
+            gain, same = f"{theirs.seconds / ours.seconds:.1f}", "yes" if theirs.digest == ours.digest else "no"
         if isinstance(ours, Cost) and isinstance(floor, Cost):
-            over_floor = f"{ours.seconds / floor.seconds:.1f}x"
-        print_row(name, *cells, ratios, over_floor, same)
+            over_floor = f"{ours.seconds / floor.seconds:.1f}"
+        print_row(name, *seconds, *peaks, gain, over_floor, same)
 
 
 def main():
@@ -63,16 +60,11 @@ def main():
     parser.add_argument("--zoo", type=Path, help="the folder that zoo.py filled, for the real models")
     parser.add_argument("--runs", type=int, default=3, help="each figure is the median of this many runs")
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES[:3]), help="nncf must be installed")
-    parser.add_argument(
-        "--cpu-time", action="store_true", help="for a busy machine: processor time, one session thread"
-    )
     parser.add_argument("--growth", type=Path, metavar="FILE.svg", help="plot time against the number of nodes")
     parser.add_argument("--repairs", nargs="*", choices=hazards.LAYERS, help="growth where every layer needs a repair")
     parser.add_argument("--format", choices=FORMATS, default="QDQ", help="for --repairs")
     parser.add_argument("--samples", action="store_true", help="peak memory against the number of samples")
     arguments = parser.parse_args()
-    if arguments.cpu_time:
-        os.environ[CPU_TIME_VARIABLE] = "1"
     if arguments.growth:
         return growth.with_nodes(arguments.growth, arguments.runs)
     if arguments.repairs is not None:
