@@ -22,7 +22,7 @@ from ortquant_fixes.graph import dataflow, walk
 from ortquant_fixes.graph.edit import copy_of, remove_where
 from ortquant_fixes.graph.exposing import expose
 from ortquant_fixes.graph.qdq import Encoding, activation_encodings
-from ortquant_fixes.graph.weights import Weights
+from ortquant_fixes.graph.weights import Weights, total_bytes
 from ortquant_fixes.runtime import sessions
 from ortquant_fixes.runtime.server import Limits
 from ortquant_fixes.runtime.sessions import Feed, RunError, Runner
@@ -32,6 +32,7 @@ from ortquant_fixes.samples.synthetic import made_up_samples
 
 _MOST_OUTPUT_BYTES = 2**28  # Of the float outputs that are held for one group of samples.
 _STEADY_ROWS = 8  # In a group with fewer, one near tie would decide.
+_SECONDS_PER_RUN, _BYTES_PER_SECOND = 10, 2e7  # Of CPU time. A run may take a second more for each 20 MB of weights.
 IS_CHECKED = ContextVar("ortquant_fixes.is_checked", default=True)
 
 
@@ -55,6 +56,12 @@ class Effort:
 
 
 GLANCE, THOROUGH = Effort(3, 4, 256), Effort(8, 32, 1024)
+
+
+def limits_for_made_up_inputs(model: ModelProto) -> Limits:
+    """Return how long a run may take and how much memory, as a made-up input can ask for any amount of both."""
+    size = total_bytes(model)
+    return Limits(_SECONDS_PER_RUN + size / _BYTES_PER_SECOND, 2**31 + 2 * size)
 
 
 def open_runner(model: ModelProto, weights: Weights, label: str, level: int) -> Runner:

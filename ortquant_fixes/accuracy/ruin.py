@@ -47,6 +47,7 @@ class Damage(NamedTuple):
     figure: str = "no error"  # The same in words.
     noise: float = 0.0  # The error's energy as a share of the signal's, whichever figure gave the score.
     group: int = 0  # Of samples, where they are judged in groups.
+    answers: float = 0.0  # The score by changed answers alone. Few samples measure it far less surely than the SQNR.
 
     @property
     def is_ruined(self) -> bool:
@@ -251,9 +252,9 @@ def damage_of(name: str, errors: Sequence[SampleError]) -> Damage:
     noise, variation, changed, weight = (float(each) for each in np.mean(errors, axis=0))
     if not math.isfinite(noise):
         return Damage(math.inf, name, "values that are not finite", math.inf)
-    score, figure = max(
-        (weight * noise / RUINOUS_NOISE, f"an SQNR of {decibels(1, noise):.1f} dB"),
+    by_answers = max(
         ((variation / _RUINOUS_SHARE) ** 2, f"a total variation of {variation:.2f}"),
         ((changed / _RUINOUS_SHARE) ** 2, f"{changed:.0%} of the values changed"),
     )
-    return Damage(score, name, figure if score else "no error", noise)
+    score, figure = max((weight * noise / RUINOUS_NOISE, f"an SQNR of {decibels(1, noise):.1f} dB"), by_answers)
+    return Damage(score, name, figure if score else "no error", noise, answers=by_answers[0])

@@ -22,7 +22,6 @@ SWITCHES = {
     "all_tensors_to_one_file": "use one external data file",
 }
 _MADE_UP_SAMPLES = 32
-_SECONDS_PER_RUN, _BYTES_PER_SECOND = 30, 2e7  # A made-up input may take a second more for each 20 MB of weights.
 _NUMBERS = {
     "int_max": (2**31 - 1, "the index from which a Slice counts as unbounded"),
     "verbose": (0, "0 to 3: how much shape inference logs"),
@@ -78,13 +77,10 @@ def _preprocess_and_equalize(source: str, output: Path, data: str | None, option
 
 
 def _made_up_samples(model: Any, weights: Any) -> Any:
-    from ortquant_fixes.accuracy.check import Check
-    from ortquant_fixes.graph.weights import total_bytes
-    from ortquant_fixes.runtime.server import Limits
+    from ortquant_fixes.accuracy.check import Check, limits_for_made_up_inputs
     from ortquant_fixes.samples.sources import Samples
 
-    size = total_bytes(model)
-    check = Check(model, weights, limits=Limits(_SECONDS_PER_RUN + size / _BYTES_PER_SECOND, 2**31 + 2 * size))
+    check = Check(model, weights, limits=limits_for_made_up_inputs(model))
     feeds = []
     with suppress(OrtQuantError):  # A run has crashed, or has passed its limits.
         if check.is_possible:

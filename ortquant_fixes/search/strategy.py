@@ -126,12 +126,18 @@ class Strategy:
         if forecast > self.allowed:  # Zero errors give zero variance, so use the median margin.
             forecast += max(drift, statistics.median(each.drift for each in rivals)) / 2
         hopeful = [each for each in rivals if self._forecast(each) <= max(forecast, self.allowed)]
-        # Without a margin for any, it is not worth being noisier than onnxruntime's repaired default call.
-        defaults = [each for each in self.tried if each.recipe.is_default_call and self._shortfall(each) == least]
-        if defaults and not any(map(self._is_accurate, hopeful)):
-            default = min(defaults, key=lambda each: each.noise)
+        if (default := self._default_call(rivals[0])) and not any(map(self._is_accurate, hopeful)):
             hopeful = [each for each in (*rivals, default) if each.noise <= default.noise]
         return self._choose(hopeful)
+
+    def _default_call(self, like: Candidate) -> Candidate | None:
+        """Return the result of onnxruntime's repaired default call, if it is as near to "met" as `like`.
+
+        A candidate that has no margin is not worth being noisier than that one.
+        """
+        calls = (each for each in self.tried if each.recipe.is_default_call)
+        rivals = [each for each in calls if self._shortfall(each) == self._shortfall(like)]
+        return min(rivals, key=lambda each: each.noise, default=None)
 
     def _could_win(self, candidate: Candidate) -> bool:
         """Return whether the candidate would be chosen if it were accurate enough at the same cost."""
@@ -236,6 +242,8 @@ class Strategy:
         fast = [each for each in reaching if not self._is_slow(each)] or [best]
         safer = [min(group, key=lambda each: each.noise) for group in (reaching, fast)]
         cheaper = [each for each in fast if self._is_sure(best) and self._could_win(each)]
+        if default := self._default_call(best):
+            cheaper = [each for each in cheaper if each.noise <= default.noise]
         ladder = [*(each for each in safer if each.noise < best.noise), best, self._choose(cheaper or [best])]
         return list(dict.fromkeys(reversed(ladder)))[::-1]
 

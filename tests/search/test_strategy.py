@@ -178,3 +178,12 @@ def test_a_choice_without_a_margin_also_has_safer_finalists_before_it():
         made_up("safe", 0.9, 1.2, forecast=1.2, drift=0.2),
     )
     assert run(Trials([risky, safe])).finalists() == [safe, risky]
+
+
+@pytest.mark.parametrize(("noise", "is_tested"), [(0.7, True), (0.9, False)])
+def test_a_finalist_without_a_margin_is_no_noisier_than_the_default_call(noise, is_tested):
+    default = made_up("default", 0.8, 1.5, kind={"passed": ()}, forecast=1.2)
+    cheap = made_up("cheap", 0.9, 3, forecast=1.5, noise=noise)
+    strategy = Strategy(Trials([]), 1, "speed")
+    strategy.tried = [default, cheap, made_up("best", 0.5, 2)]
+    assert (cheap in strategy.finalists()) == is_tested

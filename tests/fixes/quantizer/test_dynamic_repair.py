@@ -8,9 +8,8 @@ from onnxruntime.quantization import QuantType, quant_utils
 from onnxruntime.quantization.onnx_quantizer import ONNXQuantizer
 from support import assert_close, assert_parity, dense, needs_quantizer, no_warning, op_types, run, upstream, warns
 
-from ortquant_fixes.accuracy import processors
+from ortquant_fixes.accuracy import check, processors
 from ortquant_fixes.fixes import probing
-from ortquant_fixes.fixes.quantizer.repair import ruined_results
 from ortquant_fixes.graph import weights
 from ortquant_fixes.graph.edit import copy_of
 from ortquant_fixes.passes.row_scales import scale_rows
@@ -130,7 +129,7 @@ def test_a_subclass_is_only_told():
 
 
 def test_made_up_inputs_that_never_end_a_loop_cost_only_the_check(monkeypatch):
-    monkeypatch.setattr(ruined_results, "_SECONDS_PER_RUN", 0.2)
+    monkeypatch.setattr(check, "_SECONDS_PER_RUN", 0.2)
     text = """g (float[2, 4] x) => (float[2, 4] y) <bool yes = {1}, int64 most = {9000000000000}> {
         h = MatMul(x, w)  y = Loop(most, yes, h) <
         body = b (int64 i, bool on, float[2, 4] a) => (bool again, float[2, 4] c) {

@@ -15,7 +15,7 @@ from itertools import islice
 import numpy as np
 from onnx import ModelProto
 
-from ortquant_fixes.accuracy.check import GLANCE, IS_CHECKED, THOROUGH, ChangedModel, Check
+from ortquant_fixes.accuracy.check import GLANCE, IS_CHECKED, THOROUGH, ChangedModel, Check, limits_for_made_up_inputs
 from ortquant_fixes.accuracy.processors import as_on_processor, risky_matrices
 from ortquant_fixes.accuracy.ruin import GOOD, RUINED, Damage
 from ortquant_fixes.errors import OrtQuantError, one_line
@@ -37,7 +37,6 @@ from ortquant_fixes.runtime.worker import WorkerError
 
 _MOST_READ = 32
 _LARGEST_RUN = 2**32  # Bytes of a float model that is run although the user gave no samples.
-_SECONDS_PER_RUN, _BYTES_PER_SECOND = 10, 2e7  # Of CPU time. A run may take a second more for each 20 MB of weights.
 _SECONDS_PER_LOOP = 300  # On real samples, only a Loop can run on without end once it is quantized.
 _SLOWER, _TIMED_RUNS, _TIMING_SECONDS = 0.8, 9, 0.2
 _LEAST_DELAY = 2e-5  # Seconds. Less cannot be told from the cost of a call.
@@ -56,22 +55,22 @@ class _Checker:
         size = weights.total_bytes(job.model)
         # Another runtime computes what the file says, whatever this processor's fused kernels make of it.
         level = sessions.NONE if job.request.is_for_another_runtime else sessions.ALL
-        self.check = Check(job.model, job.weights, job.samples.samples, level, self._limits(size))
+        self.check = Check(job.model, job.weights, job.samples.samples, level, self._limits())
         if self.is_dynamic and self.check.is_possible and size <= _LARGEST_RUN:
             self.check.make_up_samples(job.model.graph)
 
-    def _limits(self, size: int) -> Limits | None:
+    def _limits(self) -> Limits | None:
         if self.is_dynamic:
-            return Limits(_SECONDS_PER_RUN + size / _BYTES_PER_SECOND, 2**31 + 2 * size)
+            return limits_for_made_up_inputs(self.job.model)
         has_loop = any(walk.is_op(node, "Loop") for node in walk.nodes(self.job.model.graph))
         return Limits(_SECONDS_PER_LOOP, 2**62) if has_loop and not sessions.registered_libraries() else None
 
     def measure(self, plan: Plan, glances: bool = False) -> Damage:
-        """Return a result's damage. With `glances`, the first few samples settle it for a good result."""
+        """Return a result's damage. With `glances`, the first few samples settle it for a clearly sound one."""
         runner, plan.runner = plan.runner if self.check.level == sessions.ALL else None, None
         model = as_on_processor(plan.model, self.job.weights, self.saturates) if self.is_dynamic else plan.model
         changed = ChangedModel(self.check, model, runner if model is plan.model else None)
-        if glances and (damage := changed.damage(GLANCE)).score <= GOOD:
+        if glances and (damage := changed.damage(GLANCE)).score <= self.line / 2 and damage.answers <= GOOD:
             return damage
         return changed.damage(THOROUGH)
 
