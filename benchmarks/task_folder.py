@@ -1,6 +1,6 @@
 """Read and judge a task: a folder with `model.onnx`, samples to work with in `data/` and others in `test/`.
 
-The judging is written apart from the product's own measuring. docs/performance.md says where the data comes from.
+The judging is written apart from the product's own measuring. docs/benchmarks.md says where the data comes from.
 """
 
 import os
