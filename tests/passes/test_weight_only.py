@@ -24,7 +24,7 @@ def unequal(shape, axis):
 
 
 def run(model, feed):
-    return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
+    return onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"]).run(None, feed)
 
 
 def store(model, feed, is_chosen=lambda node: True):

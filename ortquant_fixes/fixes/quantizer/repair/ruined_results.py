@@ -178,8 +178,9 @@ def _adopt(plan: Plan, repair: Repair, damage: Damage, checker: _Checker) -> Non
         costs.insert(0, "Int8 weights alone leave about as much, so these inputs likely overstate the error")
     plan.adopt(result.plan)
     _note_useless_samples(plan, checker.job)
+    outcome = "a repair brings it only" if result.damage.is_ruined else "is repaired"
     plan.note(
-        f"{_describe(damage, checker)}, and is repaired to {result.damage.figure} on them",
+        f"{_describe(damage, checker)}, and {outcome} to {result.damage.figure} on them",
         ". ".join(
             [
                 ", ".join(repair.builder.describe(result.variant)),
