@@ -1,6 +1,7 @@
 """Where the other tools are right, their results are upstream's, byte for byte."""
 
 import importlib
+import os
 from pathlib import Path
 
 import numpy as np
@@ -151,6 +152,8 @@ def test_the_debuggers_tables(per_channel):
 )
 @pytest.mark.parametrize("as_file", [False, True])
 def test_the_float16_converter(options, as_file):
+    if as_file and os.name == "nt":
+        pytest.skip("on Windows, upstream cannot reopen its own temporary file")
     source = decoder()
     onnx.save(copy_of(source), "in.onnx", save_as_external_data=True)
     assert_quiet_parity(lambda: converted("in.onnx" if as_file else copy_of(source), **options))

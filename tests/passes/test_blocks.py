@@ -191,7 +191,7 @@ def tied(head, width=64, dtype=np.float32):
 @pytest.mark.parametrize("head", ["t = Transpose(table)  y = MatMul(h, t)", "y = MatMul(h, copy)"])
 @pytest.mark.parametrize(("width", "dtype"), [(64, np.float32), (90, np.float16)])
 def test_a_tied_head_is_stored_once_in_8_bits(quantize, kernels, head, width, dtype):
-    source, feed = tied(head, width, dtype), {"ids": np.arange(-100, 500).reshape(2, -1)}
+    source, feed = tied(head, width, dtype), {"ids": np.arange(-100, 500, dtype="i8").reshape(2, -1)}
     result = quantize(source, [feed])
     assert "MatMulNBits" in op_types(result)
     assert stored_bytes(result) < 1.25 * 500 * width
@@ -199,7 +199,7 @@ def test_a_tied_head_is_stored_once_in_8_bits(quantize, kernels, head, width, dt
 
 
 def test_an_excluded_or_untied_lookup_stays_exact(quantize):
-    untied, feed = tied("y = MatMul(h, copy)"), {"ids": np.arange(500)[None]}
+    untied, feed = tied("y = MatMul(h, copy)"), {"ids": np.arange(500, dtype="i8")[None]}
     excluded = quantize(untied, exclude=["rows"])
     untied.graph.initializer[1].raw_data = untied.graph.initializer[1].raw_data[:-4] + bytes(4)
     for result in (excluded, quantize(untied)):

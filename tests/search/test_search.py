@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 from onnxruntime.quantization import quantize_dynamic
-from support import assert_close, dense, files, needs_quantizer, op_types, refuses
+from support import assert_close, dense, files, needs_quantizer, op_types, posix, refuses
 
 from ortquant_fixes import OrtQuantWarning, compare, quantize_embeddings, quantize_to_target
 from ortquant_fixes.fixes import probing
@@ -107,6 +107,7 @@ def test_the_printed_program_writes_the_same_bytes(kind, only):
     assert_the_program_writes_the_same(result, feeds)
 
 
+@posix
 @pytest.mark.parametrize("exclude", [(), ("MatMul#a",)], ids=["as it is", "with nodes to name"])
 def test_blocks_take_a_model_whose_files_are_links_as_in_the_hugging_face_cache(exclude, only):
     Path("snapshot").mkdir(), Path("blobs").mkdir()
