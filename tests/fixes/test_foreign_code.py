@@ -109,7 +109,8 @@ def test_a_patcher_gets_upstreams_calls_in_upstreams_order(place, way, patched_f
     model = network()
     if release_is("<1.20.1"):  # Upstream is wrong about a shared bias.
         model.graph.node[2].input.pop()
-    job = functools.partial({**MODES, "percentile": percentile, "batches": two_batches}[way], model, per_channel=True)
+    quantize = {**MODES, "percentile": percentile, "batches": two_batches}[way]
+    job = functools.partial(quantize, model, per_channel=True, reduce_range=True)  # So that no processor saturates.
     with upstream():
         theirs = calls_of(place, job)
     if patched_first:

@@ -6,6 +6,7 @@ import pytest
 from onnxruntime.quantization import QuantType
 from support import needs_quantizer, op_types, refuses, run, warns
 
+from ortquant_fixes.accuracy.check import without_repair
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.passes import bias_correction
 from ortquant_fixes.passes.bias_correction import WeightRounding, correct_bias
@@ -55,9 +56,10 @@ def test_the_mean_error_of_onnxruntimes_rounding_is_cancelled(layer, per_channel
     assert correct_bias(model, "out.onnx", samples, weight_type=weight_type, **options) == 1
     corrected = onnx.load("out.onnx")
     assert op_types(corrected) == op_types(model)
-    quantized = probing.static(
-        corrected, samples, weight_type=QuantType[weight_type], activation_type=QuantType.QUInt8, **options
-    )
+    with without_repair():  # Full-range weights saturate on some processors.
+        quantized = probing.static(
+            corrected, samples, weight_type=QuantType[weight_type], activation_type=QuantType.QUInt8, **options
+        )
     (wanted,), (got,) = run(model, {"x": mean}), run(with_weight_of(quantized, corrected), {"x": mean})
     (uncorrected,) = run(with_weight_of(quantized, model), {"x": mean})
     assert np.abs(got - wanted).max() < np.abs(uncorrected - wanted).max() / 100

@@ -201,7 +201,7 @@ def test_an_operator_of_another_domain_is_not_taken_for_the_standard_one():
 def test_an_lstm_with_the_batch_axis_first_stays_float(layout, is_quantized):
     source = beside_a_matmul(f"s, y = LSTM<hidden_size = 2, layout = {layout}>(x, w, r)", w=(1, 8, 4), r=(1, 8, 2))
     with no_warning() if is_quantized else warns(LACKS):
-        result = probing.dynamic(source, weight_type=seams.upstream().QuantType.QInt8)
+        result = probing.dynamic(source, weight_type=seams.upstream().QuantType.QInt8, reduce_range=True)
     assert ("DynamicQuantizeLSTM" in op_types(result)) == is_quantized
 
 
