@@ -5,6 +5,7 @@ import logging
 import pytest
 from support import dense, every_mode, needs_quantizer
 
+from ortquant_fixes.accuracy.check import without_repair
 from ortquant_fixes.fixes import probing, seams
 from ortquant_fixes.fixes.catalogue import CATALOGUE
 from ortquant_fixes.fixes.diagnosis import shows_fault
@@ -25,7 +26,8 @@ def log(caplog):
 
 @needs_quantizer
 def test_a_step_is_listed_with_its_nodes(log):
-    probing.static(probing.model(SHARED_BIAS, w=(4, 4), v=(4, 4), b=(4,)), reduce_range=True)
+    with without_repair():  # The result saturates on some processors.
+        probing.static(probing.model(SHARED_BIAS, w=(4, 4), v=(4, 4), b=(4,)), reduce_range=True)
     assert log() == ["bias-copies changed: Gemm node that gives 'y', initializer 'b0'"]
 
 
