@@ -9,6 +9,7 @@ from fix_support import ignores_warnings, rows_of_width, square, with_scalars, w
 from onnxruntime.quantization import QuantType
 from support import assert_close, assert_parity, needs_quantizer, no_warning, op_types, python, run, warns
 
+from ortquant_fixes.accuracy.check import without_repair
 from ortquant_fixes.fixes import probing
 from ortquant_fixes.fixes.hosts import planner
 from ortquant_fixes.fixes.quantizer import optimized_sessions
@@ -248,5 +249,6 @@ def test_unread_outputs_are_repaired_if_they_do_harm(body, is_spoilt, is_repaire
 def test_two_runs_show_whether_a_model_is_spoilt(inputs, body, is_spoilt, monkeypatch):
     found = []
     with_step(monkeypatch, planner.FINISH, lambda plan: found.append(optimized_sessions._second_run_differs(plan)))
-    probing.static(probing.model(f"g ({inputs}) => (float[?, 4] y) {{ {body} }}", w=(4, 4)))
+    with without_repair():  # Calibration on so few random numbers ruins the result at times.
+        probing.static(probing.model(f"g ({inputs}) => (float[?, 4] y) {{ {body} }}", w=(4, 4)))
     assert found == [is_spoilt]
