@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto, helper
 
 from ortquant_fixes.accuracy.check import open_runner
+from ortquant_fixes.accuracy.ruin import lower_quantile
 from ortquant_fixes.graph import walk
 from ortquant_fixes.graph.dataflow import Dataflow, Scope
 from ortquant_fixes.graph.edit import copy_of
@@ -38,7 +39,7 @@ class SampleExtremes(NamedTuple):
     def usual_range(self) -> tuple[float, float]:
         """Return the range of all samples but the few that stretch it."""
         reach = np.maximum(self.highs, -self.lows)
-        usual = reach <= _STRETCH * np.sort(reach)[int(0.75 * (len(reach) - 1))]
+        usual = reach <= _STRETCH * lower_quantile(reach, 0.75)
         return float(self.lows[usual].min()), float(self.highs[usual].max())
 
     def is_stretched(self, low: float, high: float) -> bool:

@@ -95,11 +95,11 @@ def _column_means(values: NDArray[Any], counted: NDArray[np.bool_]) -> NDArray[A
 def _row_factors(rows: NDArray[Any], counted: NDArray[np.bool_]) -> NDArray[Any]:
     """Return factors that bring a few loud rows, such as a token with huge values, down to the size of the others."""
     energies = np.square(rows if counted.all() else np.where(counted, rows, 0), dtype=np.float64).sum(1, keepdims=True)
-    usual = _lower_quantile(energies.ravel(), 0.75)
+    usual = lower_quantile(energies.ravel(), 0.75)
     return np.where((energies > _LOUD_ROW * usual) & (usual > 0), np.sqrt(usual / energies), 1).astype(rows.dtype)
 
 
-def _lower_quantile(values: NDArray[Any], share: float) -> float:
+def lower_quantile(values: NDArray[Any], share: float) -> float:
     return float(np.sort(values)[int(share * (len(values) - 1))])
 
 
@@ -133,7 +133,7 @@ class _Signal:
         self.center = np.median([each.mean for each in samples], axis=0)
         energies = np.array([each.energy(self.center) for each in samples])
         loudness = energies.mean(1)
-        self.loud = math.inf if is_pooled else _lower_quantile(loudness, 0.75) or math.inf
+        self.loud = math.inf if is_pooled else lower_quantile(loudness, 0.75) or math.inf
         variance = (energies / np.maximum(loudness / self.loud, 1)[:, None]).mean(0)
         # A column moves if that is more than float32's own rounding, of its values and of the other columns'.
         moving = variance[variance > np.maximum(np.square(self.center), variance.max() / 10) * 1e-13]
@@ -142,7 +142,7 @@ class _Signal:
         elif is_pooled:
             variance = np.full_like(variance, variance.mean())
         else:
-            variance = np.maximum(variance, _lower_quantile(moving, 0.1 if len(variance) <= _FEW_COLUMNS else 0.5))
+            variance = np.maximum(variance, lower_quantile(moving, 0.1 if len(variance) <= _FEW_COLUMNS else 0.5))
         self.variance, self.is_pooled = np.maximum(variance, least), is_pooled
 
     def noise_share(self, columns: _Columns, noise: NDArray[Any]) -> float:
